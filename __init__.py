@@ -1,0 +1,1 @@
+"""hdcc: compile fitted meshes to exact integer arithmetic, and run them."""

@@ -1,0 +1,62 @@
+"""The operations that a mesh is written in.
+
+On arrays (`arrays.py`) they give the floating mesh; traced (`lowering.py`) they give the IR.
+"""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+CLIP = 16.0
+EPSILON = 2.0**-48
+"""Added to the mean square in `normalise`: one Q24 step, squared."""
+
+Array = Any
+"""A NumPy, torch or MLX array."""
+
+Value = Any
+"""What an `Ops` computes with: rows of channels, one row a token."""
+
+
+class Ops(Protocol):
+    """`relu`, `lag`, `prefix_mean` and `decay` need values bounded by a `clip`."""
+
+    def affine(
+        self, name: str, x: Value, weight: Array, bias: Array, first_bias: Array | None = None
+    ) -> Value:
+        """`weight @ x + bias`; a sequence's first token takes `first_bias` instead, if given."""
+
+    def constant(self, like: Value, vector: Array) -> Value:
+        """`vector`, for each token of `like`."""
+
+    def channels(self, x: Value, start: int, stop: int) -> Value:
+        """Channels `start` to `stop - 1`."""
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """The parts side by side."""
+
+    def add(self, x: Value, y: Value) -> Value:
+        """The elementwise sum."""
+
+    def clip(self, x: Value) -> Value:
+        """`x` held to [-16, 16]."""
+
+    def relu(self, x: Value) -> Value:
+        """`max(x, 0)`."""
+
+    def bind(self, x: Value, y: Value) -> Value:
+        """The elementwise product."""
+
+    def lag(self, x: Value, tokens: int) -> Value:
+        """`x[t - tokens]`, zero before the start."""
+
+    def prefix_mean(self, x: Value) -> Value:
+        """The mean of `x[0..t]`, `t` included."""
+
+    def decay(self, x: Value, shift: int) -> Value:
+        """`e[t] = k e[t-1] + (1 - k) x[t]` with `k = 1 - 2^-shift`."""
+
+    def normalise(self, x: Value, reference: Value) -> Value:
+        """`x` over the root mean square of the same token's `reference`."""
+
+    def zero_first(self, x: Value) -> Value:
+        """Zero for a sequence's first token, `x` for the others."""
