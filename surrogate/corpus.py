@@ -1,0 +1,173 @@
+"""Text as articles: reading them, their hashes, and keeping sets of them apart."""
+
+import hashlib
+import json
+import re
+import unicodedata
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from ..runtime.errors import HdccError
+from ..runtime.files import PathLike
+
+JSON_LINES = (".jsonl", ".ndjson")
+SECTION_LENGTH = 2000
+_SENTENCE_END = re.compile(r"[.!?]\s+|[。\n]\s*")
+_HASH = re.compile(r"\b[0-9a-f]{64}\b")
+
+
+@dataclass(frozen=True)
+class Article:
+    title: str
+    text: str
+    section: tuple[str, int] | None = None
+    """For a section of one plain text file: the hash of the whole, and its place there."""
+
+    @cached_property
+    def sha256(self) -> str:
+        """The same for the same words, however they were spaced or stored."""
+        words = " ".join(unicodedata.normalize("NFC", self.text).split())
+        return hashlib.sha256(words.encode()).hexdigest()
+
+    def is_among(self, hashes: Collection[str]) -> bool:
+        """Whether `hashes` has this article, a section of it, or the file it is a section of."""
+        if self.sha256 in hashes:
+            return True
+        if self.section:
+            return self.section[0] in hashes
+        return bool(hashes) and any(part.sha256 in hashes for part in _sections(self))
+
+
+def read_articles(path: PathLike) -> list[Article]:
+    """The distinct articles of a plain text file, a folder, JSON Lines or SQuAD JSON."""
+    source = Path(path)
+    if source.is_dir():
+        files = (file for file in sorted(source.rglob("*")) if file.is_file())
+        visible = (f for f in files if "/." not in f"/{f.relative_to(source).as_posix()}")
+        articles = [article for file in visible for article in _read_file(file)]
+    elif source.suffix.lower() in (".json", *JSON_LINES):
+        articles = _read_file(source)
+    else:
+        articles = list(_sections(*_read_file(source)))
+    distinct = {article.sha256: article for article in articles if article.text}
+    if not distinct:
+        raise HdccError(f"there is no text in {path}")
+    return list(distinct.values())
+
+
+def read_manifest(path: PathLike) -> set[str]:
+    """The article hashes in a report, or in any text file that lists them."""
+    hashes = set(_HASH.findall(_read_text(Path(path)).lower()))
+    if not hashes:
+        raise HdccError(f"{path} lists no article hashes: give the --json report of an earlier run")
+    return hashes
+
+
+def leave_out(articles: Iterable[Article], hashes: Collection[str]) -> list[Article]:
+    return [article for article in articles if not article.is_among(hashes)]
+
+
+def corpus_digest(articles: Iterable[Article]) -> str:
+    return hashlib.sha256("".join(sorted(a.sha256 for a in articles)).encode()).hexdigest()
+
+
+def shuffled(articles: Iterable[Article], seed: int) -> list[Article]:
+    """A seeded order that ignores the order given, and keeps a file's sections in sequence."""
+
+    def place(article: Article) -> tuple[bytes, int]:
+        whole, index = article.section or (article.sha256, 0)
+        return hashlib.sha256(f"{seed} {whole}".encode()).digest(), index
+
+    return sorted(articles, key=place)
+
+
+def split_articles(
+    articles: Sequence[Article], shares: Sequence[float], seed: int = 0
+) -> list[list[Article]]:
+    """Disjoint sets: one for each of `shares`, with at least one article, after one of the rest."""
+    counts = [max(1, round(share * len(articles))) for share in shares]
+    if sum(counts) >= len(articles):
+        raise HdccError(
+            f"the text has {len(articles)} usable article(s), too few to keep "
+            f"{len(shares) + 1} sets apart: give more text"
+        )
+    rest, parts = shuffled(articles, seed), []
+    for count in counts:
+        parts.append(rest[-count:])
+        rest = rest[:-count]
+    return [rest, *parts]
+
+
+def _read_text(path: Path) -> str:
+    try:
+        text = path.read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise HdccError(f"{path} is not UTF-8 text (byte {error.start}): save it so") from None
+    if "\0" in text:
+        raise HdccError(f"{path} is not UTF-8 text (it has a zero byte): save it so")
+    return text
+
+
+def _read_file(path: Path) -> list[Article]:
+    text = _read_text(path)
+    if path.suffix.lower() in JSON_LINES:
+        lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1))
+        return _joined(_record(_parse(line, at), at) for at, line in lines if line.strip())
+    if path.suffix.lower() != ".json":
+        return [_article(path.name, text)]
+    data = _parse(text, str(path))
+    records = data.get("data", [data]) if isinstance(data, dict) else data
+    if not isinstance(records, list):
+        raise HdccError(f"{path} is neither SQuAD JSON nor a list of articles")
+    return _joined(_record(record, f"{path}, record {n}") for n, record in enumerate(records, 1))
+
+
+def _joined(records: Iterable[Article]) -> list[Article]:
+    """Records that share a title are the paragraphs of one article."""
+    titled: dict[str | int, list[Article]] = {}
+    for index, record in enumerate(records):
+        titled.setdefault(record.title or index, []).append(record)
+    return [_article(same[0].title, "\n\n".join(a.text for a in same)) for same in titled.values()]
+
+
+def _parse(text: str, where: str) -> Any:
+    try:
+        return json.loads(text)
+    except json.JSONDecodeError as error:
+        hint = "; name it .jsonl if it is JSON Lines" if error.msg == "Extra data" else ""
+        raise HdccError(f"{where} is not JSON: {error}{hint}") from None
+
+
+def _record(record: Any, where: str) -> Article:
+    match record:
+        case str(text):
+            return _article("", text)
+        case {"text": str(text)}:
+            return _article(record.get("title") or "", text)
+        case {"paragraphs": list(paragraphs)}:
+            texts: list[Any] = [isinstance(p, dict) and p.get("context") for p in paragraphs]
+            if not all(isinstance(text, str) for text in texts):
+                raise HdccError(f'{where} has a paragraph with no "context" string')
+            return _article(record.get("title") or "", "\n\n".join(texts))
+    raise HdccError(f'{where} has no "text" string')
+
+
+def _article(title: object, text: str) -> Article:
+    whole = text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+    return Article(str(title), unicodedata.normalize("NFC", whole.replace("\r\n", "\n")).strip())
+
+
+def _sections(whole: Article) -> Iterator[Article]:
+    """Cut at sentence ends that the text itself picks, so that an edit moves few of the cuts."""
+    text, cuts = whole.text, [0]
+    for end in _SENTENCE_END.finditer(text):
+        length = end.end() - cuts[-1]
+        picked = zlib.crc32(text[max(end.start() - 8, 0) : end.start()].encode()) % 8 == 0
+        if length >= SECTION_LENGTH * (1 if picked else 3):
+            cuts.append(end.end())
+    for index, (start, stop) in enumerate(zip(cuts, [*cuts[1:], None], strict=True)):
+        yield Article(f"{whole.title} ({index + 1})", text[start:stop], (whole.sha256, index))

@@ -1,0 +1,71 @@
+"""The frameworks that run a model, behind the one interface that fitting and evaluation use."""
+
+import importlib.util
+import sys
+from typing import Any
+
+from ...runtime.errors import HdccError
+from .interface import Capture, Host, Pass, Window
+from .structure import Stack, find_stack, framework_of
+
+__all__ = [
+    "Capture",
+    "Host",
+    "Pass",
+    "Stack",
+    "Window",
+    "choose_host",
+    "find_stack",
+    "framework_of",
+    "host_of",
+    "load_host",
+]
+
+_NEEDS = {"transformers": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
+DTYPES = ("float32", "bfloat16", "float16")
+
+
+def choose_host(host: str | None = None) -> str:
+    """`host` if it is installed. With none named: MLX on a Mac, and transformers elsewhere."""
+    if host is not None and host not in _NEEDS:
+        raise HdccError(f"there is no host {host!r}: choose transformers or mlx")
+    wanted = [host] if host else sorted(_NEEDS, reverse=sys.platform != "darwin")
+    for name in wanted:
+        if all(importlib.util.find_spec(module) for module in _NEEDS[name]):
+            return name
+    commands = " or ".join(f'pip install ".[{name}]"' for name in wanted)
+    raise HdccError(f"this needs {' or '.join(wanted)}. In hdcc's source folder, run: {commands}")
+
+
+def load_host(
+    model: str, host: str | None = None, *, dtype: str | None = None, fast: bool = False
+) -> Host:
+    """Load a model from a folder or by its Hugging Face name.
+
+    With no `dtype`, a small model runs in float32 and a large one as it is stored. `fast` keeps
+    the residual in float32, and takes products in bfloat16 where the hardware gains by it.
+    """
+    if dtype is not None and dtype not in DTYPES:
+        raise HdccError(f"there is no dtype {dtype!r}: choose from {', '.join(DTYPES)}")
+    implementation = _implementation(choose_host(host))
+    try:
+        return implementation.load(model, dtype, fast)
+    except HdccError:
+        raise
+    except (OSError, ValueError) as error:
+        raise HdccError(f"cannot load the model {model}: {error}") from error
+
+
+def host_of(model: Any, tokenizer: Any, name: str | None = None) -> Host:
+    """The host of a transformers or mlx-lm model that is already loaded."""
+    return _implementation(framework_of(model))(model, tokenizer, name)
+
+
+def _implementation(host: str) -> type[Host]:
+    if host == "mlx":
+        from .mlx_host import MlxHost
+
+        return MlxHost
+    from .transformers_host import TransformersHost
+
+    return TransformersHost

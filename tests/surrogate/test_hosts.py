@@ -1,0 +1,120 @@
+import sys
+
+import numpy as np
+import pytest
+from hdcc.compiler.arrays import ArrayOps
+from hdcc.compiler.features import FORMS
+from hdcc.runtime.errors import HdccError
+from hdcc.surrogate.hosts import choose_host, host_of, load_host
+
+TOKENS = np.random.default_rng(0).integers(4, 128, (2, 12))
+
+
+def own_logits(host):
+    output = host.model(host.array(TOKENS))
+    return host.numpy(getattr(output, "logits", output))
+
+
+def test_blocks_run_in_pieces_exactly_as_the_model_runs_them(tiny_host, family):
+    logits = []
+    for name in ("transformers", "mlx"):
+        host = tiny_host(family, name)
+        assert (host.depth, host.width, host.context, host.vocabulary) == (6, 64, 256, 128)
+        assert host.encode("a b.\n") == list(b"a b.\n")
+        run = host.start(TOKENS)
+        final = run.run(run.capture((2, 3), mlp=True).y, 4)
+        assert np.array_equal(host.numpy(final), host.numpy(host.final_states(TOKENS)))
+        logits.append(host.numpy(host.logits(final.reshape(-1, 64))).reshape(2, 12, -1))
+        np.testing.assert_allclose(logits[-1], own_logits(host), atol=1e-5)
+    np.testing.assert_allclose(*logits, atol=2e-3)
+
+
+def test_some_columns_of_the_logits_are_those_of_the_whole(tiny_host, host_name):
+    host = tiny_host("llama", host_name)
+    final, columns = host.final_states(TOKENS)[0], np.array([9, 3, 77])
+    some = host.numpy(host.logits(final, host.array(columns)))
+    np.testing.assert_allclose(some, host.numpy(host.logits(final))[:, columns], atol=1e-5)
+
+
+def test_the_mlp_output_is_what_the_block_added_last(tiny_host, host_name):
+    host = tiny_host("llama", host_name)
+    captured = host.start(TOKENS).capture((3, 3), mlp=True)
+    block = host.blocks[2]
+    again = block.mlp(block.post_attention_layernorm(captured.x - captured.mlp))
+    np.testing.assert_allclose(host.numpy(again), host.numpy(captured.mlp), atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "bits"),
+    [("gpt2", "transformers", None), ("qwen3_5", "transformers", None), ("qwen3_5", "mlx", 4)],
+)
+def test_the_gradient_through_two_windows_matches_finite_differences(
+    tiny_host, tiny_mesh, monkeypatch, family, name, bits
+):
+    monkeypatch.setattr("hdcc.surrogate.hosts.interface.LOGITS_AT_ONCE", 128 * 10)
+    host = tiny_host(family, name, bits)
+    run, native = host.start(TOKENS), host.final_states(TOKENS)
+    weights = {key: host.array(weight / 2) for key, weight in tiny_mesh().weights.items()}
+
+    def loss(weights):
+        def mesh(x):
+            return x + FORMS["causal"].update(ArrayOps(host.xp), weights, x)
+
+        return host.kl(native, run.replaced(run.embedded, 0, {(1, 1): mesh, (3, 4): mesh}))
+
+    value, slopes = host.gradient(loss, weights)
+    norm = np.sqrt(sum((host.numpy(slope) ** 2).sum() for slope in slopes.values()))
+    up, down = (
+        float(loss({key: weights[key] + slopes[key] * float(step / norm) for key in weights}))
+        for step in (1e-3, -1e-3)
+    )
+    assert down < value < up
+    assert (up - down) / 2e-3 == pytest.approx(norm, rel=0.02)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_fast_mode_keeps_a_float32_residual(tiny_host, host_name, family):
+    fast = tiny_host(family, host_name, dtype="bfloat16", fast=True)
+    run = fast.start(TOKENS)
+    final = fast.numpy(run.run(run.embedded))
+    exact = tiny_host(family, host_name)
+    assert np.linalg.norm(final - exact.numpy(exact.final_states(TOKENS))) < 0.05 * np.linalg.norm(
+        final
+    )
+    assert (final.view(np.uint32) & 0xFFFF).any(), "every value fits in bfloat16"
+
+
+def test_cached_steps_give_the_logits_of_one_pass(tiny_host, host_name):
+    host = tiny_host("gemma3", host_name)
+    step = host.decoder()
+    step(TOKENS[:, :11])
+    np.testing.assert_allclose(step(TOKENS[:, 11:]), own_logits(host)[:, -1], atol=1e-4)
+
+
+def test_a_model_offloaded_to_disk_gives_the_same_logits(tiny_host, tiny_folder, tmp_path):
+    from transformers import AutoModelForCausalLM
+
+    resident = tiny_host("qwen3")
+    places = {"model.embed_tokens": "cpu", "model.rotary_emb": "cpu"}
+    places |= dict.fromkeys(["model.layers", "model.norm", "lm_head"], "disk")
+    model = AutoModelForCausalLM.from_pretrained(
+        tiny_folder("qwen3"), device_map=places, offload_folder=tmp_path
+    )
+    host = host_of(model, resident.tokenizer)
+    assert next(host.blocks[3].parameters()).is_meta
+    run = host.start(TOKENS)
+    logits = host.logits(run.run(run.capture((1, 2)).y, 3)[0], host.array(np.arange(5)))
+    np.testing.assert_allclose(host.numpy(logits), own_logits(resident)[0, :, :5], atol=1e-5)
+    assert host.block_bytes(3) == resident.block_bytes(3)
+
+
+def test_a_missing_extra_gives_the_command_to_run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    with pytest.raises(HdccError, match=r'run: pip install "\.\[mlx\]"$'):
+        choose_host("mlx")
+    assert choose_host() == "transformers"
+
+
+def test_a_folder_without_a_model_is_named(tmp_path, host_name):
+    with pytest.raises(HdccError, match=f"cannot load the model {tmp_path}"):
+        load_host(str(tmp_path), host_name)
