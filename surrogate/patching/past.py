@@ -1,0 +1,122 @@
+"""What a mesh remembers of one sequence, in a form that can be shared, forked and trimmed.
+
+A `Past` never changes, so beams and copied caches share one. A rounded decay cannot be undone:
+to trim, we go back to a snapshot of the stream and run the inputs since then again.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...runtime.errors import HdccError
+
+PADDING, TOKEN, FIRST_TOKEN = 0, 1, 2
+Marks = NDArray[np.int8]
+"""One of the three values above for each position. `None` in its place means all `TOKEN`."""
+
+SNAPSHOT_INTERVAL = 32
+"""Single tokens between snapshots, and so the most that a trim runs again while decoding."""
+
+
+class Step(NamedTuple):
+    """The inputs of one call, in the model's own type."""
+
+    previous: "Step | None"
+    start: int
+    snapshot: Any
+    """The stream as it was at `start`, or None."""
+    rows: NDArray[Any]
+    marks: Marks | None
+    held: int
+    """Bytes of rows here and in all earlier steps."""
+
+
+class Past:
+    __slots__ = ("last", "length", "stream")
+
+    def __init__(self, stream: Any = None, length: int = 0, last: Step | None = None) -> None:
+        self.stream = stream
+        """None before the first call. It is copied, never advanced."""
+        self.length = length
+        self.last = last
+
+    def __deepcopy__(self, memo: object) -> "Past":
+        return self
+
+    @property
+    def nbytes(self) -> int:
+        return self.last.held if self.last else 0
+
+    def steps(self) -> Iterator[Step]:
+        """Latest first."""
+        step = self.last
+        while step is not None:
+            yield step
+            step = step.previous
+
+    def then(self, stream: Any, rows: NDArray[Any], marks: Marks | None, trimmable: bool) -> "Past":
+        """The past after `rows`, which left the stream as `stream`."""
+        start, last = self.length, self.last
+        if not trimmable:
+            return Past(stream, start + len(rows))
+        due = last is None or len(rows) > 1 or len(last.rows) > 1 or start % SNAPSHOT_INTERVAL == 0
+        held = rows.nbytes + (last.held if last else 0)
+        step = Step(last, start, self.stream if due else None, rows.copy(), marks, held)
+        return Past(stream, start + len(rows), step)
+
+    def trimmed(self, program: Any, length: int) -> "Past":
+        """The past as it was after `length` positions."""
+        if length >= self.length:
+            return self
+        if length <= 0:
+            return Past()
+        again: list[Step] = []
+        for step in self.steps():
+            if step.start <= length:
+                again.insert(0, step)
+                if step.snapshot is not None or step.start == 0:
+                    break
+        else:
+            raise HdccError("this cache cannot be trimmed: its recurrent blocks keep no history")
+        base, count = Past(step.snapshot, step.start, step.previous), length - step.start
+        if count == 0:
+            return base
+        rows = np.concatenate([s.rows for s in again])[:count]
+        marks = np.concatenate(
+            [np.full(len(s.rows), TOKEN, np.int8) if s.marks is None else s.marks for s in again]
+        )[:count]
+        _, (stream,) = run(program, [base], rows.astype(np.float32)[None], marks[None])
+        return base.then(stream, rows, marks, trimmable=True)
+
+
+def run(
+    program: Any, pasts: Sequence[Past], x: NDArray[np.float32], marks: Marks | None
+) -> tuple[NDArray[np.float32], list[Any]]:
+    """The output for `x`, [batch, tokens, width], and each row's stream after it.
+
+    Padding comes out as it went in, and the mesh never sees it.
+    """
+    batch, tokens, width = x.shape
+    if len(pasts) != batch:
+        raise HdccError(f"the cache holds {len(pasts)} sequences, and the input has {batch}")
+    streams = [program.stream() if p.stream is None else p.stream.copy() for p in pasts]
+    if marks is None:
+        if batch == 1:
+            return streams[0](x[0])[None], streams
+        y = program.advance(streams, x.reshape(-1, width), [tokens] * batch)
+        return y.reshape(x.shape), streams
+
+    real = marks != PADDING
+    documents, lengths = [], []
+    for row in range(batch):
+        kinds = marks[row, real[row]]
+        edges = [0, *np.flatnonzero(kinds == FIRST_TOKEN).tolist(), len(kinds)]
+        documents += [streams[row], *(program.stream() for _ in edges[2:])]
+        lengths += [end - start for start, end in pairwise(edges)]
+        streams[row] = documents[-1]
+    y = x.copy()
+    y[real] = program.advance(documents, x[real], lengths)
+    return y, streams
