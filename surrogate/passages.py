@@ -26,6 +26,10 @@ class Passages:
     def __len__(self) -> int:
         return len(self.tokens)
 
+    def __getitem__(self, share: slice) -> "Passages":
+        """Some of the passages, with the group numbers and the manifest of the whole."""
+        return Passages(self.tokens[share], self.groups[share], self.articles)
+
 
 def draw_passages(
     host: Host, articles: Iterable[Article], count: int, tokens: int, seed: int = 0

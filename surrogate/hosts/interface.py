@@ -5,7 +5,7 @@ for the blocks, which record their arguments. After that any block can be called
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -37,6 +37,7 @@ class Host(ABC):
 
     kind: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]]
+    _stored: Sequence[int] = ()
     xp: Any
     """`torch` or `mlx.core`, for `ArrayOps`."""
 
@@ -86,10 +87,6 @@ class Host(ABC):
         """The value of a scalar `loss(weights)`, and its gradient for each weight."""
 
     @abstractmethod
-    def block_bytes(self, index: int) -> int:
-        """The size of a block's weights, as loaded."""
-
-    @abstractmethod
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         """A fresh cached conversation: give it the next tokens, and get the last one's logits."""
 
@@ -111,6 +108,11 @@ class Host(ABC):
             "bos": self.bos,
             "libraries": {name: version(name) for name in self.libraries},
         }
+
+    def block_bytes(self, index: int) -> int:
+        """The size of a block's weights, not counting any widening since the checkpoint."""
+        loaded = self._size(self.blocks[index])
+        return min(loaded, self._stored[index]) if self._stored else loaded
 
     def check_window(self, window: Window) -> None:
         if not 0 <= window[0] <= window[1] < self.depth:
@@ -140,20 +142,39 @@ class Host(ABC):
             self._forward(tokens)
         return Pass(self, calls)
 
-    def final_states(self, tokens: Tokens) -> Array:
-        """What the last block returns, before the final norm, in the model's own forward pass."""
-        outputs = []
+    def trajectory(self, tokens: Tokens, places: Collection[int]) -> dict[int, Array]:
+        """The inputs of these blocks in the model's own forward pass.
+
+        At `depth` are the final states: the last block's output, before the final norm.
+        """
+        found = {}
 
         def watch(index: int, block: Any, /, *args: Any, **kwargs: Any) -> Any:
+            if index == 0 and 0 in places:
+                found[0] = self._leave(args[0])
             output = block(*args, **kwargs)
-            if index == self.depth - 1:
-                outputs.append(_states(output))
+            if index + 1 in places:
+                found[index + 1] = self._leave(_states(output))
+            if index + 1 >= max(places):
                 raise _Reached
             return output
 
         with self._intercepting(watch), suppress(_Reached):
             self._forward(tokens)
-        return self._leave(outputs[0])
+        return found
+
+    def final_states(self, tokens: Tokens) -> Array:
+        return self.trajectory(tokens, [self.depth])[self.depth]
+
+    @contextmanager
+    def watching_mlp(self, index: int) -> Iterator[Callable[[], Array]]:
+        """Gives a function that returns what the MLP of block `index` last added: [n, width]."""
+        names = (name for name in MLP_OUTPUTS if index >= 0 and hasattr(self.blocks[index], name))
+        if (name := next(names, None)) is None:
+            raise HdccError(f"{self.name} has no MLP before block {index + 1}")
+        outputs: list[Any] = []
+        with self._watching(self.blocks[index], name, outputs):
+            yield lambda: self._leave(_states(outputs[-1])).reshape(-1, self.width)
 
     def logits(self, final: Array, vocabulary: Array | None = None) -> Array:
         """The model's own final norm and head, on the last block's output: [n, width] to [n, V].
@@ -230,6 +251,14 @@ class Host(ABC):
             for index, block in enumerate(originals):
                 self.blocks[index] = block
 
+    @classmethod
+    def _block_sizes(cls, model: Any) -> list[int]:
+        return [cls._size(block) for block in find_stack(model).blocks]
+
+    @staticmethod
+    @abstractmethod
+    def _size(block: Any) -> int: ...
+
     @abstractmethod
     def _setting(self, *names: str) -> Any:
         """The first of these that the text model's configuration has, or None."""
@@ -287,14 +316,9 @@ class Pass:
 
     def run_with_mlp(self, states: Array, start: int, stop: int) -> tuple[Array, Array]:
         """`run`, and what the MLP of block `stop - 1` added."""
-        block = self.host.blocks[stop - 1]
-        name = next((name for name in MLP_OUTPUTS if hasattr(block, name)), None)
-        if name is None or stop <= start:
-            raise HdccError(f"{self.host.name} has no MLP before block {stop}")
-        outputs: list[Any] = []
-        with self.host._watching(block, name, outputs):
+        with self.host.watching_mlp(stop - 1) as added:
             states = self.run(states, start, stop)
-        return states, self.host._leave(_states(outputs[0])).reshape(states.shape)
+        return states, added().reshape(states.shape)
 
     def capture(self, window: Window, mlp: bool = False) -> Capture:
         """The native input and output of a window."""

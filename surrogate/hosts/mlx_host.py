@@ -23,11 +23,14 @@ class MlxHost(Host):
     @classmethod
     def load(cls, name: str, dtype: str | None, fast: bool) -> Self:
         model, tokenizer, *_ = mlx_lm.utils.load(name, lazy=True)
+        stored = cls._block_sizes(model)
         if dtype or mlx_lm.utils.get_total_parameters(model) <= SMALL_MODEL:
             model.set_dtype(getattr(mx, dtype or "float32"))
         for _, weight in tree_flatten(model.parameters()):
             mx.eval(weight)  # one at a time, so that no second copy of the model builds up
-        return cls(model, tokenizer, name, fast)
+        host = cls(model, tokenizer, name, fast)
+        host._stored = stored
+        return host
 
     def array(self, values: Any) -> Array:
         values = np.asarray(values)
@@ -59,10 +62,6 @@ class MlxHost(Host):
             self.model.train(training)
         return float(value), slopes
 
-    def block_bytes(self, index: int) -> int:
-        weights: Any = tree_flatten(self.blocks[index].parameters())
-        return sum(weight.nbytes for _, weight in weights)
-
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         cache = make_prompt_cache(self.model)
 
@@ -72,6 +71,11 @@ class MlxHost(Host):
             return self.numpy(self.model(self.array(tokens[:, -1:]), cache=cache)[:, -1])
 
         return step
+
+    @staticmethod
+    def _size(block: Any) -> int:
+        weights: Any = tree_flatten(block.parameters())
+        return sum(weight.nbytes for _, weight in weights)
 
     def _setting(self, *names: str) -> Any:
         text_model = getattr(self.model, "language_model", self.model)

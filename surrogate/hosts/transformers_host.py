@@ -12,6 +12,7 @@ import transformers
 from numpy.typing import NDArray
 
 from ...compiler.ops import Array
+from ...runtime.errors import HdccError
 from .interface import SMALL_MODEL, Host, Tokens, Weights
 
 
@@ -31,18 +32,24 @@ class TransformersHost(Host):
         transformers.utils.logging.disable_progress_bar()
         with torch.device("meta"):
             config = transformers.AutoConfig.from_pretrained(name)
-            size = transformers.AutoModelForCausalLM.from_config(config).num_parameters()
-        small = size <= SMALL_MODEL
+            outline = transformers.AutoModelForCausalLM.from_config(config)
+        small = outline.num_parameters() <= SMALL_MODEL
         if fast:
             dtype = dtype or ("float32" if small and not _gains_by_bfloat16() else "bfloat16")
-        model = transformers.AutoModelForCausalLM.from_pretrained(
+        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype or ("float32" if small else "auto"),
             device_map="auto" if torch.cuda.is_available() or not small else None,
-        ).requires_grad_(False)
+            output_loading_info=True,
+        )
+        if missing := sorted(loading["missing_keys"]):
+            raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        model.requires_grad_(False)
         if fast:
             _widen_residual(model)
-        return cls(model, transformers.AutoTokenizer.from_pretrained(name), name, fast)
+        host = cls(model, transformers.AutoTokenizer.from_pretrained(name), name, fast)
+        host._stored = cls._block_sizes(outline)
+        return host
 
     def array(self, values: Any) -> Array:
         values = np.asarray(values)
@@ -83,9 +90,6 @@ class TransformersHost(Host):
             slopes = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
         return float(value.detach()), dict(zip(leaves, slopes, strict=True))
 
-    def block_bytes(self, index: int) -> int:
-        return sum(weight.nbytes for weight in self.blocks[index].parameters())
-
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         accepted = inspect.signature(self.model.forward).parameters
         keyword = "cache" if "cache" in accepted else "past_key_values"
@@ -98,6 +102,10 @@ class TransformersHost(Host):
             return self.numpy(output.logits[:, -1])
 
         return step
+
+    @staticmethod
+    def _size(block: Any) -> int:
+        return sum(weight.nbytes for weight in block.parameters())
 
     def _setting(self, *names: str) -> Any:
         config = self.model.config.get_text_config()

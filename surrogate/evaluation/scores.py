@@ -1,0 +1,168 @@
+"""Scoring rows of replacements against the native model, position by position."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass, fields
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.ops import Array
+from ...runtime.errors import HdccError
+from ..hosts import Host, Pass, Window
+from ..passages import Passages
+from ..progress import track
+
+
+class Replacement(NamedTuple):
+    window: Window
+    apply: Callable[..., Array] | None
+    """From the window's input to its output, on the host's arrays. None runs the native blocks."""
+    wants_mlp: bool = False
+    """Also pass what the MLP of the block before the window added."""
+
+
+Rows = Mapping[str, Sequence[Replacement]]
+
+
+@dataclass(frozen=True)
+class RowScores:
+    """Every array has one entry for each passage, so shards merge by concatenation."""
+
+    kl: NDArray[np.float32]
+    """[passages, scored]"""
+    agrees: NDArray[np.bool_]
+    """[passages, scored]"""
+    surprise: NDArray[np.float32]
+    """[passages, scored - 1]: minus the log-probability of the next token of the passage."""
+    error: NDArray[np.float64]
+    """[passages, windows]: squared error of the update, over the scored positions."""
+    update: NDArray[np.float64]
+    """[passages, windows]: the squared native update there."""
+    input_change: NDArray[np.float32]
+    """[passages, windows]: the largest difference between the input received and the native."""
+    final_change: NDArray[np.float32]
+    """[passages]: the same for the final states."""
+
+
+@dataclass(frozen=True)
+class Scores:
+    rows: dict[str, RowScores]
+    native_surprise: NDArray[np.float32]
+    groups: NDArray[np.int64]
+
+    @staticmethod
+    def merge(shards: Sequence["Scores"]) -> "Scores":
+        def merged(parts: list[RowScores]) -> RowScores:
+            columns = ([getattr(part, f.name) for part in parts] for f in fields(RowScores))
+            return RowScores(*map(np.concatenate, columns))
+
+        return Scores(
+            {name: merged([shard.rows[name] for shard in shards]) for name in shards[0].rows},
+            np.concatenate([shard.native_surprise for shard in shards]),
+            np.concatenate([shard.groups for shard in shards]),
+        )
+
+
+def score(host: Host, passages: Passages, rows: Rows, scored: int) -> Scores:
+    """Score the last `scored` positions. One native pass gives every row its prefix."""
+    count, tokens = passages.tokens.shape
+    if not 1 <= scored <= tokens:
+        raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
+    rows = {name: sorted(row, key=lambda step: step.window) for name, row in rows.items()}
+    for name, row in rows.items():
+        for step in row:
+            host.check_window(step.window)
+        if not row or any(b.window[0] <= a.window[1] for a, b in pairwise(row)):
+            raise HdccError(f"the row {name!r} needs one or more windows that do not overlap")
+    batches = track(host.batches(count, tokens), "Scoring")
+    return Scores.merge([_score_batch(host, passages[batch], rows, scored) for batch in batches])
+
+
+class _Native:
+    """The model's own pass over a batch, kept at the edges of the windows."""
+
+    def __init__(self, host: Host, passages: Passages, rows: Rows) -> None:
+        windows = {step.window for row in rows.values() for step in row}
+        places = {host.depth} | {place for first, last in windows for place in (first, last + 1)}
+        wanted = {row[0].window[0] for row in rows.values() if row[0].wants_mlp}
+        with ExitStack() as stack:
+            added = {first: stack.enter_context(host.watching_mlp(first - 1)) for first in wanted}
+            self.states = host.trajectory(passages.tokens, places)
+        self.mlp = {first: get().reshape(self.states[first].shape) for first, get in added.items()}
+        self.record = {place: host.numpy(states).copy() for place, states in self.states.items()}
+        """Copies that no row can reach, against which what each one receives is checked."""
+
+
+def _score_batch(host: Host, passages: Passages, rows: Rows, scored: int) -> Scores:
+    native, run = _Native(host, passages, rows), host.start(passages.tokens)
+    finals, measures = {}, {}
+    for name, row in rows.items():
+        final, measures[name] = _run_row(run, native, row, scored)
+        finals[name] = final[:, -scored:].reshape(-1, host.width)
+    reference = native.record[host.depth][:, -scored:].reshape(-1, host.width)
+    labels = np.roll(passages.tokens, -1, axis=1)[:, -scored:].ravel()
+
+    shape = (len(passages), scored)
+    native_surprise = np.empty(shape, np.float32)
+    kl, surprise = ({name: np.empty(shape, np.float32) for name in rows} for _ in range(2))
+    agrees = {name: np.empty(shape, bool) for name in rows}
+    for chunk in host.chunks(len(labels)):
+        picked = host.array(np.arange(len(labels[chunk]))), host.array(labels[chunk])
+        expected = host.log_probabilities(host.array(reference[chunk]))
+        top = expected.argmax(-1)
+        native_surprise.flat[chunk] = -host.numpy(expected[picked])
+        for name, final in finals.items():
+            same = np.array_equal(final[chunk], reference[chunk])
+            got = expected if same else host.log_probabilities(host.array(final[chunk]))
+            kl[name].flat[chunk] = host.numpy(host.divergence(expected, got))
+            agrees[name].flat[chunk] = host.numpy(got.argmax(-1) == top)
+            surprise[name].flat[chunk] = -host.numpy(got[picked])
+    scores = {
+        name: RowScores(kl[name], agrees[name], surprise[name][:, :-1], **measures[name])
+        for name in rows
+    }
+    return Scores(scores, native_surprise[:, :-1], passages.groups)
+
+
+def _run_row(
+    run: Pass, native: _Native, row: Sequence[Replacement], scored: int
+) -> tuple[NDArray[np.float32], dict[str, Any]]:
+    """A row's final states, and how its windows' inputs and updates differ from the native ones."""
+    host, record = run.host, native.record
+    place = row[0].window[0]
+    states, mlp = native.states[place], native.mlp.get(place)
+    error, update, input_change = [], [], []
+    for index, ((first, last), apply, wants_mlp) in enumerate(row):
+        if not (wants_mlp and index):
+            states = run.run(states, place, first)
+        elif place < first:
+            states, mlp = run.run_with_mlp(states, place, first)
+        else:
+            raise HdccError(f"the MLP before block {first} is itself replaced")
+        x, place = host.numpy(states).copy(), last + 1
+        if apply is None:
+            states = run.run(states, first, place)
+        else:
+            states = apply(states, mlp) if wants_mlp else apply(states)
+        true = record[place] - record[first]
+        error.append(_squares((host.numpy(states) - x - true)[:, -scored:]))
+        update.append(_squares(true[:, -scored:]))
+        input_change.append(_largest(x - record[first]))
+    final = host.numpy(run.run(states, place))
+    return final, {
+        "error": np.stack(error, 1),
+        "update": np.stack(update, 1),
+        "input_change": np.stack(input_change, 1),
+        "final_change": _largest(final - record[host.depth]),
+    }
+
+
+def _squares(values: NDArray[np.float32]) -> Any:
+    return np.square(values, dtype=np.float64).sum((1, 2))
+
+
+def _largest(values: NDArray[np.float32]) -> Any:
+    return np.abs(values).max((1, 2))
