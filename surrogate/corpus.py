@@ -5,6 +5,7 @@ import json
 import re
 import unicodedata
 import zlib
+from bisect import bisect
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -15,7 +16,7 @@ from ..runtime.errors import HdccError
 from ..runtime.files import PathLike
 
 JSON_LINES = (".jsonl", ".ndjson")
-SECTION_LENGTH = 2000
+SHORTEST_SECTION = 1000
 _SENTENCE_END = re.compile(r"[.!?]\s+|[。\n]\s*")
 _HASH = re.compile(r"\b[0-9a-f]{64}\b")
 
@@ -162,12 +163,14 @@ def _article(title: object, text: str) -> Article:
 
 
 def _sections(whole: Article) -> Iterator[Article]:
-    """Cut at sentence ends that the text itself picks, so that an edit moves few of the cuts."""
+    """Cut at each sentence end with the least hash nearby, so an edit moves no distant cut."""
     text, cuts = whole.text, [0]
-    for end in _SENTENCE_END.finditer(text):
-        length = end.end() - cuts[-1]
-        picked = zlib.crc32(text[max(end.start() - 8, 0) : end.start()].encode()) % 8 == 0
-        if length >= SECTION_LENGTH * (1 if picked else 3):
-            cuts.append(end.end())
+    ends = [end.end() for end in _SENTENCE_END.finditer(text)]
+    ranks = [(zlib.crc32(text[max(end - 24, 0) : end].encode()), end) for end in ends]
+    for rank, end in ranks:
+        nearby = ranks[bisect(ends, end - SHORTEST_SECTION) : bisect(ends, end + SHORTEST_SECTION)]
+        inside = SHORTEST_SECTION <= end <= len(text) - SHORTEST_SECTION
+        if inside and all((rank, end) <= other for other in nearby):
+            cuts.append(end)
     for index, (start, stop) in enumerate(zip(cuts, [*cuts[1:], None], strict=True)):
         yield Article(f"{whole.title} ({index + 1})", text[start:stop], (whole.sha256, index))
