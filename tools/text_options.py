@@ -1,9 +1,12 @@
 """The options shared by every command that runs a model on text."""
 
+import re
 from pathlib import Path
 from typing import Annotated
 
 import typer
+
+from ..runtime.errors import HdccError
 
 ModelArgument = Annotated[
     str, typer.Argument(metavar="MODEL", help="A model's folder, or its Hugging Face name.")
@@ -46,3 +49,11 @@ DtypeOption = Annotated[
         help="Default: float32 up to two billion parameters, and as stored above that.",
     ),
 ]
+
+
+def parse_blocks(text: str) -> tuple[int, int]:
+    """`14-15`, or `14` for one block."""
+    found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text.strip())
+    if not found or int(found[1]) > int(found[2] or found[1]):
+        raise HdccError(f"--blocks takes a first and a last block, as in 14-15, not {text!r}")
+    return int(found[1]), int(found[2] or found[1])
