@@ -17,16 +17,16 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
 
     def __init__(self, block: Any, index: int, own: Run) -> None:
         super().__init__()
-        vars(self).update(vars(block))  # The model reads `is_linear` and the like.
+        self.__dict__.update(vars(block))  # The model reads `is_linear` and the like.
         self.run, self.leads = own, index == own.first and own.program is not None
 
         def refuse(*_: Any) -> NoReturn:
             raise own.gradient_error()
 
-        guard = mx.custom_function(lambda x, y: y)
+        guard: Any = mx.custom_function(lambda x, y: y)
         guard.vjp(refuse)
         guard.jvp(refuse)
-        self.without_gradient = lambda x, y: guard(x, y)
+        self.without_gradient: Any = lambda x, y: guard(x, y)  # unlike `guard`, it can be copied
 
     def _extra_repr(self) -> str:
         return str(self.run)

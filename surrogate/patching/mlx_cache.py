@@ -179,7 +179,8 @@ def _tick(clock: Any, batch: int, tokens: int) -> None:
         for part in clock.caches:
             _tick(part, batch, tokens)
     elif isinstance(clock, native.ArraysCache):
-        clock.cache = [mx.zeros((batch, 0))] * len(clock.cache)
+        for index in range(len(clock.cache)):
+            clock[index] = mx.zeros((batch, 0))
         clock.advance(tokens)
     else:
         nothing = mx.zeros((batch, 1, tokens, 0))
@@ -187,4 +188,4 @@ def _tick(clock: Any, batch: int, tokens: int) -> None:
         # Nobody evaluates these, so their graphs would grow with every token.
         clock.keys, clock.values = mx.zeros(clock.keys.shape), mx.zeros(clock.values.shape)
         if isinstance(clock.offset, mx.array):
-            mx.async_eval(clock.offset, clock.left_padding)
+            mx.async_eval(clock.offset, clock.left_padding)  # type: ignore[no-untyped-call]

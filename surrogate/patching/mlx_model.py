@@ -21,7 +21,7 @@ from .windows import PROBE_TOKENS, Anatomy, ProbeDone, Run, unsupported
 
 def name_of(model: Any) -> str | None:
     """mlx-lm records no name, so only a model from `load_model` has one."""
-    return vars(model).get("_hdcc_name")
+    return getattr(model, "_hdcc_name", None)
 
 
 def run_of(block: Any) -> Run | None:
@@ -106,7 +106,7 @@ def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[st
         model, _ = utils.load_model(folder, get_model_classes=classes, **options)
     except ValueError as error:
         raise HdccError(f"mlx-lm cannot open {folder}: {str(error).splitlines()[0]}") from error
-    vars(model).update(_hdcc_name=manifest.model)
+    model._hdcc_name = manifest.model
     return model
 
 

@@ -83,7 +83,7 @@ class StandIn(torch.nn.Module):
         if x is not narrow or not hidden_states.is_cpu:
             output = output.to(hidden_states.dtype).to(hidden_states.device)
         if hidden_states.requires_grad and torch.is_grad_enabled():
-            output = _NoGradient.apply(hidden_states, [output], self.run)
+            output = _NoGradient.apply(hidden_states, [output], self.run)  # type: ignore[no-untyped-call]
         return output if self.tail is None else (output, *self.tail)
 
 
@@ -110,6 +110,8 @@ def hollow(block: torch.nn.Module, stand_in: StandIn) -> torch.nn.Module:
     state = vars(shell)
     state.update(_modules={"mesh": stand_in}, _parameters={}, _buffers={})
     state["forward"] = stand_in.forward if stand_in.leads else stand_in.follow
+    if {weight.is_meta for weight in block.parameters()} == {True}:
+        state.update(block._modules)  # They cost nothing, and some models visit them while loading.
     for offloading in ("_hf_hook", "_old_forward"):
         state.pop(offloading, None)
     return shell

@@ -21,20 +21,22 @@ class Slot(CacheLayerMixin):
     supports_early_init = False
 
     def __init__(self, run: Run, native: Any, twin: Any, leader: "Slot | None") -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.run, self.twin, self.leader = run, twin, leader
         self.pasts: list[Past] = []
         self.trimmable = True
         self.is_sliding = getattr(native, "is_sliding", False)
         self.is_compileable = native.is_compileable
-        for size in ("max_cache_len", "max_batch_size"):
-            if hasattr(twin or native, size):
-                setattr(self, size, getattr(twin or native, size))
+        self.max_cache_len: int = getattr(native, "max_cache_len", -1)
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self.run.cache_error()
 
     lazy_initialization = update
+
+    @property
+    def max_batch_size(self) -> int:
+        return len((self.leader or self).pasts)
 
     def get_seq_length(self) -> int:
         pasts = (self.leader or self).pasts
@@ -47,7 +49,7 @@ class Slot(CacheLayerMixin):
         return sizes
 
     def get_max_length(self) -> int:
-        return getattr(self, "max_cache_len", -1)
+        return self.max_cache_len
 
     get_max_cache_shape = get_max_length
 
@@ -67,7 +69,8 @@ class Slot(CacheLayerMixin):
             rows = torch.arange(len(self.pasts))[torch.as_tensor(indices, device="cpu")]
             self.pasts = [self.pasts[row] for row in rows.tolist()]
 
-    reorder_cache = batch_select_indices
+    def reorder_cache(self, beam_idx: Any) -> None:
+        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.pasts = [past for past in self.pasts for _ in range(repeats)]
