@@ -1,0 +1,34 @@
+/* The primitives that the two 256-bit x86 kernel sets share. */
+#include <immintrin.h>
+
+#define LANES 8
+#include "vector.h"
+
+#define HAS_MIN_MAX
+INLINE ints larger_ints(ints a, ints b) { return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+INLINE ints smaller_ints(ints a, ints b) { return (ints)_mm256_min_epi32((__m256i)a, (__m256i)b); }
+
+#define HAS_ROUND
+INLINE floats round_even(floats v) {
+  return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+#define HAS_FUSED
+INLINE floats exact_product_plus(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
+
+#define HAS_LARGEST_LANE
+INLINE uint32_t largest_lane(ints v) {
+  __m128i half =
+      _mm_max_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
+  half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
+  return (uint32_t)_mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+#define HAS_LOW_BYTES
+INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
+  __m256i mixed =
+      _mm256_packus_epi16(_mm256_packus_epi32((__m256i)(v[0] & 255), (__m256i)(v[1] & 255)),
+                          _mm256_packus_epi32((__m256i)(v[2] & 255), (__m256i)(v[3] & 255)));
+  _mm256_storeu_si256(
+      (__m256i *)to, _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+}

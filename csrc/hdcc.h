@@ -1,0 +1,142 @@
+/* hdcc: run compiled meshes, with the same bits on every CPU.
+ * No function prints, exits or aborts. Only loading and hdcc_pool_create allocate. */
+#ifndef HDCC_H
+#define HDCC_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+#pragma GCC visibility push(default)
+
+typedef enum {
+  HDCC_OK = 0,
+  HDCC_BAD_ARGUMENT,
+  HDCC_NO_MEMORY,
+  HDCC_UNREADABLE,
+  HDCC_NOT_AN_ARTIFACT,
+  HDCC_UNKNOWN_VERSION,
+  HDCC_DAMAGED,
+  HDCC_MALFORMED,
+  HDCC_OVER_LIMIT,
+  HDCC_MAY_OVERFLOW,
+  HDCC_UNKNOWN_ISA,
+  HDCC_BAD_STATE,
+  HDCC_BAD_INPUT,
+  HDCC_TOO_LONG,
+  HDCC_OVERLAP
+} hdcc_status;
+
+const char *hdcc_version(void);
+const char *hdcc_message(hdcc_status status);
+/* The kernel sets that this CPU runs, best first; NULL after the last. */
+const char *hdcc_isa(unsigned index);
+
+/* Programs are immutable: share one between threads. */
+typedef struct hdcc_program hdcc_program;
+
+typedef struct {
+  const char *isa;                               /* NULL: $HDCC_ISA, or else the best */
+  void *(*allocate)(void *context, size_t size); /* NULL: malloc; aligned as malloc aligns */
+  void (*release)(void *context, void *memory);  /* NULL with `allocate` set: never released */
+  void *context;
+} hdcc_options;
+
+typedef struct {
+  char text[200]; /* printable ASCII: what is wrong, and where */
+} hdcc_detail;
+
+typedef struct {
+  uint32_t width;
+  int32_t exponent;                /* the mesh's scale s is 2^exponent */
+  uint32_t input_bits;             /* inputs may reach 2^input_bits as Q24 */
+  int32_t first_block, last_block; /* -1 if unknown */
+  uint32_t operations;
+  size_t state_size, saved_state_size;
+  const char *model; /* text from the file, "" if unknown: escape it before you show it */
+  const char *isa;
+  uint8_t digest[32];
+} hdcc_info;
+
+/* What the loader proved of one operation's result. */
+typedef struct {
+  uint32_t width, bits; /* bits: 64 or 32, or 8 or 16 for an operand */
+  int64_t low, high;
+  int64_t accumulator; /* for a projection, the largest magnitude of its sums */
+} hdcc_value;
+
+/* `options` and `detail` may be NULL. The program keeps no pointer into `bytes`. */
+hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *options,
+                      hdcc_program **program, hdcc_detail *detail);
+hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_program **program,
+                           hdcc_detail *detail);
+void hdcc_free(hdcc_program *program);
+const hdcc_info *hdcc_describe(const hdcc_program *program);
+hdcc_status hdcc_describe_value(const hdcc_program *program, uint32_t operation, hdcc_value *value);
+
+/* A sequence's state is `state_size` flat bytes of yours: memcpy forks it. To store one, save
+ * it as `saved_state_size` bytes; restoring checks them and changes nothing if they are bad. */
+void hdcc_state_init(const hdcc_program *program, void *state);
+uint32_t hdcc_state_position(const void *state);
+void hdcc_state_save(const hdcc_program *program, const void *state, void *saved);
+hdcc_status hdcc_state_restore(const hdcc_program *program, const void *saved, size_t size,
+                               void *state);
+
+/* `run` calls task(argument, i) once for each i < count, on any threads or all on one,
+ * and returns when all have. Bring your own, or take a pool's. */
+typedef void hdcc_task(void *argument, unsigned index);
+typedef struct {
+  unsigned count; /* 1 to 256 */
+  void (*run)(void *context, hdcc_task *task, void *argument, unsigned count);
+  void *context;
+} hdcc_threads;
+
+hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **pool);
+void hdcc_pool_free(hdcc_threads *pool);
+
+/* A workspace is scratch for one call at a time, laid out in memory of yours, of any alignment,
+ * which you free when done. `threads` may be NULL; it and the program must outlive the workspace.
+ */
+typedef struct hdcc_workspace hdcc_workspace;
+
+size_t hdcc_workspace_size(const hdcc_program *program, const hdcc_threads *threads);
+hdcc_status hdcc_workspace_init(const hdcc_program *program, const hdcc_threads *threads,
+                                void *memory, size_t size, hdcc_workspace **workspace);
+
+typedef enum { HDCC_FLOAT32, HDCC_BFLOAT16, HDCC_FLOAT16, HDCC_Q24 } hdcc_format;
+
+typedef struct {
+  hdcc_format input, output; /* HDCC_Q24 is int64_t, in units of s / 2^24 */
+  int32_t input_shift;       /* Q24 from another program: its exponent minus this one's */
+} hdcc_formats;
+
+typedef struct {
+  void *state; /* NULL: start fresh and keep nothing. No two sequences of a call share one. */
+  size_t tokens;
+  const void *input;
+  void *output;                       /* may be `input`, with the same format and stride */
+  size_t input_stride, output_stride; /* bytes from row to row; 0 for packed rows */
+  hdcc_status status;                 /* set by the call */
+  uint32_t bad_channel;               /* with bad_token, the place of an HDCC_BAD_INPUT */
+  size_t bad_token;
+} hdcc_sequence;
+
+/* Advances every sequence, and returns the first status that is not HDCC_OK. One that fails does
+ * so alone: its state and input stay as they were. `formats` may be NULL, for float32. */
+hdcc_status hdcc_run(hdcc_workspace *workspace, const hdcc_formats *formats,
+                     hdcc_sequence *sequences, size_t count);
+/* The same for one sequence of packed float32 rows. */
+hdcc_status hdcc_step(hdcc_workspace *workspace, void *state, const float *input, float *output,
+                      size_t tokens);
+/* For finding a mismatch: advances `state` over packed Q24 rows, and writes operation i's result
+ * to values[i] as [tokens][width]. An operand's row has one more entry, its exponent. */
+hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *input, size_t tokens,
+                     int64_t *const *values);
+
+#pragma GCC visibility pop
+#ifdef __cplusplus
+}
+#endif
+#endif

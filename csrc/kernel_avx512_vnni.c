@@ -1,0 +1,56 @@
+/* x86-64 with AVX-512 VNNI. */
+#include "engine.h"
+#ifdef __x86_64__
+#include <immintrin.h>
+
+#define KERNEL_SET hdcc_avx512_vnni
+#define KERNEL_NAME "avx512-vnni"
+#define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
+#define LANES 16
+#define BLOCK_ROWS 6
+#define BLOCK_VECTORS 4
+#define OPERAND_OFFSET 128
+#include "vector.h"
+
+/* Assembly, because around the intrinsics gcc copies each sum between registers. */
+INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(operand), "v"(weights));
+  return sums;
+}
+
+INLINE ints dot_halves(ints sums, ints operand, ints weights) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(operand), "v"(weights));
+  return sums;
+}
+
+#define HAS_MIN_MAX
+INLINE ints larger_ints(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE ints smaller_ints(ints a, ints b) { return (ints)_mm512_min_epi32((__m512i)a, (__m512i)b); }
+
+#define HAS_ROUND
+INLINE floats round_even(floats v) {
+  return _mm512_maskz_roundscale_ps(0xffff, v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
+}
+
+#define HAS_FUSED
+INLINE floats exact_product_plus(floats a, floats b, floats c) { return _mm512_fmadd_ps(a, b, c); }
+
+#define HAS_LARGEST_LANE
+INLINE uint32_t largest_lane(ints v) { return (uint32_t)_mm512_reduce_max_epi32((__m512i)v); }
+
+#define HAS_PARTIAL
+INLINE ints load_partial(const uint8_t *from, size_t lanes) {
+  return (ints)_mm512_maskz_loadu_epi32((__mmask16)((1u << lanes) - 1), from);
+}
+INLINE void store_partial(uint8_t *to, ints v, size_t lanes) {
+  _mm512_mask_storeu_epi32(to, (__mmask16)((1u << lanes) - 1), (__m512i)v);
+}
+
+#define HAS_LOW_BYTES
+INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
+  UNROLLED for (int i = 0; i < 4; i++)
+      _mm_storeu_si128((__m128i *)(to + i * LANES), _mm512_cvtepi32_epi8((__m512i)v[i]));
+}
+
+#include "kernels.h"
+#endif

@@ -1,0 +1,40 @@
+/* The primitives that the two Arm kernel sets share. The dot products are assembly, because
+ * older compilers declare their intrinsics only under a command-line flag. */
+#include <arm_neon.h>
+
+#define LANES 4
+#define BLOCK_VECTORS 4
+#define OPERAND_OFFSET 0
+#include "vector.h"
+
+INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
+  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(operand), "w"(weights));
+  return sums;
+}
+
+INLINE ints dot_halves(ints sums, ints operand, ints weights) {
+  int16x4_t pair = vget_low_s16((int16x8_t)operand);
+  int32x4_t evens = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)weights), pair, 0);
+  return (ints)vmlal_lane_s16(evens, vshrn_n_s32((int32x4_t)weights, 16), pair, 1);
+}
+
+#define HAS_MIN_MAX
+INLINE ints larger_ints(ints a, ints b) { return (ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE ints smaller_ints(ints a, ints b) { return (ints)vminq_s32((int32x4_t)a, (int32x4_t)b); }
+
+#define HAS_ROUND
+INLINE floats round_even(floats v) { return (floats)vrndnq_f32((float32x4_t)v); }
+
+#define HAS_FUSED
+INLINE floats exact_product_plus(floats a, floats b, floats c) {
+  return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);
+}
+
+#define HAS_LARGEST_LANE
+INLINE uint32_t largest_lane(ints v) { return (uint32_t)vmaxvq_s32((int32x4_t)v); }
+
+#define HAS_LOW_BYTES
+INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
+  vst1q_u8(to, vuzp1q_u8((uint8x16_t)vuzp1q_u16((uint16x8_t)v[0], (uint16x8_t)v[1]),
+                         (uint8x16_t)vuzp1q_u16((uint16x8_t)v[2], (uint16x8_t)v[3])));
+}

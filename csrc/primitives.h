@@ -1,0 +1,95 @@
+/* Plain versions of the vector primitives. A kernel file with a better one defines HAS_<NAME>. */
+
+#ifndef HAS_MIN_MAX
+INLINE ints larger_ints(ints a, ints b) { return choose(a > b, a, b); }
+INLINE ints smaller_ints(ints a, ints b) { return choose(a < b, a, b); }
+#endif
+
+#ifndef HAS_ROUND
+/* To the nearest integer, ties to even. From 2^23 on, a float32 is an integer already. */
+INLINE floats round_even(floats v) {
+  ints size = unsigned_bits(v);
+  floats lift = (floats)((size < (ints)power_of_two(23)) & (ints)power_of_two(23));
+  return (floats)((ints)(((floats)size + lift) - lift) | ((ints)v ^ size));
+}
+#endif
+
+#ifndef HAS_FUSED
+/* a * b + c, where the product is exact, so that fusing changes nothing. */
+INLINE floats exact_product_plus(floats a, floats b, floats c) { return a * b + c; }
+#endif
+
+#ifndef HAS_LARGEST_LANE
+INLINE uint32_t largest_lane(ints v) {
+  int32_t largest = v[0];
+  UNROLLED for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+  return (uint32_t)largest;
+}
+#endif
+
+#ifndef HAS_PARTIAL
+INLINE ints load_partial(const uint8_t *from, size_t lanes) {
+  ints v = {0};
+  memcpy(&v, from, 4 * lanes);
+  return v;
+}
+INLINE void store_partial(uint8_t *to, ints v, size_t lanes) { memcpy(to, &v, 4 * lanes); }
+#endif
+
+#ifndef HAS_LOW_BYTES
+/* Stores the low byte of each lane of four vectors. */
+INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
+  UNROLLED for (int i = 0; i < 4; i++) {
+    bytes low = CONVERT(CONVERT(v[i], halves), bytes);
+    memcpy(to + i * LANES, &low, LANES);
+  }
+}
+#endif
+
+/* Lanes from channel `c` on. Those past the first `lanes` load as zero, and are not stored. */
+INLINE ints load(const uint8_t *row, size_t c, size_t lanes) {
+  if (!__builtin_constant_p(lanes) || lanes < LANES) return load_partial(row + 4 * c, lanes);
+  ints v;
+  memcpy(&v, row + 4 * c, sizeof v);
+  return v;
+}
+
+INLINE void store(uint8_t *row, size_t c, size_t lanes, ints v) {
+  if (!__builtin_constant_p(lanes) || lanes < LANES)
+    store_partial(row + 4 * c, v, lanes);
+  else
+    memcpy(row + 4 * c, &v, sizeof v);
+}
+
+/* Runs the statements for each vector of a row, with `c` its first channel and `n` its lanes. */
+#define EACH_VECTOR(width, ...)                                        \
+  do {                                                                 \
+    size_t c = 0;                                                      \
+    for (const size_t end_ = (width); c + LANES <= end_; c += LANES) { \
+      const size_t n = LANES;                                          \
+      __VA_ARGS__                                                      \
+    }                                                                  \
+    if (c < (width)) {                                                 \
+      const size_t n = (width) - c;                                    \
+      __VA_ARGS__                                                      \
+    }                                                                  \
+  } while (0)
+
+/* Reads any value as q64. Zero is never negative: its sign would show in the output. */
+INLINE floats load_q64(const uint8_t *row, size_t c, size_t lanes, holding held, floats to_q24) {
+  ints v = load(row, c, lanes);
+  if (held == HELD_Q32) return CONVERT(v, floats);
+  return held == HELD_RAW ? round_even((floats)v * to_q24) + 0.0f : (floats)v;
+}
+
+INLINE floats to_q24_factor(const tile *t) { return power_of_two(24 - t->program->info.exponent); }
+INLINE floats from_q24_factor(const tile *t) {
+  return power_of_two(t->program->info.exponent - 24);
+}
+
+/* Float32 bits of the largest magnitude in a row. */
+INLINE uint32_t peak_of(const uint8_t *row, size_t width, holding held, floats to_q24) {
+  ints peak = {0};
+  EACH_VECTOR(width, peak = larger_ints(peak, unsigned_bits(load_q64(row, c, n, held, to_q24))););
+  return largest_lane(peak);
+}

@@ -1,0 +1,61 @@
+/* Lays out a workspace, with one tile for each thread, in the caller's memory. */
+#include "engine.h"
+
+typedef struct {
+  uint8_t *base; /* NULL while only measuring */
+  uint64_t used;
+} arena;
+
+static void *take(arena *from, size_t size) {
+  uint8_t *start = from->base ? from->base + from->used : NULL;
+  from->used += round_up(size, ALIGNMENT);
+  return start;
+}
+
+static tile *lay_out_tile(const hdcc_program *program, arena *from) {
+  size_t count = program->tile_rows;
+  tile *t = take(from, sizeof *t);
+  uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
+  uint8_t *spare_row = take(from, round_up(program->widest, ALIGNMENT) * 4);
+  uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
+  if (t) *t = (tile){.program = program, .rows = rows, .spare_row = spare_row, .staged = staged};
+  for (size_t i = 0; i < program->info.operations; i++) {
+    const operation *op = &program->operations[i];
+    uint8_t *buffer = take(from, count * op->stride);
+    for (size_t r = 0; t && r < count; r++)
+      rows[i * count + r] = op->code == OP_CONSTANT ? op->data : buffer + r * op->stride;
+  }
+  return t;
+}
+
+static hdcc_workspace *lay_out(const hdcc_program *program, hdcc_threads threads, arena *from) {
+  hdcc_workspace *workspace = take(from, sizeof *workspace + threads.count * sizeof(tile *));
+  uint8_t *spare_state = take(from, program->info.state_size);
+  if (workspace) *workspace = (hdcc_workspace){program, threads, spare_state};
+  for (unsigned i = 0; i < threads.count; i++) {
+    tile *t = lay_out_tile(program, from);
+    if (workspace) workspace->tiles[i] = t;
+  }
+  return workspace;
+}
+
+static const hdcc_threads ALONE = {1, NULL, NULL};
+
+size_t hdcc_workspace_size(const hdcc_program *program, const hdcc_threads *threads) {
+  if (!threads) threads = &ALONE;
+  if (!program || threads->count < 1 || threads->count > MAX_THREADS) return 0;
+  arena measured = {NULL, ALIGNMENT};
+  lay_out(program, *threads, &measured);
+  return (size_t)measured.used == measured.used ? (size_t)measured.used : 0;
+}
+
+hdcc_status hdcc_workspace_init(const hdcc_program *program, const hdcc_threads *threads,
+                                void *memory, size_t size, hdcc_workspace **workspace) {
+  if (!threads) threads = &ALONE;
+  size_t needed = hdcc_workspace_size(program, threads);
+  if (!needed || !workspace || (threads->count > 1 && !threads->run)) return HDCC_BAD_ARGUMENT;
+  if (!memory || size < needed) return HDCC_NO_MEMORY;
+  arena given = {aligned(memory), 0};
+  *workspace = lay_out(program, *threads, &given);
+  return HDCC_OK;
+}
