@@ -1,0 +1,114 @@
+"""A loaded artifact."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+from . import artifact
+from .errors import ArtifactError, HdccError
+from .fast import FastEngine
+from .files import PathLike, replacing
+from .ir import Integers
+from .native import ffi, lib, message, text, validate
+from .rows import Rows
+from .stream import Runner, State
+
+ENGINES = ("fast", "literal")
+MAX_THREADS = 256
+
+
+class Engine(Protocol):
+    def run_rows(
+        self, states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows, shift: int
+    ) -> None:
+        """As `Runner.run_rows`. The arrays' types are the formats; Q24 input is times 2^shift."""
+
+    def values(self, state: State, u: Integers) -> list[Integers]:
+        """Advance over Q24 rows, and give every value. An operand's row ends in its exponent."""
+
+
+@dataclass(frozen=True)
+class Proof:
+    """What the loader proved of one value."""
+
+    bits: int
+    low: int
+    high: int
+    accumulator: int
+
+
+class Program(Runner):
+    """Immutable, and safe to share between threads. Make one with `load`."""
+
+    engine: Engine
+
+    def __init__(self, data: bytes, engine: str, threads: int, isa: str | None) -> None:
+        if engine not in ENGINES:
+            raise HdccError(f"the engine is {' or '.join(ENGINES)}, not {engine!r}")
+        if not 1 <= threads <= MAX_THREADS:
+            raise HdccError(f"threads must be 1 to {MAX_THREADS}, not {threads}")
+        self._handle = validate(data, isa)
+        self._arguments = (data, engine, threads, isa)
+        info = lib.hdcc_describe(self._handle)
+        self.data = data
+        self.digest = data[-artifact.DIGEST_SIZE :].hex()
+        self.artifact = artifact.decode(data)
+        self.width = info.width
+        self.isa = text(info.isa)
+        self.scale = 2.0**self.artifact.exponent
+        self.model = self.artifact.model
+        self.blocks = self.artifact.blocks
+        self.provenance = self.artifact.record
+        state = ffi.new("char[]", info.state_size)
+        lib.hdcc_state_init(self._handle, state)
+        self.fresh_state = ffi.buffer(state)[:]
+        self.saved_size: int = info.saved_state_size
+
+        if engine == "fast":
+            self.engine = fast = FastEngine(self._handle, self.artifact, threads)
+            self.shortcut = fast.shortcut  # type: ignore[method-assign]
+        else:
+            from .literal import LiteralEngine
+
+            self.engine = LiteralEngine(self.artifact, [proof.bits for proof in self.proofs()])
+
+    def proofs(self) -> list[Proof]:
+        value, proofs = ffi.new("hdcc_value *"), []
+        for index in range(len(self.artifact.operations)):
+            lib.hdcc_describe_value(self._handle, index, value)
+            proofs.append(Proof(value.bits, value.low, value.high, value.accumulator))
+        return proofs
+
+    def save(self, path: PathLike) -> None:
+        with replacing(path) as file:
+            file.write(self.data)
+
+    def run_rows(self, states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows) -> None:
+        self.engine.run_rows(states, x, lengths, y, 0)
+
+    def save_state(self, state: State) -> bytes:
+        saved = ffi.new("char[]", self.saved_size)
+        lib.hdcc_state_save(self._handle, state, saved)
+        return bytes(ffi.buffer(saved))
+
+    def restore_state(self, saved: bytes, state: State) -> None:
+        if status := lib.hdcc_state_restore(self._handle, saved, len(saved), state):
+            raise ArtifactError(f"cannot restore the stream: {message(status)}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Program, self._arguments
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
+        return self
+
+
+def load(
+    source: PathLike | bytes, engine: str = "fast", threads: int = 1, isa: str | None = None
+) -> Program:
+    """Open an artifact, from a path or its bytes. `isa` forces a kernel set, as $HDCC_ISA does."""
+    if isinstance(source, bytes | bytearray | memoryview):
+        return Program(bytes(source), engine, threads, isa)
+    try:
+        return Program(artifact.read(source), engine, threads, isa)
+    except ArtifactError as error:
+        raise ArtifactError(f"{source}: {error}") from None
