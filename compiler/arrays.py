@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .ops import CLIP, EPSILON, Array
+from .ops import CLIP, EPSILON, NORMALISED_CLIP, Array
 
 DECAY_BLOCK = 64
 
@@ -85,7 +85,8 @@ class ArrayOps:
         return self._in_time(blocks[1:])
 
     def normalise(self, x: Array, reference: Array) -> Array:
-        return x / self.xp.sqrt((reference * reference).mean(-1)[..., None] + EPSILON)
+        rms = self.xp.sqrt((reference * reference).mean(-1)[..., None] + EPSILON)
+        return self.xp.clip(x / rms, -NORMALISED_CLIP, NORMALISED_CLIP)
 
     def zero_first(self, x: Array) -> Array:
         return self._select_first(self.xp.zeros_like(x[..., :1, :]), x)

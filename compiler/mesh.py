@@ -49,6 +49,10 @@ class Mesh:
             digest.update(np.ascontiguousarray(weight + 0.0, "<f8").data)
         return digest.hexdigest()
 
+    def record(self, digest: str) -> dict[str, Any]:
+        """What an artifact says of its mesh."""
+        return {"sha256": digest, "features": self.features, "provenance": self.provenance}
+
     def save(self, path: PathLike) -> None:
         """Write an `.npz` that NumPy and MLX both load, and that reads back exactly."""
         arrays: dict[str, Any] = {key: _smallest(weight) for key, weight in self.weights.items()}

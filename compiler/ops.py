@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any, Protocol
 
 CLIP = 16.0
+NORMALISED_CLIP = 65536.0
 EPSILON = 2.0**-48
 """Added to the mean square in `normalise`: one Q24 step, squared."""
 
@@ -56,7 +57,7 @@ class Ops(Protocol):
         """`e[t] = k e[t-1] + (1 - k) x[t]` with `k = 1 - 2^-shift`."""
 
     def normalise(self, x: Value, reference: Value) -> Value:
-        """`x` over the root mean square of the same token's `reference`."""
+        """`x` over the root mean square of the same token's `reference`, held to +-65536."""
 
     def zero_first(self, x: Value) -> Value:
         """Zero for a sequence's first token, `x` for the others."""

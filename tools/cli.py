@@ -21,7 +21,7 @@ def build() -> typer.Typer:
     )
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name)(module.command)
+        app.command(found.name, cls=getattr(module, "Command", None))(module.command)
     app.callback()(lambda: None)
     return app
 
