@@ -92,6 +92,11 @@ class Past:
         return base.then(stream, rows, marks, trimmable=True)
 
 
+def check_batch(pasts: Sequence[Past], batch: int) -> None:
+    if len(pasts) != batch:
+        raise HdccError(f"the cache holds {len(pasts)} sequences, and the input has {batch}")
+
+
 def run(
     program: Any, pasts: Sequence[Past], x: NDArray[np.float32], marks: Marks | None
 ) -> tuple[NDArray[np.float32], list[Any]]:
@@ -100,8 +105,7 @@ def run(
     Padding comes out as it went in, and the mesh never sees it.
     """
     batch, tokens, width = x.shape
-    if len(pasts) != batch:
-        raise HdccError(f"the cache holds {len(pasts)} sequences, and the input has {batch}")
+    check_batch(pasts, batch)
     streams = [program.stream() if p.stream is None else p.stream.copy() for p in pasts]
     if marks is None:
         if batch == 1:

@@ -5,12 +5,13 @@ import inspect
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
-import ml_dtypes
 import torch
 from transformers.cache_utils import Cache
 
-from .past import Past, run
+from ...compiler import FloatProgram
+from .past import Past, check_batch, run
 from .torch_cache import slot_for
+from .torch_decoding import MOST_TOKENS, NARROW, Decoding
 from .torch_masks import read_marks
 from .windows import Run
 
@@ -35,56 +36,61 @@ class StandIn(torch.nn.Module):
     def follow(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         return hidden_states if self.tail is None else (hidden_states, *self.tail)
 
-    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if args:
             kwargs.update(zip(self.names, args, strict=False))
+        call = _uncompiled if torch.compiler.is_compiling() else StandIn.advance
+        output = call(self, hidden_states, kwargs)
+        return output if self.tail is None else (output, *self.tail)
+
+    def advance(self, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
         batch, tokens, _ = hidden_states.shape
-        slot, pasts = None, None
-        for value in kwargs.values():
+        program, mask, slot = self.run.program, arguments.get("attention_mask"), None
+        for value in arguments.values():
             if isinstance(value, Cache):
                 cache = getattr(value, "self_attention_cache", value)
                 slot = slot_for(cache, self.run, self.runs, tokens)
-                pasts = slot.pasts
                 if cache.offloading:  # Each block fetches the next one's keys and values.
                     cache.prefetch(self.run.last + 1, cache.only_non_sliding)
                 break
-        pasts = pasts or [Past()] * batch
 
-        program = self.run.program
+        seen = slot.get_seq_length() if slot else 0
         if program is None:
-            if slot is not None:
-                slot.pasts = [Past(None, past.length + tokens) for past in pasts]
-            return self.follow(hidden_states)
+            if slot:
+                slot.pasts = [Past(None, seen + tokens)] * batch
+            return hidden_states
 
-        mask, marks = kwargs.get("attention_mask"), None
+        marks = None
         if mask is not None or tokens > 1:
-            positions = kwargs.get("position_ids")
-            marks = read_marks(mask, positions, batch, tokens, pasts[0].length, self.chunked)
-        if hidden_states.dtype is torch.float32:
-            x = narrow = hidden_states.numpy(force=True)
-        else:
-            here = hidden_states.detach().cpu()
-            x = here.float().numpy()
-            if here.dtype is torch.bfloat16:
-                narrow = here.view(torch.int16).numpy().view(ml_dtypes.bfloat16)
-            else:
-                narrow = here.numpy()
+            positions = arguments.get("position_ids")
+            marks = read_marks(mask, positions, batch, tokens, seen, self.chunked)
+        simple = batch == tokens == 1 and marks is None and not hidden_states.requires_grad
+        if simple and slot and seen and not isinstance(program, FloatProgram):
+            if slot.decoding is None or slot.decoding.count == MOST_TOKENS:
+                check_batch(slot.pasts, 1)
+                slot.decoding = Decoding(program, slot.pasts[0], hidden_states, slot.trimmable)
+            return slot.decoding.step(hidden_states)
 
+        here = hidden_states.detach().cpu()
+        x = narrow = here.float().numpy()
+        if here.dtype in NARROW:
+            narrow = here.view(torch.int16).numpy().view(NARROW[here.dtype])
+        pasts = (slot and slot.pasts) or [Past()] * batch
         y, streams = run(program, pasts, x, marks)
-        if slot is not None:
+        if slot:
             slot.pasts = [
                 past.then(
                     streams[i], narrow[i], None if marks is None else marks[i], slot.trimmable
                 )
                 for i, past in enumerate(pasts)
             ]
-        output = torch.from_numpy(y)
-        if x is not narrow or not hidden_states.is_cpu:
-            output = output.to(hidden_states.dtype).to(hidden_states.device)
+        output = torch.from_numpy(y).to(here.dtype).to(hidden_states.device)
         if hidden_states.requires_grad and torch.is_grad_enabled():
             output = _NoGradient.apply(hidden_states, [output], self.run)  # type: ignore[no-untyped-call]
-        return output if self.tail is None else (output, *self.tail)
+        return output
+
+
+_uncompiled = torch.compiler.disable(StandIn.advance)
 
 
 class _NoGradient(torch.autograd.Function):

@@ -7,6 +7,7 @@ import torch
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 
 from .past import Past
+from .torch_decoding import Decoding
 from .windows import Run
 
 
@@ -23,11 +24,25 @@ class Slot(CacheLayerMixin):
     def __init__(self, run: Run, native: Any, twin: Any, leader: "Slot | None") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.run, self.twin, self.leader = run, twin, leader
-        self.pasts: list[Past] = []
+        self._pasts: list[Past] = []
+        self.decoding: Decoding | None = None
         self.trimmable = True
         self.is_sliding = getattr(native, "is_sliding", False)
         self.is_compileable = native.is_compileable
         self.max_cache_len: int = getattr(native, "max_cache_len", -1)
+
+    @property
+    def pasts(self) -> list[Past]:
+        if self.decoding is not None:
+            self._pasts, self.decoding = [self.decoding.past()], None
+        return self._pasts
+
+    @pasts.setter
+    def pasts(self, pasts: list[Past]) -> None:
+        self._pasts, self.decoding = pasts, None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_pasts": self.pasts, "decoding": None}
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self.run.cache_error()
@@ -39,8 +54,10 @@ class Slot(CacheLayerMixin):
         return len((self.leader or self).pasts)
 
     def get_seq_length(self) -> int:
-        pasts = (self.leader or self).pasts
-        return pasts[0].length if pasts else 0
+        slot = self.leader or self
+        if slot.decoding is not None:
+            return slot.decoding.start.length + slot.decoding.count
+        return slot._pasts[0].length if slot._pasts else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         if self.twin is None:
@@ -54,7 +71,7 @@ class Slot(CacheLayerMixin):
     get_max_cache_shape = get_max_length
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        self.trimmable = True
+        self.pasts, self.trimmable = self.pasts, True
 
     def reset(self) -> None:
         self.pasts = []

@@ -17,10 +17,13 @@ def read_marks(
     `mask` is None, [batch, keys], or [batch, heads, tokens, keys] as a tensor or a `BlockMask`.
     Under `chunked` attention, a token that sees nothing before it need not begin a document.
     """
+    numbers = positions.tolist() if positions is not None and positions.ndim == 2 else []
+    restarts = any(0 in row[0 if seen else 1 :] for row in numbers)
+    if mask is None and not restarts:
+        return None
     marks = np.full((batch, tokens), TOKEN, np.int8)
-    if positions is not None and positions.ndim == 2:
-        first = np.broadcast_to(positions.numpy(force=True)[:, -tokens:] == 0, marks.shape)
-        marks[first] = FIRST_TOKEN
+    if restarts:
+        marks[np.broadcast_to(np.array(numbers)[:, -tokens:] == 0, marks.shape)] = FIRST_TOKEN
     if mask is not None and len(mask.shape) == 2:
         marks[(mask[:, -tokens:] == 0).numpy(force=True)] = PADDING
     elif mask is not None:

@@ -1,5 +1,6 @@
 """What transformers, and the tools built on it, do with a patched model."""
 
+import copy
 import gc
 import weakref
 
@@ -230,3 +231,29 @@ def test_the_real_model_generates_with_its_fitted_mesh(drive, request):
     attach(driver.model, program)
     assert np.array_equal(driver.logits([prompt]), expected)
     assert driver.generate([prompt, prompt[:2]], 4)[0] == driver.greedy_uncached(prompt, 4)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_a_long_decode_forks_and_trims_with_the_bits_of_one_pass(tiny, dtype, program):
+    driver, ids = tiny(dtype=dtype), np.random.default_rng(0).integers(5, 128, (1, 300))
+    attach(driver.model, program(0, 5))
+    seen = []
+    driver.model.model.norm.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    cache = driver.cache()
+    with torch.inference_mode():
+        driver.chunked(ids[:, :4], [2, 1, 1], cache)
+    driver.chunked(ids[:, 4:290], [1] * 286, cache)
+    driver.chunked(ids[:, 290:], [1] * 10, copy.deepcopy(cache))
+    driver.trim(cache, 50)
+    driver.chunked(ids[:, 240:], [1, 1, 58], cache)
+    driver.logits(ids)
+    whole = seen.pop()
+    assert torch.equal(torch.cat(seen, 1), torch.cat([whole, whole[:, 240:]], 1))
+
+
+def test_torch_compile_steps_around_a_mesh(tiny, program, tokens):
+    driver = tiny()
+    attach(driver.model, program(1, 5))
+    expected = driver.chunked(tokens[:1], [12, 1])
+    driver.model.model.compile(backend="eager")
+    assert np.array_equal(driver.chunked(tokens[:1], [12, 1]), expected)

@@ -1,0 +1,115 @@
+"""How much of the time saved by deleting blocks outright an attached model keeps.
+
+Three models share one set of weights: native, with the blocks taken out of its list, and attached.
+Each round times all three in a random order, so that differences are paired.
+"""
+
+import copy
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import typer
+
+from ...runtime.errors import HdccError
+from ...surrogate.hosts import Host, find_stack, host_of, load_host
+from ...surrogate.patching import attach, attached
+from ...surrogate.progress import track
+from ..terminal import JsonOption, print_json, print_table
+from ..text_options import DtypeOption, HostOption, ModelArgument
+
+DECODE_PROMPT, DECODE_STEPS = 64, 64
+"""A conversation is started again after this many steps, so that its length stays comparable."""
+
+
+def three_models(native: Host, meshes: list[Path]) -> list[Host]:
+    def twin() -> Any:
+        weights = native.model.parameters() if native.kind == "transformers" else ()
+        return copy.deepcopy(native.model, {id(weight): weight for weight in weights})
+
+    patched, deleted = attach(twin(), *meshes, name=native.name), twin()
+    config = getattr(deleted, "config", None) or deleted.args
+    windows = attached(patched)
+    if windows[0].first == 0 or len(set(getattr(config, "layer_types", None) or ())) > 1:
+        raise HdccError("blocks can be deleted outright only after the first, and if all are alike")
+    hosts = [host_of(model, native.tokenizer, native.name) for model in (deleted, patched)]
+    for window in reversed(windows):
+        del find_stack(deleted).blocks[window.first : window.last + 1]
+    return [native, *hosts]
+
+
+def measure(name: str, rounds: int, calls: Callable[[int], list[Callable[[], Any]]]) -> Any:
+    random = np.random.default_rng(0)
+    seconds = np.zeros((rounds + 1, 3))
+    for number in track(range(rounds + 1), name):
+        ready = calls(number)
+        for which in random.permutation(3):
+            start = time.perf_counter()
+            ready[which]()
+            seconds[number, which] = time.perf_counter() - start
+    seconds = seconds[1:]  # The first round warms up.
+
+    def kept(sample: Any) -> float:
+        native, deleted, patched = sample.T
+        return float(1 - np.median(patched - deleted) / np.median(native - deleted))
+
+    again = [kept(seconds[random.integers(rounds, size=rounds)]) for _ in range(1000)]
+    medians = np.median(seconds, axis=0) * 1e3
+    return {
+        "rounds": rounds,
+        "milliseconds": dict(zip(("native", "deleted", "attached"), medians.tolist(), strict=True)),
+        "kept": kept(seconds),
+        "interval": np.percentile(again, [2.5, 97.5]).tolist(),
+    }
+
+
+def main(
+    model: ModelArgument,
+    meshes: Annotated[list[Path], typer.Argument(help="Compiled meshes.")],
+    host: HostOption = None,
+    dtype: DtypeOption = None,
+    decodes: Annotated[int, typer.Option(min=0, help="Rounds of one cached token.")] = 500,
+    prefills: Annotated[int, typer.Option(min=0, help="Rounds of one prompt.")] = 40,
+    tokens: Annotated[int, typer.Option(min=1, help="The length of that prompt.")] = 256,
+    as_json: JsonOption = False,
+) -> None:
+    """Time a model natively, with the meshes' blocks deleted, and with the meshes attached."""
+    hosts = three_models(load_host(model, host, dtype=dtype), meshes)
+    text = np.resize(hosts[0].encode(__doc__), (1, max(tokens, DECODE_PROMPT + DECODE_STEPS)))
+    steps: list[Any] = []
+
+    def decode(number: int) -> list[Callable[[], Any]]:
+        at = DECODE_PROMPT + number % DECODE_STEPS
+        if at == DECODE_PROMPT:
+            steps[:] = [each.decoder() for each in hosts]
+            for step in steps:
+                step(text[:, :at])
+        return [partial(step, text[:, at : at + 1]) for step in steps]
+
+    def prefill(number: int) -> list[Callable[[], Any]]:
+        return [partial(each.decoder(), text[:, :tokens]) for each in hosts]
+
+    work = {"decode": (decodes, decode), "prefill": (prefills, prefill)}
+    results = {name: measure(name, *job) for name, job in work.items() if job[0]}
+    if as_json:
+        print_json({"model": hosts[0].describe(), "tokens": tokens, **results})
+        return
+    print_table(
+        ["", "native ms", "deleted ms", "attached ms", "kept", "95% interval"],
+        [
+            [
+                name,
+                *(f"{value:.3f}" for value in result["milliseconds"].values()),
+                f"{result['kept']:.1%}",
+                "{:.1%} to {:.1%}".format(*result["interval"]),
+            ]
+            for name, result in results.items()
+        ],
+    )
+
+
+if __name__ == "__main__":
+    typer.run(main)
