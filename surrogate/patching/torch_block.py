@@ -11,7 +11,7 @@ from transformers.cache_utils import Cache
 from ...compiler import FloatProgram
 from .past import Past, check_batch, run
 from .torch_cache import slot_for
-from .torch_decoding import MOST_TOKENS, NARROW, Decoding
+from .torch_decoding import Decoding, as_numpy
 from .torch_masks import read_marks
 from .windows import Run
 
@@ -28,6 +28,8 @@ class StandIn(torch.nn.Module):
         self.tail = None if extras is None else (None,) * extras
         self.extras = extras
         self.names = list(inspect.signature(type(block).forward).parameters)[2:]
+        self.keyword = ""
+        """The argument in which a cache last came."""
         self.chunked = bool(getattr(config, "attention_chunk_size", None))
 
     def extra_repr(self) -> str:
@@ -44,13 +46,21 @@ class StandIn(torch.nn.Module):
         return output if self.tail is None else (output, *self.tail)
 
     def advance(self, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+        mask = arguments.get("attention_mask")
+        try:
+            decoding: Decoding | None = arguments[self.keyword].layers[self.run.first].decoding
+        except (LookupError, AttributeError):
+            decoding = None
+        if decoding and mask is None and decoding.goes_on(self.run, hidden_states):
+            return Decoding.step(decoding, hidden_states)
+
         batch, tokens, _ = hidden_states.shape
-        program, mask, slot = self.run.program, arguments.get("attention_mask"), None
-        for value in arguments.values():
+        program, slot, offloading = self.run.program, None, False
+        for keyword, value in arguments.items():
             if isinstance(value, Cache):
-                cache = getattr(value, "self_attention_cache", value)
+                self.keyword, cache = keyword, getattr(value, "self_attention_cache", value)
                 slot = slot_for(cache, self.run, self.runs, tokens)
-                if cache.offloading:  # Each block fetches the next one's keys and values.
+                if offloading := cache.offloading:  # Each block fetches the next one's keys.
                     cache.prefetch(self.run.last + 1, cache.only_non_sliding)
                 break
 
@@ -65,16 +75,14 @@ class StandIn(torch.nn.Module):
             positions = arguments.get("position_ids")
             marks = read_marks(mask, positions, batch, tokens, seen, self.chunked)
         simple = batch == tokens == 1 and marks is None and not hidden_states.requires_grad
-        if simple and slot and seen and not isinstance(program, FloatProgram):
-            if slot.decoding is None or slot.decoding.count == MOST_TOKENS:
+        if simple and slot and seen and not offloading and not isinstance(program, FloatProgram):
+            if slot.decoding is None:
                 check_batch(slot.pasts, 1)
-                slot.decoding = Decoding(program, slot.pasts[0], hidden_states, slot.trimmable)
+                slot.decoding = Decoding(self.run, slot.pasts[0], hidden_states, slot.trimmable)
             return slot.decoding.step(hidden_states)
 
         here = hidden_states.detach().cpu()
-        x = narrow = here.float().numpy()
-        if here.dtype in NARROW:
-            narrow = here.view(torch.int16).numpy().view(NARROW[here.dtype])
+        x, narrow = here.float().numpy(), as_numpy(here)
         pasts = (slot and slot.pasts) or [Past()] * batch
         y, streams = run(program, pasts, x, marks)
         if slot:

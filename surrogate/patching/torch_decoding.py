@@ -9,36 +9,52 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from ...runtime.repeating import Repeating
 from .past import Past
+from .windows import Run
 
 NARROW = {torch.bfloat16: ml_dtypes.bfloat16, torch.float16: np.float16}
-"""The types in which inputs are kept for trimming, where float32 is more than they need."""
 
-MOST_TOKENS = 256
+
+def as_numpy(tensor: torch.Tensor) -> NDArray[Any]:
+    """A view of a CPU tensor, in its own type."""
+    narrow = NARROW.get(tensor.dtype)
+    return tensor.numpy() if narrow is None else tensor.view(torch.int16).numpy().view(narrow)
 
 
 class Decoding:
     """Advances a stream of its own in place, and makes a `Past` of it only when asked."""
 
-    def __init__(self, program: Any, past: Past, like: torch.Tensor, trimmable: bool) -> None:
-        self.start, self.count = past, 0
-        self.stream = past.stream.copy()
-        self.x, self.y = np.empty((2, 1, program.width), np.float32)
+    def __init__(self, own: Run, past: Past, like: torch.Tensor, trimmable: bool) -> None:
+        self.run, self.start, self.count, self.shape = own, past, 0, like.shape
         with torch.inference_mode(False):
-            self.input, self.output = torch.from_numpy(self.x[None]), torch.from_numpy(self.y[None])
-        self.rows, self.row = bytearray(), self.x.data.cast("B") if trimmable else b""
-        self.narrow = NARROW.get(like.dtype, np.float32)
+            dtype = like.dtype if like.dtype in NARROW else torch.float32
+            self.input, self.output = torch.empty((2, *like.shape), dtype=dtype, device="cpu")
+        x, y = as_numpy(self.input[0]), as_numpy(self.output[0])
+        self.call = Repeating(past.stream.copy(), x, y)
+        self.rows, self.row = bytearray(), x.view(np.uint8).data if trimmable else b""
+
+    def goes_on(self, own: Run, hidden_states: torch.Tensor) -> bool:
+        return (
+            own is self.run
+            and hidden_states.shape == self.shape
+            and not hidden_states.requires_grad
+        )
 
     def step(self, hidden_states: torch.Tensor) -> torch.Tensor:
         self.input.copy_(hidden_states)
-        self.stream(self.x, self.y)
+        self.call()
         self.rows += self.row
         self.count += 1
-        return torch.empty_like(hidden_states).copy_(self.output)
+        output: torch.Tensor = self.output.to(hidden_states, copy=True)
+        return output
 
     def past(self) -> Past:
         if not self.rows:
-            return Past(self.stream, self.start.length + self.count) if self.count else self.start
-        rows = np.frombuffer(self.rows, np.float32).reshape(self.count, -1)
-        return self.start.then(self.stream, rows.astype(self.narrow), None, trimmable=True)
+            return (
+                Past(self.call.stream, self.start.length + self.count) if self.count else self.start
+            )
+        rows = np.frombuffer(self.rows, self.call.x.dtype).reshape(self.count, -1)
+        return self.start.then(self.call.stream, rows, None, trimmable=True)

@@ -1,13 +1,16 @@
 """How much of the time saved by deleting blocks outright an attached model keeps.
 
 Three models share one set of weights: native, with the blocks taken out of its list, and attached.
-Each round times all three in a random order, so that differences are paired.
+Each round times all three in a random order, so that differences are paired. The whole call
+is noisy beside a few blocks, so in transformers the stretch near the meshes is timed too: from the
+end of the block before them to the end of the block after them.
 """
 
 import copy
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -25,44 +28,59 @@ DECODE_PROMPT, DECODE_STEPS = 64, 64
 """A conversation is started again after this many steps, so that its length stays comparable."""
 
 
-def three_models(native: Host, meshes: list[Path]) -> list[Host]:
+def three_models(native: Host, meshes: list[Path], stamps: list[float]) -> list[Host]:
+    """In transformers, the blocks on either side of the meshes note in `stamps` when they end."""
+
     def twin() -> Any:
         weights = native.model.parameters() if native.kind == "transformers" else ()
         return copy.deepcopy(native.model, {id(weight): weight for weight in weights})
 
     patched, deleted = attach(twin(), *meshes, name=native.name), twin()
     config = getattr(deleted, "config", None) or deleted.args
-    windows = attached(patched)
-    if windows[0].first == 0 or len(set(getattr(config, "layer_types", None) or ())) > 1:
-        raise HdccError("blocks can be deleted outright only after the first, and if all are alike")
-    hosts = [host_of(model, native.tokenizer, native.name) for model in (deleted, patched)]
+    kinds, windows = getattr(config, "layer_types", None) or (), attached(patched)
+    before, after = windows[0].first - 1, windows[-1].last + 1
+    if before < 0 or after == native.depth or len(set(kinds)) > 1:
+        raise HdccError("this needs blocks of one kind, and the first and last of them left native")
+    hosts = [
+        native,
+        *(host_of(model, native.tokenizer, native.name) for model in (deleted, patched)),
+    ]
+    if native.kind == "transformers":
+        for host, index in product(hosts, (before, after)):
+            host.blocks[index].register_forward_hook(lambda *_: stamps.append(time.perf_counter()))
     for window in reversed(windows):
         del find_stack(deleted).blocks[window.first : window.last + 1]
-    return [native, *hosts]
+    return hosts
 
 
-def measure(name: str, rounds: int, calls: Callable[[int], list[Callable[[], Any]]]) -> Any:
+def measure(
+    name: str, rounds: int, calls: Callable[[int], list[Callable[[], Any]]], stamps: list[float]
+) -> dict[str, Any]:
     random = np.random.default_rng(0)
-    seconds = np.zeros((rounds + 1, 3))
+    whole, near = np.zeros((2, rounds + 1, 3))
     for number in track(range(rounds + 1), name):
         ready = calls(number)
         for which in random.permutation(3):
             start = time.perf_counter()
             ready[which]()
-            seconds[number, which] = time.perf_counter() - start
-    seconds = seconds[1:]  # The first round warms up.
+            whole[number, which] = time.perf_counter() - start
+            near[number, which] = stamps[-1] - stamps[-2] if stamps else 0
+    spans = {name: whole, f"{name}, near the meshes": near}
+    return {span: summarise(seconds[1:]) for span, seconds in spans.items() if seconds.any()}
 
+
+def summarise(seconds: Any) -> dict[str, Any]:
     def kept(sample: Any) -> float:
         native, deleted, patched = sample.T
         return float(1 - np.median(patched - deleted) / np.median(native - deleted))
 
-    again = [kept(seconds[random.integers(rounds, size=rounds)]) for _ in range(1000)]
+    resampled = np.random.default_rng(0).choice(seconds, (1000, len(seconds)))
     medians = np.median(seconds, axis=0) * 1e3
     return {
-        "rounds": rounds,
+        "rounds": len(seconds),
         "milliseconds": dict(zip(("native", "deleted", "attached"), medians.tolist(), strict=True)),
         "kept": kept(seconds),
-        "interval": np.percentile(again, [2.5, 97.5]).tolist(),
+        "interval": np.percentile([kept(sample) for sample in resampled], [2.5, 97.5]).tolist(),
     }
 
 
@@ -77,7 +95,8 @@ def main(
     as_json: JsonOption = False,
 ) -> None:
     """Time a model natively, with the meshes' blocks deleted, and with the meshes attached."""
-    hosts = three_models(load_host(model, host, dtype=dtype), meshes)
+    stamps: list[float] = []
+    hosts = three_models(load_host(model, host, dtype=dtype), meshes, stamps)
     text = np.resize(hosts[0].encode(__doc__), (1, max(tokens, DECODE_PROMPT + DECODE_STEPS)))
     steps: list[Any] = []
 
@@ -93,9 +112,11 @@ def main(
         return [partial(each.decoder(), text[:, :tokens]) for each in hosts]
 
     work = {"decode": (decodes, decode), "prefill": (prefills, prefill)}
-    results = {name: measure(name, *job) for name, job in work.items() if job[0]}
+    results: dict[str, Any] = {}
+    for name, (rounds, calls) in work.items():
+        results |= measure(name, rounds, calls, stamps) if rounds else {}
     if as_json:
-        print_json({"model": hosts[0].describe(), "tokens": tokens, **results})
+        print_json({"model": hosts[0].describe(), "tokens": tokens, "times": results})
         return
     print_table(
         ["", "native ms", "deleted ms", "attached ms", "kept", "95% interval"],
