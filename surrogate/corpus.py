@@ -17,8 +17,10 @@ from ..runtime.files import PathLike
 
 JSON_LINES = (".jsonl", ".ndjson")
 SHORTEST_SECTION = 1000
+SHORT_HASH = 10
+"""A mesh records only so many digits of each article's hash, since they count in its size."""
 _SENTENCE_END = re.compile(r"[.!?]\s+|[。\n]\s*")
-_HASH = re.compile(r"\b[0-9a-f]{64}\b")
+_HASH = re.compile(rf'\b[0-9a-f]{{64}}\b|(?<=")[0-9a-f]{{{SHORT_HASH}}}(?=")')
 
 
 @dataclass(frozen=True)
@@ -36,11 +38,10 @@ class Article:
 
     def is_among(self, hashes: Collection[str]) -> bool:
         """Whether `hashes` has this article, a section of it, or the file it is a section of."""
-        if self.sha256 in hashes:
-            return True
-        if self.section:
-            return self.section[0] in hashes
-        return bool(hashes) and any(part.sha256 in hashes for part in _sections(self))
+        if not hashes:
+            return False
+        kin = [self.section[0]] if self.section else [part.sha256 for part in _sections(self)]
+        return any(sha in hashes or sha[:SHORT_HASH] in hashes for sha in (self.sha256, *kin))
 
 
 def read_articles(path: PathLike) -> list[Article]:

@@ -11,7 +11,10 @@ from .corpus import Article, shuffled
 from .hosts import Host
 from .progress import track
 
-WRITTEN_AT_ONCE = 32
+WRITTEN_AT_ONCE = 256
+CACHED_AT_ONCE = 1 << 28
+"""The most blocks times tokens times width, for the articles being written together."""
+TOKENS_IN_A_BIN = 256
 
 
 @dataclass(frozen=True)
@@ -64,16 +67,31 @@ def write_articles(host: Host, count: int, tokens: int, seed: int = 0) -> list[A
     length = tokens + tokens // 8 + 2  # text may come to fewer tokens when it is read again
     length = min(length, host.context or length)
     articles = []
-    for done in track(range(0, count, WRITTEN_AT_ONCE), "Writing text"):
+    together = min(WRITTEN_AT_ONCE, CACHED_AT_ONCE // (host.depth * length * host.width) or 1)
+    for done in track(range(0, count, together), "Writing text"):
         step = host.decoder()
-        columns = [np.full(min(WRITTEN_AT_ONCE, count - done), start)]
+        columns = [np.full(min(together, count - done), start)]
         for _ in range(length):
             logits = step(columns[-1][:, None])[:, :known]
             logits[:, special] = -np.inf
-            odds = np.exp(logits - logits.max(-1, keepdims=True)).cumsum(-1, dtype=np.float64)
-            columns.append((odds <= random.random((len(odds), 1)) * odds[:, -1:]).sum(-1))
+            columns.append(sample(logits, random))
         articles += [Article("", tokenizer.decode(row)) for row in np.array(columns[1:]).T.tolist()]
     return articles
+
+
+def sample(logits: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.int64]:
+    """A token for each row: first a bin of them, which spares a running sum over the vocabulary."""
+
+    def choose(weights: NDArray[np.float32]) -> NDArray[np.int64]:
+        sums = weights.cumsum(-1, dtype=np.float64)
+        return np.asarray((sums <= random.random((len(sums), 1)) * sums[:, -1:]).sum(-1))
+
+    count, size = logits.shape
+    odds = np.zeros((count, size + -size % TOKENS_IN_A_BIN), np.float32)
+    np.exp(logits - logits.max(-1, keepdims=True), out=odds[:, :size])
+    bins = odds.reshape(count, -1, TOKENS_IN_A_BIN)
+    chosen = choose(bins.sum(-1))
+    return chosen * TOKENS_IN_A_BIN + choose(bins[np.arange(count), chosen])
 
 
 def _opening(host: Host, count: int, tokens: int) -> list[int]:

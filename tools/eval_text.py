@@ -30,6 +30,8 @@ def print_evaluation(report: Report) -> None:
         + ["prefill tok/s", "decode tok/s"] * report["protocol"]["speed"],
         (_cost(row, results["native"]["speed"]) for row in results.values()),
     )
+    if report["protocol"]["speed"]:
+        say(_steadiness(results["native"]["speed"]))
     say("", f"Paired differences, {results['joint']['label']} minus:")
     print_table(
         ["row", "KL", "95% interval", "", "agreement", "95% interval", ""],
@@ -85,6 +87,15 @@ def _cost(row: Report, native: Report | None) -> list[str]:
     if native and (speed := row["speed"]):
         cells += [f"{speed[k]:.1f} ({speed[k] / native[k]:.2f}x)" for k in ("prefill", "decode")]
     return cells
+
+
+def _steadiness(native: Report) -> str:
+    rounds = [native["prefill_rounds"], native["decode_rounds"]]
+    prefill, decode = (max(speeds) / min(speeds) - 1 for speeds in rounds)
+    return (
+        f"Speeds are medians of {len(rounds[0])} rounds. The native rounds spread by "
+        f"{prefill:.0%} in prefill and {decode:.0%} in decode."
+    )
 
 
 def _difference(results: Report, pair: Report) -> list[str]:

@@ -53,7 +53,9 @@ def measure_speeds(host: Host, models: Mapping[str, Swap], passage: Tokens) -> d
         key: {
             "prompt_tokens": prompt.size,
             "prefill": prompt.size / float(np.median(times[:, 0])),
+            "prefill_rounds": (prompt.size / times[:, 0]).tolist(),
             "decode": 1 / float(np.median(times[:, 1:])),
+            "decode_rounds": (1 / np.median(times[:, 1:], axis=1)).tolist(),
         }
         for key, times in timed.items()
     }

@@ -75,8 +75,12 @@ class Host(ABC):
     def log_softmax(self, logits: Array) -> Array: ...
 
     @abstractmethod
+    def narrow(self, array: Array) -> Array:
+        """The array in bfloat16 if fast mode takes its products so, and otherwise as it is."""
+
+    @abstractmethod
     def product(self, x: Array, y: Array) -> Array:
-        """`x @ y` as float32, computed as the model's own products are."""
+        """`narrow(x) @ narrow(y)`, as float32."""
 
     @abstractmethod
     def realise(self, *arrays: Any) -> None:

@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from ...compiler.ops import Array
 from .interface import SMALL_MODEL, Host, Tokens, Weights
 
+SUMMED_AT_ONCE = 256
+
 
 class MlxHost(Host):
     kind = "mlx"
@@ -44,7 +46,14 @@ class MlxHost(Host):
         return mx.stop_gradient(array)
 
     def log_softmax(self, logits: Array) -> Array:
-        return logits - mx.logsumexp(logits, axis=-1, keepdims=True)
+        """Summed in two levels: one float32 sum over a vocabulary is off by 4e-4 on a CPU."""
+        padding = [(0, 0)] * (logits.ndim - 1) + [(0, -logits.shape[-1] % SUMMED_AT_ONCE)]
+        padded = mx.pad(logits, padding, constant_values=-1e30)
+        sums = mx.logsumexp(mx.unflatten(padded, -1, (-1, SUMMED_AT_ONCE)), axis=-1)
+        return logits - mx.logsumexp(sums, axis=-1, keepdims=True)
+
+    def narrow(self, array: Array) -> Array:
+        return array
 
     def product(self, x: Array, y: Array) -> Array:
         return x @ y

@@ -1,6 +1,7 @@
 """The host for transformers models, on torch."""
 
 import inspect
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -29,7 +30,8 @@ class TransformersHost(Host):
 
     @classmethod
     def load(cls, name: str, dtype: str | None, fast: bool) -> Self:
-        transformers.utils.logging.disable_progress_bar()
+        if not sys.stderr.isatty():
+            transformers.utils.logging.disable_progress_bar()
         with torch.device("meta"):
             config = transformers.AutoConfig.from_pretrained(name)
             outline = transformers.AutoModelForCausalLM.from_config(config)
@@ -65,8 +67,11 @@ class TransformersHost(Host):
     def log_softmax(self, logits: Array) -> Array:
         return torch.log_softmax(logits, -1)
 
+    def narrow(self, array: Array) -> Array:
+        return array.bfloat16() if self._mixed else array
+
     def product(self, x: Array, y: Array) -> Array:
-        return (x.bfloat16() @ y.bfloat16()).float() if self._mixed else x @ y
+        return (self.narrow(x) @ self.narrow(y)).float()
 
     def realise(self, *arrays: Any) -> None:
         pass

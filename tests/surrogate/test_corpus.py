@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate.corpus import Article, leave_out, read_articles, read_manifest, split_articles
-from hdcc.surrogate.passages import draw_passages, write_articles
+from hdcc.surrogate.passages import draw_passages, sample, write_articles
 
 ARTICLES = {"Tea": ["Café au lait.", "Чай\u2028and 茶。"], "Rain": ["It fell.", "It stopped."]}
 LINES = [
@@ -129,6 +129,14 @@ def test_a_long_passage_spans_sections_of_plain_text(tiny_host, tmp_path, monkey
     sections = read_articles(written(tmp_path / "a.txt", prose(40)))
     passages = draw_passages(tiny_host("gpt2"), sections, 3, 256)
     assert [bytes(row).decode() in prose(40) for row in passages.tokens.tolist()] == [True] * 3
+
+
+def test_tokens_are_sampled_in_proportion():
+    shares = {3: 0.1, 255: 0.2, 256: 0.3, 599: 0.4}
+    logits = np.full((4000, 600), -np.inf, np.float32)
+    logits[:, list(shares)] = np.log(list(shares.values()))
+    tokens, counts = np.unique(sample(logits, np.random.default_rng(0)), return_counts=True)
+    assert dict(zip(tokens, counts / 4000, strict=True)) == pytest.approx(shares, abs=0.025)
 
 
 def test_written_text_is_seeded(tiny_host, host_name):

@@ -84,6 +84,21 @@ def test_fast_mode_keeps_a_float32_residual(tiny_host, host_name, family):
     assert (final.view(np.uint32) & 0xFFFF).any(), "every value fits in bfloat16"
 
 
+def test_a_large_vocabulary_with_one_likely_token_sums_to_one(tiny_host, host_name):
+    host, logits = tiny_host("llama", host_name), np.random.default_rng(0).normal(0, 2, (4, 50257))
+    logits[:, 5] = 18
+    logs = host.numpy(host.log_softmax(host.array(logits))).astype(np.float64)
+    np.testing.assert_allclose(np.exp(logs).sum(-1), 1, atol=5e-5)
+
+
+def test_a_checkpoint_that_lacks_weights_is_refused(tiny_host, tmp_path):
+    host = tiny_host()
+    del host.blocks[5]
+    host.model.save_pretrained(tmp_path)
+    with pytest.raises(HdccError, match="lacks 9 of its weights"):
+        load_host(str(tmp_path), "transformers")
+
+
 def test_cached_steps_give_the_logits_of_one_pass(tiny_host, host_name):
     host = tiny_host("gemma3", host_name)
     step = host.decoder()

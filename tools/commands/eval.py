@@ -8,6 +8,7 @@ import typer
 from typer.core import TyperCommand
 
 from .. import text_options as shared
+from ..artifact_options import ThreadsOption
 from ..eval_text import print_evaluation
 from ..terminal import JsonOption, print_json
 
@@ -68,7 +69,7 @@ def command(
         str | None, typer.Option(help="The model that MODEL is a copy or a quantisation of.")
     ] = None,
     engine: Annotated[str, typer.Option(metavar="fast|literal", help="What runs meshes.")] = "fast",
-    threads: Annotated[int, typer.Option(min=1, help="Threads for the meshes.")] = 1,
+    threads: ThreadsOption = 1,
     seed: shared.SeedOption = 0,
     host: shared.HostOption = None,
     dtype: shared.DtypeOption = None,
