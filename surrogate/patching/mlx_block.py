@@ -1,15 +1,22 @@
 """What an mlx-lm model calls in the place of a replaced block."""
 
+import functools
 from typing import Any, NoReturn
 
 import mlx.core as mx
 import mlx.nn as nn
+import numpy as np
 from mlx_lm.models.cache import _BaseCache
 
 from ...runtime.errors import HdccError
-from .mlx_cache import MeshCache, to_numpy
+from ...runtime.repeating import Repeating
+from ...runtime.stream import Stream
+from .mlx_cache import MeshCache, start, to_numpy
 from .past import PADDING, Past, run
 from .windows import Run
+
+FEW_TOKENS = 16
+"""Up to here, building a call's graph takes a noticeable share of its time."""
 
 
 class StandIn(nn.Module):  # type: ignore[misc, name-defined]
@@ -33,8 +40,7 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         batch, tokens, _ = x.shape
-        cache: Any = next((a for a in (*args, *kwargs.values()) if isinstance(a, _BaseCache)), None)
-        marks = None
+        cache, marks = _cache_among(args, kwargs), None
         if cache is not None:
             if not isinstance(cache, MeshCache):
                 MeshCache.adopt(cache, self.run)
@@ -51,17 +57,53 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
                 f"the mesh at {self.run} cannot run inside mx.compile or vmap"
             ) from error
         pasts = [Past()] * batch if cache is None else cache.pasts
-        y, streams = run(self.run.program, pasts, wide, marks)
+        if batch == tokens == len(pasts) == 1 and marks is None and type(pasts[0].stream) is Stream:
+            y, streams = self._next_token(pasts[0].stream, wide)
+        else:
+            y, streams = run(self.run.program, pasts, wide, marks)
         if cache is not None:
-            # mlx-lm moves padding out of the way, so a past holds only the row's own tokens.
-            rows = (
-                narrow
-                if marks is None
-                else [n[m != PADDING] for n, m in zip(narrow, marks, strict=True)]
-            )
+            rows: Any = narrow
+            if marks is not None:  # mlx-lm moves padding out of the way, so it has no position.
+                rows = [row[kinds != PADDING] for row, kinds in zip(narrow, marks, strict=True)]
             cache.pasts = [
                 past.then(streams[i], rows[i], None, cache.trimmable)
                 for i, past in enumerate(pasts)
             ]
-        output: mx.array = self.without_gradient(x, mx.array(y).astype(x.dtype))
+        output: mx.array = self.without_gradient(x, mx.array(y, x.dtype))
         return output
+
+    def _next_token(self, stream: Stream, x: Any) -> tuple[Any, list[Any]]:
+        """`run` for one token, with less Python to fetch into cold caches."""
+        try:
+            call = self.run.idle.pop()
+        except IndexError:
+            call = Repeating(self.run.program.stream(), *np.empty((2, *x.shape[1:]), np.float32))
+        call.stream.memory[:], call.x[:] = stream.memory, x
+        call()
+        result = call.y[None].copy(), [call.stream.copy()]
+        self.run.idle.append(call)
+        return result
+
+
+@functools.cache
+def hastened(kind: type) -> type:
+    """A kind of block that sets the device going as soon as its own graph is built.
+
+    A mesh waits for its input, which leaves the device idle. With this, the device has work again
+    while Python builds the graph of the remaining blocks.
+    """
+    if getattr(kind, "starts_device", False):
+        return kind
+    native: Any = kind
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = native.__call__(self, *args, **kwargs)
+        if output.shape[1] <= FEW_TOKENS and _cache_among(args, kwargs) is not None:
+            start(output)
+        return output
+
+    return type(kind.__name__, (kind,), {"__call__": call, "starts_device": True})
+
+
+def _cache_among(args: Any, kwargs: Any) -> Any:
+    return next((a for a in (*args, *kwargs.values()) if isinstance(a, _BaseCache)), None)

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -64,8 +65,8 @@ class MeshCache(native._BaseCache):
             self.pasts, self.spans = self.pasts[:1] * batch, self.spans[:1] * batch
         _tick(self.clock, batch, tokens)
         spans = self.spans
-        self.spans = [(max(start - tokens, 0), end - tokens) for start, end in spans]
-        if all(start == 0 and end >= tokens for start, end in spans):
+        self.spans = [(max(begin - tokens, 0), end - tokens) for begin, end in spans]
+        if all(begin == 0 and end >= tokens for begin, end in spans):
             return None
         starts, ends = np.array(spans).T[..., None]
         at = np.arange(tokens)
@@ -73,7 +74,7 @@ class MeshCache(native._BaseCache):
 
     def prepare(self, **padding: Any) -> None:
         self.clock.prepare(**padding)
-        starts = padding.get("left_padding") or [start for start, _ in self.spans]
+        starts = padding.get("left_padding") or [begin for begin, _ in self.spans]
         ends = padding.get("lengths") or [UNBOUNDED] * len(starts)
         self.spans = list(zip(starts, ends, strict=True))
 
@@ -165,13 +166,21 @@ def _restored(program: Any, length: int, rows: mx.array | None, stream: mx.array
 
 def to_numpy(x: mx.array) -> tuple[NDArray[np.float32], NDArray[Any]]:
     """`x` as float32, and in its own type. Waits for the device."""
-    if x.dtype == mx.bfloat16:
-        wide, bits = x.astype(mx.float32), x.view(mx.uint16)
-        mx.eval(wide, bits)
-        return np.asarray(wide), np.asarray(bits).view(ml_dtypes.bfloat16)
-    mx.eval(x)
-    narrow = np.asarray(x)
-    return narrow.astype(np.float32, copy=False), narrow
+    bits = x.view(mx.uint16) if x.dtype == mx.bfloat16 else x
+    start(bits)
+    # Scheduling frees thousands of small blocks, and the next large allocation pays for tidying
+    # them up (0.4 ms in glibc). Make it while the device is still busy.
+    wide = np.empty(x.shape, np.float32)
+    mx.eval(bits)
+    narrow = np.asarray(bits) if bits is x else np.asarray(bits).view(ml_dtypes.bfloat16)
+    wide[...] = narrow
+    return wide, narrow
+
+
+def start(*arrays: mx.array) -> None:
+    """Set the device going, unless MLX forbids that because it is tracing a gradient."""
+    with suppress(ValueError):
+        mx.async_eval(*arrays)  # type: ignore[no-untyped-call]
 
 
 def _tick(clock: Any, batch: int, tokens: int) -> None:
@@ -188,4 +197,4 @@ def _tick(clock: Any, batch: int, tokens: int) -> None:
         # Nobody evaluates these, so their graphs would grow with every token.
         clock.keys, clock.values = mx.zeros(clock.keys.shape), mx.zeros(clock.values.shape)
         if isinstance(clock.offset, mx.array):
-            mx.async_eval(clock.offset, clock.left_padding)  # type: ignore[no-untyped-call]
+            start(clock.offset, clock.left_padding)

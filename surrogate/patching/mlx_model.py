@@ -14,7 +14,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from ...runtime.errors import HdccError
 from ..hosts import find_stack
 from .manifest import Manifest, write_meshes
-from .mlx_block import StandIn
+from .mlx_block import StandIn, hastened
 from .mlx_cache import ATTACHED, MeshCache, to_numpy
 from .windows import PROBE_TOKENS, Anatomy, ProbeDone, Run, unsupported
 
@@ -63,6 +63,13 @@ def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack | 
             if undo is not None:
                 undo.callback(blocks.__setitem__, index, blocks[index])
             blocks[index] = StandIn(blocks[index], index, run)
+    for run in runs:
+        # The first block gives the device a little work at once, and the fourth gives it plenty.
+        for block in blocks[run.last + 1 : run.last + 5 : 3] if run.program else ():
+            if not run_of(block):
+                if undo is not None:
+                    undo.callback(object.__setattr__, block, "__class__", type(block))
+                object.__setattr__(block, "__class__", hastened(type(block)))
     if undo is None:
         mx.clear_cache()
     elif "make_cache" not in state:
@@ -104,7 +111,7 @@ def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[st
 
     try:
         model, _ = utils.load_model(folder, get_model_classes=classes, **options)
-    except ValueError as error:
+    except (ValueError, RuntimeError) as error:
         raise HdccError(f"mlx-lm cannot open {folder}: {str(error).splitlines()[0]}") from error
     model._hdcc_name = manifest.model
     return model

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers.cache_utils import Cache
 
 from ...runtime.errors import HdccError
@@ -104,9 +105,12 @@ def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[st
     loader: Any = type(
         native.__name__, (native,), {"__init__": build, "__module__": native.__module__}
     )
-    model, report = loader.from_pretrained(
-        folder, variant=VARIANT, output_loading_info=True, **options
-    )
+    try:
+        model, report = loader.from_pretrained(
+            folder, variant=VARIANT, output_loading_info=True, **options
+        )
+    except SafetensorError as error:
+        raise HdccError(f"transformers cannot open {folder}: {error}") from error
     if missing := sorted(report["missing_keys"]):
         raise HdccError(f"{folder} lacks {len(missing)} weights, starting with {missing[0]}")
     model._hdcc_name = manifest.model

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -65,6 +65,8 @@ class Run:
     program: Any
     key: str
     """Tells this run's state in a cache from another's."""
+    idle: list[Any] = field(default_factory=list)
+    """Prepared one-token calls that no thread is using."""
 
     def __deepcopy__(self, memo: object) -> "Run":
         return self

@@ -53,6 +53,21 @@ def three_models(native: Host, meshes: list[Path], stamps: list[float]) -> list[
     return hosts
 
 
+def timed(step: Callable[[Any], Any], tokens: Any) -> float:
+    start = time.perf_counter()
+    step(tokens)
+    return time.perf_counter() - start
+
+
+def timed_in_mlx(model: Any, tokens: Any) -> float:
+    """One token's time in mlx-lm's own loop, which builds the next graph while one is running."""
+    import mlx.core as mx
+    from mlx_lm.generate import generate_step
+
+    stamps = [time.perf_counter() for _ in generate_step(mx.array(tokens[0]), model, max_tokens=10)]
+    return float(np.median(np.diff(stamps[1:-1])))
+
+
 def measure(
     name: str, rounds: int, calls: Callable[[int], list[Callable[[], Any]]], stamps: list[float]
 ) -> dict[str, Any]:
@@ -61,9 +76,7 @@ def measure(
     for number in track(range(rounds + 1), name):
         ready = calls(number)
         for which in random.permutation(3):
-            start = time.perf_counter()
-            ready[which]()
-            whole[number, which] = time.perf_counter() - start
+            whole[number, which] = ready[which]()
             near[number, which] = stamps[-1] - stamps[-2] if stamps else 0
     spans = {name: whole, f"{name}, near the meshes": near}
     return {span: summarise(seconds[1:]) for span, seconds in spans.items() if seconds.any()}
@@ -101,15 +114,17 @@ def main(
     steps: list[Any] = []
 
     def decode(number: int) -> list[Callable[[], Any]]:
+        if hosts[0].kind == "mlx":
+            return [partial(timed_in_mlx, each.model, text[:, :1]) for each in hosts]
         at = DECODE_PROMPT + number % DECODE_STEPS
         if at == DECODE_PROMPT:
             steps[:] = [each.decoder() for each in hosts]
             for step in steps:
                 step(text[:, :at])
-        return [partial(step, text[:, at : at + 1]) for step in steps]
+        return [partial(timed, step, text[:, at : at + 1]) for step in steps]
 
     def prefill(number: int) -> list[Callable[[], Any]]:
-        return [partial(each.decoder(), text[:, :tokens]) for each in hosts]
+        return [partial(timed, each.decoder(), text[:, :tokens]) for each in hosts]
 
     work = {"decode": (decodes, decode), "prefill": (prefills, prefill)}
     results: dict[str, Any] = {}

@@ -11,6 +11,7 @@ from hdcc.compiler.mesh import Mesh
 from hdcc.runtime import Chain
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach
+from hdcc.surrogate.hosts import find_stack
 from hdcc.surrogate.patching import attached, fingerprint, patched
 
 
@@ -82,6 +83,7 @@ def test_the_removed_weights_are_freed(tiny, host_name, program):
 def test_patched_puts_the_blocks_back_after_an_error(tiny, host_name, program, tokens, close):
     driver = tiny("gemma3", host_name)
     native, attributes = driver.chunked(tokens, [9, 4]), set(vars(driver.model))
+    kinds = list(map(type, find_stack(driver.model).blocks))
 
     def identity(x):
         return x
@@ -93,6 +95,7 @@ def test_patched_puts_the_blocks_back_after_an_error(tiny, host_name, program, t
         raise KeyError
     assert np.array_equal(driver.chunked(tokens, [9, 4]), native)
     assert set(vars(driver.model)) == attributes
+    assert list(map(type, find_stack(driver.model).blocks)) == kinds
 
 
 def test_a_copy_of_the_model_is_patched_too(tiny, host_name, program, tokens):

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach
+from hdcc.surrogate.hosts import find_stack
 from hdcc.surrogate.patching import patched
 from hdcc.surrogate.patching.past import FIRST_TOKEN, PADDING, TOKEN, Past, run
 
@@ -36,8 +37,6 @@ def test_cached_and_padded_generation_equal_uncached(
 
 
 def test_the_mesh_gives_the_same_bits_however_it_is_fed(tiny, host_name, program, tokens):
-    from hdcc.surrogate.hosts import find_stack
-
     driver = tiny(host=host_name)
     attach(driver.model, program(0, 1))
     seen = []

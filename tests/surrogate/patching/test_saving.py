@@ -147,6 +147,10 @@ def test_a_damaged_folder_is_refused_by_name(tiny, host_name, program, tmp_path)
     (tmp_path / "hdcc.json").write_text(json.dumps(manifest | {"meshes": manifest["meshes"][1:]}))
     with pytest.raises(HdccError, match=r"lacks 9 weights|Missing 9 parameters"):
         load_model(tmp_path)
+    weights = next(tmp_path.glob("*.safetensors"))
+    weights.write_bytes(weights.read_bytes()[:-100])
+    with pytest.raises(HdccError, match=r"cannot open .*ncomplete"):
+        load_model(tmp_path)
     (tmp_path / "meshes" / "2-3.hdc").write_bytes(program(2, 3, seed=1).data)
     with pytest.raises(HdccError, match=r"2-3\.hdc is not the mesh"):
         load_model(tmp_path)
