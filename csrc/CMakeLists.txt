@@ -1,25 +1,61 @@
 cmake_minimum_required(VERSION 3.18)
-project(hdcc VERSION 0.1.0 LANGUAGES C)
 
-if(NOT CMAKE_BUILD_TYPE)
+file(STRINGS hdcc.h version REGEX "^#define HDCC_VERSION ")
+string(REGEX MATCH "[0-9.]+" version "${version}")
+project(hdcc VERSION ${version} LANGUAGES C)
+
+if(CMAKE_SOURCE_DIR STREQUAL PROJECT_SOURCE_DIR AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release)
 endif()
-set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG")
+set(CMAKE_C_FLAGS_RELEASE "-O2 -DNDEBUG") # the kernels are unrolled by hand: -O3 only adds size
+if(SKBUILD)
+  set(CMAKE_INSTALL_LIBDIR lib)
+endif()
+include(CMakePackageConfigHelpers)
+include(GNUInstallDirs)
 find_package(Threads REQUIRED)
 
 file(GLOB sources CONFIGURE_DEPENDS *.c)
-add_library(hdcc SHARED ${sources})
-set_target_properties(hdcc PROPERTIES C_STANDARD 11)
-target_link_libraries(hdcc PRIVATE Threads::Threads)
-install(TARGETS hdcc LIBRARY DESTINATION lib)
-install(FILES hdcc.h DESTINATION include)
+add_library(hdcc_objects OBJECT ${sources})
+set_target_properties(hdcc_objects PROPERTIES C_STANDARD 11 POSITION_INDEPENDENT_CODE ON)
 
-if(SKBUILD)
+function(add_hdcc_library target kind exported)
+  add_library(${target} ${kind} $<TARGET_OBJECTS:hdcc_objects>)
+  add_library(hdcc::${exported} ALIAS ${target})
+  set_target_properties(${target} PROPERTIES OUTPUT_NAME hdcc EXPORT_NAME ${exported})
+  target_link_libraries(${target} PRIVATE Threads::Threads)
+  target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
+  install(TARGETS ${target} EXPORT hdcc INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
+endfunction()
+
+configure_file(hdcc.h include/hdcc.h COPYONLY) # so that add_subdirectory shows no private header
+add_hdcc_library(hdcc SHARED hdcc)
+add_hdcc_library(hdcc_static STATIC static)
+if(NOT SKBUILD) # a wheel cannot hold the links to a versioned name
+  set_target_properties(hdcc PROPERTIES
+    VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+endif()
+install(FILES hdcc.h TYPE INCLUDE)
+
+set(package ${CMAKE_INSTALL_LIBDIR}/cmake/hdcc)
+write_basic_package_version_file(hdcc-config-version.cmake COMPATIBILITY SameMinorVersion)
+install(EXPORT hdcc NAMESPACE hdcc:: FILE hdcc-targets.cmake DESTINATION ${package})
+install(FILES hdcc-config.cmake ${PROJECT_BINARY_DIR}/hdcc-config-version.cmake
+        DESTINATION ${package})
+
+file(RELATIVE_PATH to_headers ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
+configure_file(hdcc.pc.in hdcc.pc @ONLY)
+install(FILES ${PROJECT_BINARY_DIR}/hdcc.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
+
+if(SKBUILD) # the wheel also has the cffi module, and the sources for `hdcc export`
   find_package(Python REQUIRED COMPONENTS Interpreter)
   add_custom_command(
     OUTPUT binding.py
     COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/write_binding.py ${PROJECT_SOURCE_DIR}/hdcc.h binding.py
-    DEPENDS hdcc.h write_binding.py)
+    DEPENDS hdcc.h write_binding.py
+    VERBATIM)
   add_custom_target(binding ALL DEPENDS binding.py)
   install(FILES ${PROJECT_BINARY_DIR}/binding.py DESTINATION .)
+  file(GLOB headers CONFIGURE_DEPENDS *.h)
+  install(FILES ${sources} ${headers} DESTINATION src)
 endif()

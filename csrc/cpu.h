@@ -2,6 +2,8 @@
 #ifndef HDCC_CPU_H
 #define HDCC_CPU_H
 
+#include "hdcc.h"
+
 enum {
   CPU_AVX2 = 1 << 0, /* with FMA */
   CPU_AVX_VNNI = 1 << 1,

@@ -6,6 +6,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#define HDCC_VERSION "0.1.0"
+
 #ifdef __cplusplus
 extern "C" {
 #endif
@@ -29,7 +31,7 @@ typedef enum {
   HDCC_OVERLAP
 } hdcc_status;
 
-const char *hdcc_version(void);
+const char *hdcc_version(void); /* the library's, to compare with the header's HDCC_VERSION */
 const char *hdcc_message(hdcc_status status);
 /* The kernel sets that this CPU runs, best first; NULL after the last. */
 const char *hdcc_isa(unsigned index);
@@ -67,7 +69,8 @@ typedef struct {
   int64_t accumulator; /* for a projection, the largest magnitude of its sums */
 } hdcc_value;
 
-/* `options` and `detail` may be NULL. The program keeps no pointer into `bytes`. */
+/* `options` and `detail` may be NULL. `bytes` may be anything, but must not change during the
+ * call; the program keeps no pointer into them. */
 hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *options,
                       hdcc_program **program, hdcc_detail *detail);
 hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_program **program,

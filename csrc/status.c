@@ -4,7 +4,7 @@
 
 #include "program.h"
 
-const char *hdcc_version(void) { return "0.1.0"; }
+const char *hdcc_version(void) { return HDCC_VERSION; }
 
 const char *hdcc_message(hdcc_status status) {
   switch (status) {
