@@ -29,8 +29,13 @@ static const struct {
 
 static bool within(span s, int64_t n) { return s.least <= n && n <= s.most; }
 
+static bool all_zero(const uint8_t *bytes, size_t size) {
+  while (size && !bytes[size - 1]) size--;
+  return !size;
+}
+
 static const char *read_fields(hdcc_program *program, operation *op, const uint8_t *record) {
-  if (record[2] || record[3]) return "its spare bytes are not zero";
+  if (!all_zero(record + 2, 2)) return "its spare bytes are not zero";
   if ((op->code == OP_INPUT) != (op->index == 0)) return "the input comes first, and once";
   op->count = record[1];
   if (!within(RULES[op->code].arguments, op->count)) return "wrong number of arguments";
@@ -141,6 +146,8 @@ hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, 
       size_t start = round_up(*at, ALIGNMENT);
       if (start + blob_size(op) > end) {
         fault = "its blob runs past the end";
+      } else if (!all_zero(file + *at, start - *at)) {
+        fault = "the gap before its blob is not zero";
       } else {
         op->blob = file + start;
         *at = start + (size_t)blob_size(op);

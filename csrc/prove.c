@@ -11,8 +11,10 @@ static int64_t peak(const operation *op) { return larger(-op->low, op->high); }
 /* a + b for magnitudes; TOO_LARGE stands for anything past the limit. */
 static int64_t sum(int64_t a, int64_t b) { return a > Q64_LIMIT - b ? TOO_LARGE : a + b; }
 
-/* Room for three trims of a magnitude, each of which can add one part in 2^24. */
-static int64_t trimmed(int64_t n) { return n <= 1 << 24 ? n : sum(n, (n >> 22) + 1); }
+/* Room for three trims, each of which can add one part in 2^24, and a rounding. A product needs
+ * it however small it is, since it is trimmed before it is shifted down. */
+static int64_t widened(int64_t n) { return n ? sum(n, (n >> 22) + 1) : 0; }
+static int64_t trimmed(int64_t n) { return n <= 1 << 24 ? n : widened(n); }
 
 /* At least a * b * 2^shift, for magnitudes. */
 static int64_t product(int64_t a, int64_t b, int shift) {
@@ -91,11 +93,11 @@ hdcc_status hdcc_prove(const hdcc_program *program, operation *op, hdcc_detail *
       break;
     }
     case OP_RELU: below = 0; break;
-    case OP_BIND: below = above = product(peak(a), peak(b), -24); break;
+    case OP_BIND: below = above = widened(product(peak(a), peak(b), -24)); break;
     case OP_NORMALISE: below = above = (int64_t)1 << NORMALISED_BITS; break;
     case OP_PROJECT:
-      below = sum(trimmed(op->high), -b->low);
-      above = sum(trimmed(op->high), b->high);
+      below = sum(widened(op->high), -b->low);
+      above = sum(widened(op->high), b->high);
       break;
     case OP_NARROW:
       if (prove_narrow(op)) return HDCC_OK;

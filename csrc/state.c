@@ -25,7 +25,8 @@ static bool memory_in_range(const operation *op, const uint8_t *memory, int64_t 
   size_t words = (size_t)op->width * (op->code == OP_LAG ? (size_t)op->parameters[0] : 1);
   for (size_t i = 0; i < words; i++) {
     int64_t value = (int32_t)read_u32(memory + 4 * i);
-    if (value < op->low || value > op->high || (value && !position)) return false;
+    bool written = (int64_t)(i / op->width) < position;
+    if (value < op->low || value > op->high || (value && !written)) return false;
     if (op->code != OP_PREFIX_MEAN) continue;
     int64_t remainder = (int32_t)read_u32(memory + 4 * (words + i));
     if (2 * magnitude(remainder) > position || (value == op->high && remainder > 0) ||

@@ -1,7 +1,7 @@
 """The `.hdc` file, to and from the IR. See docs/format.md. Only the C library validates."""
 
 import hashlib
-import json
+import itertools
 import math
 import os
 import struct
@@ -19,10 +19,14 @@ from .ir import MAX_ARGUMENTS, PARAMETERS, TABLES, Opcode, Operation
 MAGIC = b"\x89HDCC\r\n\x1a"
 VERSION = 1
 MAX_FILE_SIZE = 1 << 30
+MAX_RECORD_CONTAINERS = 1 << 16
+MAX_RECORD_DEPTH = 32
 ALIGNMENT = 64
 DIGEST_SIZE = 32
 HEADER = struct.Struct("<8sIIIiIiiII20x")
 OPERATION = struct.Struct("<BBxxI4i8H")
+SCALARS = frozenset({str, int, bool, type(None)})
+NOT_PLAIN = "malformed: the record is not msgpack of plain JSON data"
 
 
 @dataclass(frozen=True)
@@ -101,14 +105,46 @@ def decode(data: bytes) -> Artifact:
 
 
 def _read_record(packed: bytes) -> dict[str, Any]:
+    containers = itertools.count(1)
+
+    def counted(container: Any) -> Any:
+        if next(containers) > MAX_RECORD_CONTAINERS:
+            raise ArtifactError(
+                f"over a limit: a record may have {MAX_RECORD_CONTAINERS} maps and lists"
+            )
+        return container
+
     try:
-        record = msgpack.unpackb(packed)
-        json.dumps(record, allow_nan=False)
-    except (ValueError, TypeError, RecursionError) as error:
-        raise ArtifactError("malformed: the record is not plain msgpack data") from error
+        # Unpacking reserves room for the entries that a list claims, so first see that they exist.
+        skimmer = msgpack.Unpacker(max_buffer_size=len(packed))
+        skimmer.feed(packed)
+        skimmer.skip()
+        record = msgpack.unpackb(packed, object_hook=counted, list_hook=counted, ext_hook=_no_ext)
+    except ArtifactError:
+        raise
+    except (ValueError, TypeError, msgpack.UnpackException) as error:
+        raise ArtifactError(NOT_PLAIN) from error
     if not isinstance(record, dict):
         raise ArtifactError("malformed: the record is not a map")
+    _check_plain(record, 1)
     return record
+
+
+def _no_ext(code: int, data: bytes) -> None:
+    raise ArtifactError(NOT_PLAIN)
+
+
+def _check_plain(container: dict[Any, Any] | list[Any], depth: int) -> None:
+    if depth > MAX_RECORD_DEPTH:
+        raise ArtifactError(f"over a limit: a record may nest {MAX_RECORD_DEPTH} deep")
+    if isinstance(container, dict) and bytes in map(type, container):
+        raise ArtifactError(NOT_PLAIN)
+    for entry in container.values() if isinstance(container, dict) else container:
+        kind = type(entry)
+        if kind is dict or kind is list:
+            _check_plain(entry, depth + 1)
+        elif kind not in SCALARS and not (kind is float and math.isfinite(entry)):
+            raise ArtifactError(NOT_PLAIN)
 
 
 def read(path: PathLike) -> bytes:
