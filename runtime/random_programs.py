@@ -16,7 +16,7 @@ _STATEFUL = (Opcode.LAG, Opcode.PREFIX_MEAN, Opcode.DECAY)
 
 def random_program(seed: int, width: int | None = None, steps: int = 14) -> bytes:
     """An artifact that the loader accepts, with operations and tables drawn at random."""
-    builder = _Builder(np.random.default_rng(seed), width)
+    builder = Builder(seed, width)
     for _ in range(steps):
         builder.attempt(Opcode(builder.rng.integers(1, len(Opcode))))
     return builder.finish()
@@ -35,11 +35,14 @@ def random_inputs(program: Program, tokens: int, seed: int) -> Rows:
     return np.ldexp(u, program.artifact.exponent - 24).astype(FLOAT32)
 
 
-class _Builder:
-    def __init__(self, rng: np.random.Generator, width: int | None) -> None:
-        self.rng = rng
+class Builder:
+    """A program, grown by `push` or by operations drawn at random. Methods give the new index."""
+
+    def __init__(self, seed: int, width: int | None = None) -> None:
+        self.rng = np.random.default_rng(seed)
         self.operations = [Operation(Opcode.INPUT, width or self.pick(WIDTHS), (), {}, {})]
         self.header = self.pick((-60, -9, 0, 7, 60)), self.pick((24, 30, 36, 40, 46))
+        """The exponent and `input_bits`."""
 
     def pick(self, options: Any) -> int:
         return int(options[self.rng.integers(len(options))])

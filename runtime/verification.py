@@ -7,10 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
+from .errors import InputError
 from .ir import Integers, Opcode
 from .native import kernel_sets
 from .program import Program, load
-from .rows import FLOAT32, Rows, input_limit, to_q24
+from .rows import FLOAT32, FLOAT_NAMES, Rows, as_rows, input_limit, to_q24
 from .stream import Stream
 
 CHUNK_TOKENS = 256
@@ -83,7 +84,33 @@ class Verifier:
 
 
 def _bits(y: Rows) -> Rows:
-    return y.view(np.uint32) if y.dtype == FLOAT32 else y
+    return y if y.dtype.kind == "i" else y.view(f"u{y.itemsize}")
+
+
+def compare_outputs(program: Program, x: Rows, y: Rows, source: str) -> str | None:
+    """Where someone's outputs `y` first differ from the literal engine's, in the type of `y`."""
+    q24 = x.dtype.kind == "i"
+    kinds = ("int64",) if q24 else FLOAT_NAMES
+    if y.dtype.name not in kinds or y.size != x.size or y.shape[-1:] != x.shape[-1:]:
+        raise InputError(
+            f"{source} holds {y.dtype.name} {list(y.shape)}; "
+            f"expected {' or '.join(kinds)} {list(x.shape)}"
+        )
+    literal, found = load(program.data, "literal"), as_rows(y, program.width, q24).reshape(x.shape)
+    expected = (literal.q24 if q24 else literal)(x, np.empty_like(found))
+    differs = _bits(expected) != _bits(found)
+    if not differs.any():
+        return None
+    place = np.unravel_index(differs.argmax(), x.shape)
+    axes = zip(("sequence", "token", "channel")[-x.ndim :], place, strict=True)
+    theirs, ours = (
+        f"{rows[place]!s}" + ("" if q24 else f" ({_bits(rows)[place]:#x})")
+        for rows in (found, expected)
+    )
+    return (
+        f"{source}, {', '.join(f'{axis} {index}' for axis, index in axes)}: {theirs}, where the "
+        f"literal engine has {ours}; {differs.sum():,} of {differs.size:,} values differ"
+    )
 
 
 def known_answer(program: Program) -> str:
