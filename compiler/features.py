@@ -39,6 +39,14 @@ def _multiscale(ops: Ops, z: Value) -> Value:
     return ops.concatenate([z, ops.relu(z), *memories, ops.clip(ops.bind(z, memories[-1]))])
 
 
+CLASSIC: dict[str, Callable[[Ops, Value], Value]] = {
+    "linear": _linear,
+    "causal": _causal,
+    "multiscale": _multiscale,
+}
+"""`phi` without its constant column."""
+
+
 def _classic_update(phi: Callable[[Ops, Value], Value], ops: Ops, w: Weights, u: Value) -> Value:
     def mix(name: str, z: Value) -> Value:
         return ops.affine(name, phi(ops, z), w[name][:, :-1], w[name][:, -1])
@@ -65,6 +73,58 @@ def _classic(phi: Callable[[Ops, Value], Value], groups: int) -> Form:
     return Form(("E", "C", "D"), ("c", "b"), ("A",), shapes, partial(_classic_update, phi))
 
 
+MEMORY_SHIFTS = (1, 2, 3, 5)
+"""A gated mesh's memory channels, in equal parts, forget over about 2, 4, 8 and 32 tokens."""
+
+
+def _encoded(ops: Ops, w: Weights, u: Value) -> Value:
+    """`clip(E u / rms(u) - c)`. Dividing after the projection saves a pass over `u`."""
+    z = ops.normalise(ops.affine("E", u, w["E"], 0 * w["c"]), u)
+    return ops.clip(ops.add(z, ops.constant(z, -w["c"])))
+
+
+def _decoded(ops: Ops, w: Weights, z: Value) -> Value:
+    return ops.affine("D", ops.zero_first(z), w["D"], w["b"], w["b_first"])
+
+
+def _normalised_update(ops: Ops, w: Weights, u: Value) -> Value:
+    return _decoded(ops, w, _encoded(ops, w, u))
+
+
+def _gated_update(ops: Ops, w: Weights, u: Value) -> Value:
+    z = _encoded(ops, w, u)
+    unit = ops.normalise(z, z)
+    gate, value, kept = (ops.clip(ops.affine(key, unit, w[key], w[key.lower()])) for key in "GVM")
+    kept = ops.zero_first(kept)
+    features = [ops.clip(ops.bind(ops.relu(gate), value))]
+    for part, shift in enumerate(MEMORY_SHIFTS):
+        start, stop = (len(w["m"]) * n // len(MEMORY_SHIFTS) for n in (part, part + 1))
+        if start < stop:
+            features.append(ops.decay(ops.channels(kept, start, stop), shift))
+    mixed = ops.affine("C", ops.concatenate(features), w["C"], w["k"])
+    return _decoded(ops, w, ops.clip(ops.add(z, mixed)))
+
+
+def _normalised_shapes(given: Shapes) -> Shapes:
+    r, d = given["E"]
+    return {"E": (r, d), "c": (r,), "D": (d, r), "b": (d,), "b_first": (d,)}
+
+
+def _gated_shapes(given: Shapes) -> Shapes:
+    r, gates, memories = (given[key][0] for key in "EGM")
+    return {
+        **_normalised_shapes(given),
+        "G": (gates, r),
+        "g": (gates,),
+        "V": (gates, r),
+        "v": (gates,),
+        "M": (memories, r),
+        "m": (memories,),
+        "C": (r, gates + memories),
+        "k": (r,),
+    }
+
+
 FORMS: dict[str, Form] = {
     "bias": Form(
         required=("b",),
@@ -76,4 +136,18 @@ FORMS: dict[str, Form] = {
     "linear": _classic(_linear, 1),
     "causal": _classic(_causal, 6),
     "multiscale": _classic(_multiscale, 6),
+    "normalised": Form(
+        required=("E", "D"),
+        vectors=("c", "b_first", "b"),
+        optional_matrices=(),
+        shapes=_normalised_shapes,
+        update=_normalised_update,
+    ),
+    "gated": Form(
+        required=("E", "G", "V", "M", "C", "D"),
+        vectors=("c", "g", "v", "m", "k", "b_first", "b"),
+        optional_matrices=(),
+        shapes=_gated_shapes,
+        update=_gated_update,
+    ),
 }

@@ -1,0 +1,80 @@
+"""The classic fit: principal bases from training text, and ridge regression between them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...compiler import Mesh
+from ...compiler.arrays import ArrayOps
+from ...compiler.features import CLASSIC
+from ..progress import track
+from .endpoints import endpoint_error
+from .moments import Floats, Moments, floored, principal, ridge_solve
+from .store import Activations
+from .survey import with_weights
+
+RIDGES = (10.0, 80.0, 800.0, 8000.0)
+
+
+@dataclass(frozen=True)
+class Basis:
+    """Principal directions, largest first. Any leading few of them are the basis of that rank."""
+
+    mean: Floats
+    directions: Floats
+    """[width, width], as columns."""
+    spreads: Floats
+
+    @classmethod
+    def of(cls, moments: Moments) -> "Basis":
+        variances, directions = principal(moments.covariance)
+        return cls(moments.mean, directions, floored(np.sqrt(variances), 1e-3))
+
+    def encoder(self, rank: int) -> tuple[Floats, Floats]:
+        """`E` and `c` that give coordinates of unit variance."""
+        matrix = (self.directions[:, :rank] / self.spreads[:rank]).T
+        return matrix, matrix @ self.mean
+
+
+def bases(train: Activations, scale: float) -> tuple[Basis, Basis]:
+    """Of the input and of the update, in units of `scale`."""
+    inputs = Moments.merge(Moments.of(x / scale) for x, _ in train.stream())
+    updates = Moments.merge(Moments.of(update / scale) for _, update in train.stream())
+    return Basis.of(inputs), Basis.of(updates)
+
+
+def fit_classic(
+    blank: Mesh,
+    features: str,
+    rank: int,
+    both: tuple[Basis, Basis],
+    train: Activations,
+    validation: Activations,
+    ridges: Sequence[float] = RIDGES,
+) -> tuple[Mesh, dict[str, Any]]:
+    """The mesh of the ridge with the least validation endpoint error, and every ridge's error."""
+    inputs, updates = both
+    (encoder, centre), (reader, offset) = inputs.encoder(rank), updates.encoder(rank)
+
+    def moments(x: Any, update: Any) -> Moments:
+        ops = ArrayOps()
+        phi = CLASSIC[features](ops, ops.clip(x / blank.scale @ encoder.T - centre))
+        return Moments.of(phi, np.ones_like(phi[..., :1]), update / blank.scale @ reader.T - offset)
+
+    gram = Moments.merge(moments(*pair) for pair in train.stream()).gram
+    fixed = {
+        "E": encoder,
+        "c": centre,
+        "D": updates.directions[:, :rank] * updates.spreads[:rank],
+        "b": updates.mean,
+    }
+    meshes = [
+        with_weights(blank, features, C=ridge_solve(gram, len(gram) - rank, ridge), **fixed)
+        for ridge in track(ridges, f"Fitting {features} {rank}")
+    ]
+    errors = [endpoint_error(mesh, validation) for mesh in meshes]
+    best = int(np.argmin([error or 0 for error in errors]))
+    tried = [{"ridge": r, "endpoint_error": e} for r, e in zip(ridges, errors, strict=True)]
+    return meshes[best], {"ridge": ridges[best], "ridges": tried}

@@ -1,0 +1,147 @@
+"""AdamW above the host interface, keeping the best checkpoint, and resuming where it stopped."""
+
+import json
+import math
+import time
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.ops import Array
+from ...runtime.errors import HdccError
+from ...runtime.files import replacing
+from ..hosts import Host
+from ..progress import track
+from .learner import Latent
+
+MOMENTUM, MEMORY = 0.9, 0.99
+WEIGHT_DECAY = 0.005
+WARM_UP_SHARE, MOST_WARM_UP = 0.1, 20
+CLIP_ABOVE_USUAL = 1.3
+VALIDATIONS = 3
+SECONDS_BETWEEN_SAVES = 20.0
+
+
+@dataclass(frozen=True)
+class Schedule:
+    """After a short warm-up, the rate falls in a straight line."""
+
+    steps: int
+    rate: float
+    final_rate: float = 0.0
+
+    def at(self, step: int) -> float:
+        warm_up = min(1, (step + 1) / min(MOST_WARM_UP, WARM_UP_SHARE * self.steps))
+        return warm_up * (self.rate + (self.final_rate - self.rate) * step / self.steps)
+
+
+def batch_at(step: int, size: int, count: int, seed: list[int] | None) -> NDArray[np.int64]:
+    """The passages of one step. Each pass has each once: shuffled, or in order if no seed."""
+    size = min(size, count)
+    passes, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
+    if seed is not None:
+        for number in np.unique(passes):
+            order = np.random.default_rng([*seed, number]).permutation(count)
+            places[passes == number] = order[places[passes == number]]
+    return np.asarray(places)
+
+
+@dataclass
+class _State:
+    latent: Latent
+    mean: Latent
+    square: Latent
+    best: Latent
+    step: int = 0
+    usual_norm: float = 0.0
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def save(self, host: Host, path: Path) -> None:
+        arrays: dict[str, Any] = {
+            f"{name} {key}": host.numpy(array)
+            for name in ("latent", "mean", "square", "best")
+            for key, array in getattr(self, name).items()
+        }
+        with replacing(path) as file:
+            np.savez(file, scalars=json.dumps([self.step, self.usual_norm, self.history]), **arrays)
+
+    def restore(self, host: Host, path: Path) -> None:
+        try:
+            with np.load(path) as saved:
+                self.step, self.usual_norm, self.history = json.loads(str(saved["scalars"]))
+                for name in ("latent", "mean", "square", "best"):
+                    keys = [key for key in self.latent if f"{name} {key}" in saved]
+                    setattr(self, name, {key: host.array(saved[f"{name} {key}"]) for key in keys})
+        except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
+            raise HdccError(f"{path} is damaged: delete it to train that stage again") from None
+
+
+def descend(
+    host: Host,
+    latent: Latent,
+    loss: Callable[[int, Latent], Array],
+    schedule: Schedule,
+    checkpoint: Path,
+    description: str,
+    validate: Callable[[Latent], float] | None = None,
+) -> tuple[Latent, dict[str, Any]]:
+    """Minimise `loss(step, latent)`. With `validate`, keep the best checkpoint, from step 0."""
+    zeros = {key: host.xp.zeros_like(array) for key, array in latent.items()}
+    state = _State(latent, zeros, zeros, {})
+    if checkpoint.exists():
+        state.restore(host, checkpoint)
+    resumed, saved = state.step, time.monotonic()
+
+    def look() -> None:
+        if validate:
+            score = validate(state.latent)
+            if not state.history or score < min(seen["kl"] for seen in state.history):
+                state.best = state.latent
+            if math.isfinite(score):
+                state.history.append({"step": state.step, "kl": score})
+
+    if not state.step:
+        look()
+    looks = {math.ceil(schedule.steps * n / VALIDATIONS) for n in range(1, VALIDATIONS + 1)}
+    for step in track(range(state.step, schedule.steps), description):
+        _, slopes = host.gradient(partial(loss, step), state.latent)
+        _advance(host, state, slopes, schedule.at(step))
+        if state.step in looks:
+            look()
+        if state.step == schedule.steps or time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
+            state.save(host, checkpoint)
+            saved = time.monotonic()
+    report: dict[str, Any] = {**vars(schedule), "resumed_at": resumed}
+    if state.history:
+        best = min(state.history, key=lambda seen: seen["kl"])
+        report |= {"validation": state.history, "kept_step": best["step"]}
+    return state.best or state.latent, report
+
+
+def norm_of(host: Host, arrays: Latent) -> float:
+    return math.sqrt(float(host.numpy(sum((array * array).sum() for array in arrays.values()))))
+
+
+def _advance(host: Host, state: _State, slopes: Latent, rate: float) -> None:
+    norm = norm_of(host, slopes)
+    if not math.isfinite(norm):
+        raise HdccError(f"the gradient is not finite at step {state.step}: lower --rate")
+    clipped = min(norm, CLIP_ABOVE_USUAL * state.usual_norm or norm)
+    state.usual_norm = 0.9 * state.usual_norm + 0.1 * clipped if state.usual_norm else clipped
+    state.step += 1
+    share = clipped / norm if norm else 0.0
+    stride = rate * math.sqrt(1 - MEMORY**state.step) / (1 - MOMENTUM**state.step)
+    latent, mean, square = {}, {}, {}
+    for key, slope in slopes.items():
+        mean[key] = MOMENTUM * state.mean[key] + (1 - MOMENTUM) * share * slope
+        square[key] = MEMORY * state.square[key] + (1 - MEMORY) * share**2 * slope * slope
+        kept = state.latent[key] * (1 - rate * WEIGHT_DECAY * (slope.ndim == 2))
+        latent[key] = kept - stride * mean[key] / (host.xp.sqrt(square[key]) + 1e-15)
+    host.realise(latent, mean, square)
+    state.latent, state.mean, state.square = latent, mean, square

@@ -1,0 +1,71 @@
+"""The default recipe, up to the point where output-guided training takes over."""
+
+from typing import Any
+
+import numpy as np
+
+from ...compiler import Mesh
+from .descent import Schedule
+from .endpoints import train_on_endpoints
+from .learner import ACTIVATION_UNIT, Learner
+from .moments import floored
+from .reduced_rank import Regression, regression_moments
+from .sensitivity import fisher_moments, metric_of
+from .sizes import Size
+from .store import Activations, Store
+from .survey import Survey, token_sizes, with_weights
+
+ENDPOINT_RATE = 0.11
+QUANTISED_SHARE = 0.25
+"""Of the endpoint steps: the last ones, which are taken on the grids."""
+FISHER_TOKENS_PER_CHANNEL = 12
+REGRESSION_TOKENS_PER_CHANNEL = 48
+
+
+def start_regression(train: Activations, store: Store, seed: int) -> Regression:
+    """Reduced-rank regression in the metric of the blocks that follow."""
+    width = store.host.width
+    fisher = fisher_moments(store.host, train, FISHER_TOKENS_PER_CHANNEL * width, seed)
+    moments = regression_moments(train, REGRESSION_TOKENS_PER_CHANNEL * width)
+    return Regression.solve(moments, metric_of(fisher))
+
+
+def start_learner(
+    store: Store, blank: Mesh, survey: Survey, start: Regression, size: Size, seed: int
+) -> Learner:
+    """The regression, and gates that as yet add little to it."""
+    mesh, random = start.mesh(blank, survey, size.rank), np.random.default_rng([seed, 4])
+    added = {
+        key: random.normal(size=shape) / np.sqrt(shape[1]) if len(shape) == 2 else np.zeros(shape)
+        for key, shape in size.shapes.items()
+        if key not in mesh.weights
+    }
+    if added:
+        added["C"] *= 0.1
+        mesh = with_weights(mesh, "gated", **mesh.weights, **added)
+    # Every weight moves in steps that change standardised inputs and weighted outputs alike.
+    outputs = floored(token_sizes(np.linalg.inv(start.metric)), 1e-3) * np.sqrt(blank.width)
+    outputs *= ACTIVATION_UNIT / blank.scale
+    units: dict[str, Any] = dict.fromkeys(mesh.weights, ACTIVATION_UNIT)
+    units |= {"E": ACTIVATION_UNIT / start.input_spreads, "D": outputs[:, None]}
+    return Learner(store.host, mesh, units | {"b": outputs, "b_first": outputs})
+
+
+def train_to_grids(
+    learner: Learner,
+    train: Activations,
+    start: Regression,
+    size: Size,
+    steps: int,
+    store: Store,
+    seed: int,
+) -> list[dict[str, Any]]:
+    """Weighted endpoints: first in floating point, then at the bits that will be compiled."""
+    later, rate = round(QUANTISED_SHARE * steps), QUANTISED_SHARE * ENDPOINT_RATE
+    floating = Schedule(steps - later, ENDPOINT_RATE, rate)
+    stages = [train_on_endpoints(learner, train, start.metric, floating, store, seed)]
+    learner.quantise(size.bits)
+    return [
+        *stages,
+        train_on_endpoints(learner, train, start.metric, Schedule(later, rate), store, seed),
+    ]

@@ -1,0 +1,68 @@
+"""Sums from which every closed-form fit follows. They stream, and shards add."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Floats = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Moments:
+    weight: float
+    """The number of rows, or their total weight."""
+    total: Floats
+    gram: Floats
+
+    @classmethod
+    def of(cls, *columns: NDArray[Any], weights: NDArray[Any] | None = None) -> "Moments":
+        """Of arrays [..., channels], side by side."""
+        rows = np.concatenate(columns, -1, dtype=np.float64)
+        rows = rows.reshape(-1, rows.shape[-1])
+        roots = np.ones(len(rows)) if weights is None else np.sqrt(weights.ravel(), dtype=float)
+        rows *= roots[:, None]
+        return cls(float(roots @ roots), roots @ rows, rows.T @ rows)
+
+    @staticmethod
+    def merge(parts: Iterable["Moments"]) -> "Moments":
+        return reduce(add, parts)
+
+    def __add__(self, other: "Moments") -> "Moments":
+        return Moments(self.weight + other.weight, self.total + other.total, self.gram + other.gram)
+
+    @property
+    def mean(self) -> Floats:
+        return self.total / self.weight
+
+    @property
+    def covariance(self) -> Floats:
+        return self.gram / self.weight - np.outer(self.mean, self.mean)
+
+
+def principal(matrix: Floats) -> tuple[Floats, Floats]:
+    """A positive semi-definite matrix's eigenvalues, largest first, and its vectors as columns."""
+    values, vectors = np.linalg.eigh(matrix)
+    return np.maximum(values[::-1], 0), vectors[:, ::-1]
+
+
+def power(matrix: Floats, exponent: float, damping: float) -> Floats:
+    """`matrix ** exponent`, after adding `damping` times the mean eigenvalue to each."""
+    values, vectors = principal(matrix)
+    damped = values + damping * (values.mean() or 1.0)
+    return np.asarray(vectors * damped**exponent @ vectors.T)
+
+
+def floored(sizes: Floats, share: float) -> Floats:
+    """`sizes`, with none below `share` of their mean, and none zero."""
+    return np.maximum(sizes, share * sizes.mean() or 1.0)
+
+
+def ridge_solve(gram: Floats, inputs: int, ridge: float | Floats) -> Floats:
+    """Regress the other columns on the first `inputs`: the result is [outputs, inputs]."""
+    penalised = gram[:inputs, :inputs] + np.eye(inputs) * ridge
+    return np.asarray(np.linalg.solve(penalised, gram[:inputs, inputs:]).T, np.float64)

@@ -1,0 +1,150 @@
+"""Output-guided training: KL through the frozen blocks that follow, for one window or several."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.ops import Array
+from ...runtime.errors import HdccError
+from ..hosts import Host, Pass, Window
+from .descent import Schedule, batch_at, descend
+from .gradient_check import check_gradient
+from .learner import Latent, Learner
+from .sensitivity import Shortlist, later_log_probabilities
+from .store import Activations, Store
+
+BATCH_TOKENS = 512
+CHECK_TOKENS = 128
+ORDERS = ("shuffled", "sequential")
+
+
+@dataclass(frozen=True)
+class Training:
+    steps: int = 256
+    rate: float = 0.01
+    """The first step's size, as a share of each weight's usual size."""
+    endpoint_weight: float = 0.1
+    """Of the squared endpoint error over the squared update, beside the KL."""
+    order: str = "shuffled"
+
+    def __post_init__(self) -> None:
+        if self.steps < 0:
+            raise HdccError(f"--steps is a count from 0, not {self.steps}")
+        if not 0 < self.rate < math.inf:
+            raise HdccError(f"--rate must be a number above zero, not {self.rate}")
+        if not 0 <= self.endpoint_weight < math.inf:
+            raise HdccError(f"--endpoint-weight is a number from 0, not {self.endpoint_weight}")
+        if self.order not in ORDERS:
+            raise HdccError(f"--order is {' or '.join(ORDERS)}, not {self.order!r}")
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """Passages, and all that the native model makes of them."""
+
+    tokens: NDArray[np.int64]
+    run: Pass
+    x: Array
+    updates: list[Array]
+    outputs: list[Array]
+    final: Array
+
+
+class _Joint:
+    """Learners in the order of their windows, as one function of one set of numbers."""
+
+    def __init__(self, host: Host, learners: Sequence[Learner], windows: Sequence[Window]) -> None:
+        self.host, self.learners, self.windows = host, learners, windows
+
+    def gather(self) -> Latent:
+        pairs = enumerate(self.learners)
+        return {f"{n} {key}": array for n, one in pairs for key, array in one.latent.items()}
+
+    def part(self, latent: Latent, n: int) -> Latent:
+        return {key: latent[f"{n} {key}"] for key in self.learners[n].latent}
+
+    def batch(self, text: Activations, passages: Any) -> _Batch:
+        tokens = text.passages.tokens[passages]
+        run, (x, y) = self.host.start(tokens), map(self.host.array, text.read(passages))
+        updates, outputs = [y - x], [y]
+        for (_, before), (first, last) in pairwise(self.windows):
+            entering = run.run(outputs[-1], before + 1, first)
+            outputs.append(run.run(entering, first, last + 1))
+            updates.append(outputs[-1] - entering)
+        return _Batch(
+            tokens, run, x, updates, outputs, run.run(outputs[-1], self.windows[-1][1] + 1)
+        )
+
+    def forward(self, latent: Latent, batch: _Batch, rounding: bool = True) -> tuple[Array, Array]:
+        """The final states, and the windows' mean relative squared error after the first token."""
+        states, start, errors = batch.x, self.windows[0][0], []
+        for n, (learner, (first, last)) in enumerate(zip(self.learners, self.windows, strict=True)):
+            states, start = batch.run.run(states, start, first), last + 1
+            states = states + learner.update(
+                learner.weights(self.part(latent, n), rounding), states
+            )
+            error, update = (states - batch.outputs[n])[:, 1:], batch.updates[n][:, 1:]
+            errors.append((error * error).sum() / ((update * update).sum() + 1e-20))
+        return batch.run.run(states, start), sum(errors) / len(errors)
+
+
+def train_on_outputs(
+    learners: Sequence[Learner],
+    train: Activations,
+    validation: Activations,
+    scored: int,
+    training: Training,
+    store: Store,
+    seed: int,
+) -> dict[str, Any]:
+    """Train in place, and keep the best validation KL. The activations are the first window's."""
+    host, meshes = store.host, [learner.mesh() for learner in learners]
+    windows = [mesh.blocks or train.window for mesh in meshes]
+    joint, shortlist = _Joint(host, learners, windows), Shortlist(host, train.passages)
+    size = max(1, BATCH_TOKENS // train.tokens)
+
+    def loss(batch: _Batch, latent: Latent, rounding: bool = True) -> Array:
+        vocabulary = shortlist.for_batch(batch.tokens)
+        final, error = joint.forward(latent, batch, rounding)
+        native, got = (later_log_probabilities(host, f, vocabulary) for f in (batch.final, final))
+        return host.divergence(native, got).mean() + training.endpoint_weight * error
+
+    def step_loss(step: int, latent: Latent) -> Array:
+        order = [seed, 3] if training.order == "shuffled" else None
+        return loss(joint.batch(train, batch_at(step, size, len(train), order)), latent)
+
+    def validate(latent: Latent) -> float:
+        total = 0.0
+        for passages in host.batches(len(validation), validation.tokens):
+            batch = joint.batch(validation, np.arange(len(validation))[passages])
+            finals = batch.final, joint.forward(latent, batch)[0]
+            total += summed_kl(host, *(f[:, -scored:].reshape(-1, host.width) for f in finals))
+        return total / (len(validation) * scored)
+
+    # Rounding has no true gradient to check, so the check is of the function before it.
+    probe = joint.batch(train, batch_at(0, max(1, CHECK_TOKENS // train.tokens), len(train), None))
+    check = check_gradient(host, partial(loss, probe, rounding=False), joint.gather())
+    identity = [mesh.digest() for mesh in meshes], windows, train.key, validation.key, scored
+    checkpoint = store.checkpoint("outputs", identity, vars(training), seed)
+    schedule = Schedule(training.steps, training.rate)
+    latent, report = descend(
+        host, joint.gather(), step_loss, schedule, checkpoint, "Training on output KL", validate
+    )
+    for n, learner in enumerate(learners):
+        learner.latent = joint.part(latent, n)
+    return vars(training) | report | {"gradient_check": check}
+
+
+def summed_kl(host: Host, native: Array, final: Array) -> float:
+    """Over the whole vocabulary, between two sets of final states."""
+    total = 0.0
+    for rows in host.chunks(len(final)):
+        both = host.log_probabilities(native[rows]), host.log_probabilities(final[rows])
+        total += float(host.numpy(host.divergence(*both).sum()))
+    return total

@@ -1,0 +1,283 @@
+"""Fitting a window from end to end, and tuning meshes that exist."""
+
+import math
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
+from itertools import pairwise, product
+from typing import Any
+
+from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
+from ...compiler.features import CLASSIC, FORMS
+from ...compiler.ops import Array
+from ...runtime import HdccError, load
+from ..evaluation import Replacement, score, summarise
+from ..hosts import Host, Window
+from ..patching.windows import place
+from .classic import Basis, bases, fit_classic
+from .gated import start_learner, start_regression, train_to_grids
+from .learner import Learner
+from .outputs import Training, train_on_outputs
+from .reduced_rank import Regression
+from .sizes import Size, default_budget, size_within
+from .store import Store
+from .survey import Survey, fingerprint_of, recorded, with_articles
+from .texts import Split
+
+TRAINED = ("gated", "normalised")
+"""The features that the default recipe fits. The others take the classic fit."""
+TRAINING_TOKENS, CLASSIC_TOKENS = 1 << 18, 1 << 15
+ENDPOINT_STEPS = 2000
+CLASSIC_RANK = 64
+FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Several features or ranks make a sweep."""
+
+    features: Sequence[str] = ("gated",)
+    ranks: Sequence[int] = ()
+    """None given: the most that the budget allows, or 64 for a classic fit with no budget."""
+    budget: int | None = None
+    """Compiled bytes. None: one square bfloat16 matrix, or no limit for a classic fit."""
+    effort: float = 1.0
+    """Multiplies the default amounts of text and of training."""
+    endpoint_steps: int | None = None
+    steps: int | None = None
+    """On output KL. None: as the effort has it, or none after a classic fit."""
+    training: Training = field(default_factory=Training)
+    """The rest of the settings of that training."""
+
+    def __post_init__(self) -> None:
+        for name in self.features or [""]:
+            if name not in FORMS:
+                raise HdccError(f"there are no features {name!r}: choose from {', '.join(FORMS)}")
+        if not 0 < self.effort < math.inf:
+            raise HdccError(f"--effort must be a number above zero, not {self.effort}")
+        if any(n is not None and n < 0 for n in (self.steps, self.endpoint_steps)):
+            raise HdccError("a number of steps cannot be negative")
+
+    def wanted_tokens(self, tuning: bool = False) -> int:
+        """How much training text to draw, unless the caller knows better."""
+        if not tuning and set(self.features) & set(TRAINED):
+            return round(self.effort * TRAINING_TOKENS)
+        steps = self.training_for(tuning).steps
+        return max(round(self.effort * CLASSIC_TOKENS), min(512 * steps, TRAINING_TOKENS))
+
+    def training_for(self, trained: bool) -> Training:
+        usual = math.ceil(self.effort * self.training.steps) if trained else 0
+        return replace(self.training, steps=usual if self.steps is None else self.steps)
+
+    def check(self, host: Host, window: Window) -> None:
+        host.check_window(window)
+        for rank in self.ranks:
+            if not 1 <= rank <= host.width:
+                raise HdccError(f"a rank is from 1 to the model's width, {host.width}, not {rank}")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    mesh: Mesh
+    """The candidate with the least validation KL."""
+    compiled: Compiled | None
+    """None if it does not compile: the report says why."""
+    candidates: dict[str, Mesh]
+    report: dict[str, Any]
+
+
+def fit(
+    store: Store,
+    split: Split,
+    window: Window,
+    recipe: Recipe | None = None,
+    upstream: Sequence[Any] = (),
+) -> Fitted:
+    """Fit every candidate of the recipe. `upstream` holds programs that replace earlier windows."""
+    recipe, began = recipe or Recipe(), time.monotonic()
+    recipe.check(store.host, window)
+    fitter = _Fitter(store, split, window, recipe, upstream)
+    meshes, reports = {}, {}
+    for name, (features, size) in fitter.plans.items():
+        meshes[name], reports[name] = fitter.candidate(features, size)
+    return _judged(store, split, window, meshes, reports, upstream, began)
+
+
+def refine(
+    store: Store, split: Split, mesh: Mesh, training: Training, window: Window | None = None
+) -> Fitted:
+    """Output-guided training of one mesh, with the report of a fit."""
+    began = time.monotonic()
+    window = windows_of(store.host, [mesh], window and [window])[0]
+    train = store.capture(split.train, window)
+    known = recorded(mesh, store.host, split, train, Survey.of(train))
+    if mesh.precision.get("budget"):
+        compile_mesh(known)  # its longer record may no longer fit: say so before training
+    (trained,), report = tune(store, split, [known], training)
+    meshes, reports = {mesh.features: trained}, {mesh.features: {"outputs": report}}
+    return _judged(store, split, window, meshes, reports, (), began)
+
+
+def tune(
+    store: Store,
+    split: Split,
+    meshes: Sequence[Mesh],
+    training: Training | None = None,
+    upstream: Sequence[Any] = (),
+) -> tuple[list[Mesh], dict[str, Any]]:
+    """Train meshes together on output KL, each on the trajectory that the earlier ones produce.
+
+    They are given in the order of their windows, and keep their shapes and their grids.
+    """
+    windows = windows_of(store.host, meshes, None)
+    if any(before >= after for before, after in pairwise(windows)):
+        raise HdccError("give the meshes in the order of their windows")
+    train, validation = (
+        store.capture(p, windows[0], upstream) for p in (split.train, split.validation)
+    )
+    learners = [Learner(store.host, with_articles(mesh, split)) for mesh in meshes]
+    report = train_on_outputs(
+        learners, train, validation, split.scored, training or Training(), store, split.seed
+    )
+    if not report["kept_step"]:
+        return [with_articles(mesh, split) for mesh in meshes], report
+    return [learner.mesh() for learner in learners], report
+
+
+def replacement(host: Host, program: Any, window: Window | None = None) -> Replacement:
+    """A compiled or floating program, as a step of a row to score."""
+    return Replacement(window or program.blocks, partial(_through, host, program))
+
+
+def _through(host: Host, program: Any, x: Array) -> Array:
+    return host.array(program(host.numpy(x)))
+
+
+def windows_of(host: Host, meshes: Sequence[Mesh], given: Sequence[Window] | None) -> list[Window]:
+    """Refuses what `attach` would."""
+    if not given and not all(mesh.blocks for mesh in meshes):
+        raise HdccError("the mesh does not record its blocks: give --blocks")
+    place(
+        [FloatProgram(mesh) for mesh in meshes],
+        width=host.width,
+        depth=host.depth,
+        name=host.name,
+        blocks=given,
+        fingerprint=fingerprint_of(host),
+    )
+    return list(given or [mesh.blocks for mesh in meshes if mesh.blocks])
+
+
+class _Fitter:
+    """What the candidates for one window share."""
+
+    def __init__(
+        self, store: Store, split: Split, window: Window, recipe: Recipe, upstream: Sequence[Any]
+    ) -> None:
+        self.store, self.split, self.recipe = store, split, recipe
+        # One passage shows the size of the record, so a hopeless budget is refused at once.
+        self.train = store.capture(split.train[:1], window, upstream)
+        self.plans = dict(
+            self._plan(*pair) for pair in product(recipe.features, recipe.ranks or [None])
+        )
+        self.train = store.capture(split.train, window, upstream)
+        self.validation = store.capture(split.validation, window, upstream)
+        self.survey = Survey.of(self.train)
+        self.blank = self._blank(self.survey)
+
+    def _blank(self, survey: Survey) -> Mesh:
+        return recorded(survey.mean_mesh(), self.store.host, self.split, self.train, survey)
+
+    def _budget(self, features: str) -> int | None:
+        usual = default_budget(self.store.host.width) if features in TRAINED else None
+        return self.recipe.budget or usual
+
+    def _plan(self, features: str, rank: int | None) -> tuple[str, tuple[str, Size | None]]:
+        if features == "bias":
+            return features, (features, None)
+        blank, budget = self._blank(Survey.of(self.train)), self._budget(features)
+        if budget is None:
+            rank = rank or min(CLASSIC_RANK, blank.width)
+        size = size_within(features, blank, budget or 1 << 40, rank)
+        return f"{features}-{size.rank}", (features, size)
+
+    @cached_property
+    def _bases(self) -> tuple[Basis, Basis]:
+        return bases(self.train, self.blank.scale)
+
+    @cached_property
+    def _regression(self) -> Regression:
+        return start_regression(self.train, self.store, self.split.seed)
+
+    def candidate(self, features: str, size: Size | None) -> tuple[Mesh, dict[str, Any]]:
+        store, seed, recipe = self.store, self.split.seed, self.recipe
+        budget, texts = self._budget(features), (self.train, self.validation)
+        mesh = replace(self.blank, precision={"budget": budget} if budget else {})
+        report: dict[str, Any] = {}
+        if size and features in CLASSIC:
+            mesh, report = fit_classic(mesh, features, size.rank, self._bases, *texts)
+        if size and features in TRAINED:
+            steps = recipe.endpoint_steps
+            steps = math.ceil(recipe.effort * ENDPOINT_STEPS) if steps is None else steps
+            start = self._regression
+            learner = start_learner(store, mesh, self.survey, start, size, seed)
+            report["endpoints"] = train_to_grids(
+                learner, self.train, start, size, steps, store, seed
+            )
+        else:
+            learner = Learner(store.host, mesh)
+        if (training := recipe.training_for(features in TRAINED)).steps:
+            report["outputs"] = train_on_outputs(
+                [learner], *texts, self.split.scored, training, store, seed
+            )
+        return learner.mesh() if training.steps or features in TRAINED else mesh, report
+
+
+def _judged(
+    store: Store,
+    split: Split,
+    window: Window,
+    meshes: dict[str, Mesh],
+    reports: dict[str, dict[str, Any]],
+    upstream: Sequence[Any],
+    began: float,
+) -> Fitted:
+    """Compile the candidates, score them on the validation text beside skipping, and pick one."""
+    host, before = store.host, [replacement(store.host, program) for program in upstream]
+    rows = {"skip": [*before, Replacement(window, lambda x: x)]}
+    compiled: dict[str, Compiled] = {}
+    for name, mesh in meshes.items():
+        reports[name] |= {
+            "features": mesh.features,
+            "shapes": {key: list(w.shape) for key, w in mesh.weights.items() if w.ndim == 2},
+            "parameters": sum(weight.size for weight in mesh.weights.values()),
+            "weight_bits": mesh.precision.get("weight_bits"),
+            "budget": mesh.precision.get("budget"),
+            "sha256": mesh.digest(),
+        }
+        try:
+            compiled[name] = compile_mesh(mesh)
+        except HdccError as error:
+            reports[name] |= {"bytes": None, "compile_error": str(error)}
+        else:
+            reports[name] |= {"bytes": len(compiled[name].data), "compile_error": None}
+        program = load(compiled[name].data) if name in compiled else FloatProgram(mesh)
+        rows[name] = [*before, replacement(host, program, window)]
+    scores = summarise(score(host, split.validation, rows, split.scored), split.seed)
+    figures = {name: {key: row[key] for key in FIGURES} for name, row in scores.items()}
+    best = min(compiled or meshes, key=lambda name: figures[name]["kl"])
+    report = {
+        "command": "fit",
+        "evidence": "selection",
+        "model": host.describe(),
+        "blocks": list(window),
+        "text": split.describe(),
+        "skip": figures["skip"],
+        "compared": len(meshes),
+        "chosen": best,
+        "candidates": {name: reports[name] | {"validation": figures[name]} for name in meshes},
+        "activations": store.describe(),
+        "seconds": time.monotonic() - began,
+    }
+    return Fitted(meshes[best], compiled.get(best), meshes, report)

@@ -1,0 +1,72 @@
+"""Reduced-rank regression on normalised input: the quick fit, and the default fit's start."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...compiler import Mesh
+from .moments import Floats, Moments, floored, principal, ridge_solve
+from .store import Activations
+from .survey import Survey, token_sizes, with_weights
+
+HUGE = 3.0
+"""An update counts as no more than this many times the median size."""
+
+
+def token_weights(update: Any) -> Floats:
+    """For a squared error. The first token has a bias of its own, and huge ones must not rule."""
+    sizes = np.maximum(token_sizes(update), 1e-30)
+    weights = np.minimum(1, HUGE * np.median(sizes[:, 1:]) / sizes) ** 2
+    weights[:, 0] = 0
+    return np.asarray(weights)
+
+
+def regression_moments(train: Activations, most_tokens: int | None = None) -> Moments:
+    """Of the normalised input beside the update."""
+    return Moments.merge(
+        Moments.of(x / floored(token_sizes(x), 1e-9)[..., None], t, weights=token_weights(t))
+        for x, t in train.stream(most_tokens)
+    )
+
+
+@dataclass(frozen=True)
+class Regression:
+    """The best linear map, as directions ordered by how much error each removes."""
+
+    mean_input: Floats
+    mean_update: Floats
+    input_spreads: Floats
+    metric: Floats
+    """Symmetric. Errors times it have a mean square of 1 when only the mean is predicted."""
+    encoder: Floats
+    decoder: Floats
+
+    @classmethod
+    def solve(cls, moments: Moments, metric: Floats | None = None) -> "Regression":
+        """Least squares of `error @ metric`."""
+        covariance, d = moments.covariance, len(moments.mean) // 2
+        metric = np.eye(d) if metric is None else metric
+        metric = metric / (np.sqrt(abs(np.vdot(metric @ covariance[d:, d:], metric)) / d) or 1.0)
+        spreads = floored(np.sqrt(np.abs(covariance.diagonal()[:d])), 1e-2)
+        ridge = spreads**2 * 0.25 * d / moments.weight
+        full = metric @ ridge_solve(covariance, d, ridge)
+        variances, directions = principal(full @ covariance[:d, :d] @ full.T)
+        # The two factors share each direction's size, which leaves coordinates near 1.
+        sizes = floored(variances**0.25, 0.05) / 0.7
+        encoder, decoder = (
+            (directions / sizes).T @ full,
+            np.linalg.solve(metric, directions * sizes),
+        )
+        return cls(moments.mean[:d], moments.mean[d:], spreads, metric, encoder, decoder)
+
+    def mesh(self, blank: Mesh, survey: Survey, rank: int) -> Mesh:
+        return with_weights(
+            blank,
+            "normalised",
+            E=self.encoder[:rank],
+            c=self.encoder[:rank] @ self.mean_input,
+            D=self.decoder[:, :rank] / blank.scale,
+            b=self.mean_update / blank.scale,
+            b_first=survey.mean_first_update / blank.scale,
+        )

@@ -1,0 +1,108 @@
+"""Ranking every window of one length by what replacing it does to the model's output."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ...compiler import FloatProgram, Mesh
+from ...runtime.errors import HdccError
+from ..evaluation import Replacement, Scores, score, summarise
+from ..hosts import Host, Window
+from ..passages import Passages
+from ..progress import track
+from .endpoints import endpoint_error
+from .recipes import FIGURES, Recipe, replacement
+from .reduced_rank import Regression, regression_moments
+from .store import Activations, Store
+from .survey import Survey
+from .texts import Split
+
+VALIDATION_TOKENS = 2048
+
+
+@dataclass(frozen=True)
+class Scanned:
+    meshes: dict[Window, dict[str, Mesh]]
+    """By window: `mean`, and `rank-R` for each rank."""
+    report: dict[str, Any]
+
+
+def wanted_tokens(width: int) -> int:
+    """Enough training text for a regression between two sets of `width` channels."""
+    return max(1 << 14, 16 * width)
+
+
+def default_rank(width: int) -> int:
+    return max(1, min(128, width // 4))
+
+
+def quick_fits(train: Activations, ranks: Sequence[int]) -> dict[str, Mesh]:
+    """The mean update, and reduced-rank regressions with a bias for the first token."""
+    survey, regression = Survey.of(train), Regression.solve(regression_moments(train))
+    mean = survey.mean_mesh()
+    return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, survey, r) for r in ranks}
+
+
+def score_windows(
+    host: Host, passages: Passages, meshes: dict[Window, dict[str, Mesh]], scored: int
+) -> Scores:
+    """Rows `FIRST-LAST skip`, and `FIRST-LAST NAME` for each mesh. Shards of passages merge."""
+    rows = {}
+    for window, named in meshes.items():
+        rows[_row(window, "skip")] = [Replacement(window, lambda x: x)]
+        for name, mesh in named.items():
+            rows[_row(window, name)] = [replacement(host, FloatProgram(mesh), window)]
+    return score(host, passages, rows, scored)
+
+
+def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ()) -> Scanned:
+    """Windows in order of the validation KL of their best quick fit."""
+    host, began = store.host, time.monotonic()
+    windows = check_scan(host, length, ranks)
+    ranks = sorted(set(ranks)) or [default_rank(host.width)]
+    edges = store.boundaries(split.train, {p for w in windows for p in (w[0], w[1] + 1)})
+    meshes, errors = {}, {}
+    for window in track(windows, "Fitting windows"):
+        train = Activations(window, split.train, edges[window[0]], edges[window[1] + 1])
+        meshes[window] = quick_fits(train, ranks)
+        for name, mesh in meshes[window].items():
+            errors[window, name] = endpoint_error(mesh, train, split.scored)
+    figures = summarise(score_windows(host, split.validation, meshes, split.scored), split.seed)
+
+    def entry(window: Window) -> dict[str, Any]:
+        rows = {
+            name: {key: figures[_row(window, name)][key] for key in FIGURES}
+            | {"train_endpoint_error": errors.get((window, name), 1.0)}
+            for name in ("skip", *meshes[window])
+        }
+        best = min((f"rank-{rank}" for rank in ranks), key=lambda name: rows[name]["kl"])
+        return {"blocks": list(window), "kl": rows[best]["kl"], "best": best, "rows": rows}
+
+    report = {
+        "command": "scan",
+        "evidence": "selection",
+        "model": host.describe(),
+        "text": split.describe(),
+        "length": length,
+        "ranks": ranks,
+        "compared": len(windows) * len(ranks),
+        "windows": sorted(map(entry, windows), key=lambda e: np.nan_to_num(e["kl"], nan=np.inf)),
+        "activations": store.describe(),
+        "seconds": time.monotonic() - began,
+    }
+    return Scanned(meshes, report)
+
+
+def check_scan(host: Host, length: int, ranks: Sequence[int]) -> list[Window]:
+    """The windows of a scan that makes sense."""
+    if not 1 <= length <= host.depth:
+        raise HdccError(f"{host.name} has {host.depth} blocks, so no window of {length}")
+    Recipe(ranks=ranks).check(host, (0, length - 1))
+    return [(first, first + length - 1) for first in range(host.depth - length + 1)]
+
+
+def _row(window: Window, name: str) -> str:
+    return f"{window[0]}-{window[1]} {name}"

@@ -1,0 +1,71 @@
+"""How much the model's output cares about each direction of a window's output."""
+
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.ops import Array
+from ..hosts import Host, Pass
+from ..passages import Passages
+from ..progress import track
+from .learner import Latent
+from .moments import Floats, Moments, floored, power
+from .store import Activations
+from .survey import token_sizes
+
+SHORTLIST = 8192
+TOKENS_AT_ONCE = 512
+DAMPING = 0.02
+
+
+class Shortlist:
+    """The rows of the head that training multiplies: a batch's own tokens, and the commonest."""
+
+    def __init__(self, host: Host, train: Passages) -> None:
+        self._host = host
+        counts = np.bincount(train.tokens.ravel(), minlength=host.vocabulary)
+        self._common = np.argsort(-counts, kind="stable")[:SHORTLIST]
+
+    def for_batch(self, tokens: NDArray[np.int64]) -> Array | None:
+        if self._host.vocabulary <= SHORTLIST:
+            return None
+        own = np.unique(tokens)
+        # A constant size, so that the framework reuses its kernels and its memory.
+        both = np.concatenate([own, self._common[~np.isin(self._common, own)]])
+        return self._host.array(both[:SHORTLIST])
+
+
+def later_log_probabilities(host: Host, final: Array, vocabulary: Array | None) -> Array:
+    """For every position but the first, [positions, vocabulary]."""
+    return host.log_softmax(host.logits(final[:, 1:].reshape(-1, host.width), vocabulary))
+
+
+def fisher_moments(host: Host, train: Activations, tokens: int, seed: int) -> Moments:
+    """Of gradients at `y`, whose second moment is the Fisher matrix of the blocks after it.
+
+    Random signs times `sqrt(p)` have the covariance of a sampled label, without its heavy tail.
+    """
+    shortlist, random = Shortlist(host, train.passages), np.random.default_rng([seed, 1])
+    count = min(len(train), max(1, tokens // train.tokens))
+    step = max(1, TOKENS_AT_ONCE // train.tokens)
+
+    def probe(run: Pass, vocabulary: Array | None, at: Latent) -> Array:
+        logs = later_log_probabilities(host, run.run(at["y"], train.window[1] + 1), vocabulary)
+        signs = host.array(random.integers(2, size=logs.shape, dtype=np.int8) * 2 - 1)
+        return (host.xp.exp(host.constant(logs) / 2) * signs * logs).sum()
+
+    def moments(start: int) -> Moments:
+        batch = np.arange(start, min(start + step, count))
+        ids = train.passages.tokens[batch]
+        loss = partial(probe, host.start(ids), shortlist.for_batch(ids))
+        slopes = host.numpy(host.gradient(loss, {"y": host.array(train.y.read(batch))})[1]["y"])
+        # Tempered, so that a few very sensitive tokens do not decide the metric.
+        return Moments.of(slopes[:, 1:], weights=1 / floored(token_sizes(slopes[:, 1:]), 0.01))
+
+    return Moments.merge(map(moments, track(range(0, count, step), "Measuring sensitivity")))
+
+
+def metric_of(fisher: Moments) -> Floats:
+    """`|error @ metric|^2` is about proportional to the KL that a small error causes."""
+    return power(fisher.gram, 0.5, DAMPING)

@@ -1,0 +1,214 @@
+"""Captured activations on disk, named by what made them and sealed with a hash.
+
+One file holds the input of one block for a few passages. So memory is flat in the amount of text,
+an interrupted capture resumes, and commands that share text or block boundaries share files.
+"""
+
+import hashlib
+import json
+import shutil
+import tempfile
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.ops import Array
+from ...runtime.errors import HdccError
+from ...runtime.files import PathLike, replacing
+from ..corpus import Article
+from ..hosts import Host, Window
+from ..passages import Passages, write_articles
+from ..progress import track
+
+States = NDArray[np.float32]
+
+TOKENS_IN_A_FILE = 1024
+SEAL_BYTES = 32
+
+
+def digest_of(*things: Any) -> str:
+    """SHA-256 of JSON data."""
+    return hashlib.sha256(json.dumps(things, sort_keys=True).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Boundary:
+    """The input of one block, for every passage."""
+
+    files: list[Path]
+    per_file: int
+    shape: tuple[int, int]
+
+    def read(self, passages: Collection[int]) -> States:
+        states = np.empty((len(passages), *self.shape), np.float32)
+        for row, passage in zip(states, passages, strict=True):
+            with self.files[passage // self.per_file].open("rb", buffering=0) as file:
+                file.seek(passage % self.per_file * row.nbytes)
+                if file.readinto(row) != row.nbytes:
+                    raise HdccError(f"{file.name} changed while it was in use")
+        return states
+
+
+@dataclass(frozen=True)
+class Activations:
+    """A window's input `x` and its native output `y`."""
+
+    window: Window
+    passages: Passages
+    x: Boundary
+    y: Boundary
+
+    def __len__(self) -> int:
+        return len(self.passages)
+
+    @property
+    def tokens(self) -> int:
+        return self.x.shape[0]
+
+    @property
+    def key(self) -> str:
+        return digest_of([file.name for file in self.x.files + self.y.files])
+
+    def read(self, passages: Collection[int]) -> tuple[States, States]:
+        return self.x.read(passages), self.y.read(passages)
+
+    def stream(self, most_tokens: int | None = None) -> Iterator[tuple[States, States]]:
+        """`x` and the update `y - x`, a few passages at a time."""
+        count = min(len(self), max(1, most_tokens // self.tokens)) if most_tokens else len(self)
+        step = 4 * self.x.per_file
+        for start in range(0, count, step):
+            x, y = self.read(range(start, min(start + step, count)))
+            yield x, y - x
+
+
+class Store:
+    """A folder of activations, and of the checkpoints of unfinished training."""
+
+    def __init__(self, host: Host, folder: PathLike) -> None:
+        self.host, self.folder = host, Path(folder)
+        self.folder.mkdir(parents=True, exist_ok=True)
+        self.captured = self.reused = 0
+        """Counts of files."""
+        self._sound: set[Path] = set()
+        self._checkpoints: set[Path] = set()
+        # A name or a revision would not tell a folder from the same folder after more training.
+        probe = host.final_states(np.arange(16)[None] * 7 % host.vocabulary)
+        self._model = digest_of(
+            host.describe(), hashlib.sha256(host.numpy(probe).tobytes()).hexdigest()
+        )
+
+    def capture(
+        self, passages: Passages, window: Window, upstream: Sequence[Any] = ()
+    ) -> Activations:
+        """`upstream` holds programs for earlier windows. They alter `x`; `y` stays native, so that
+        a mesh also learns to undo their errors.
+        """
+        self.host.check_window(window)
+        first, after = window[0], window[1] + 1
+        native = self.boundaries(passages, [after] if upstream else [first, after])
+        inputs = self.boundaries(passages, [first], upstream) if upstream else native
+        return Activations(window, passages, inputs[first], native[after])
+
+    def boundaries(
+        self, passages: Passages, places: Iterable[int], upstream: Sequence[Any] = ()
+    ) -> dict[int, Boundary]:
+        """The inputs of these blocks, from one pass over whatever is not yet on disk."""
+        count, tokens = passages.tokens.shape
+        per_file = max(1, TOKENS_IN_A_FILE // tokens)
+        groups = [passages.tokens[start : start + per_file] for start in range(0, count, per_file)]
+        altered = sorted((program.blocks, program.digest) for program in upstream)
+        names = [digest_of(self._model, group.tolist(), altered)[:32] for group in groups]
+        files = {p: [self.folder / f"{name}-{p}.states" for name in names] for p in places}
+        lacking = sum(not path.exists() for paths in files.values() for path in paths)
+        self._check_room(lacking * groups[0].size * self.host.width * 4)
+        for index, group in enumerate(track(groups, "Capturing")):
+            missing = [place for place in files if not self._holds(files[place][index])]
+            if missing:
+                for place, states in self._run(group, missing, upstream).items():
+                    self._write(files[place][index], place, self.host.numpy(states))
+        shape = tokens, self.host.width
+        return {place: Boundary(paths, per_file, shape) for place, paths in files.items()}
+
+    def written(self, count: int, tokens: int, seed: int) -> list[Article]:
+        """`write_articles`, kept like activations."""
+        path = self.folder / f"{digest_of(self._model, count, tokens, seed)[:32]}.text"
+        if not self._holds(path):
+            articles = write_articles(self.host, count, tokens, seed)
+            self._seal(path, json.dumps([article.text for article in articles]).encode())
+        return [Article("", text) for text in json.loads(path.read_bytes()[:-SEAL_BYTES])]
+
+    def checkpoint(self, *identity: Any) -> Path:
+        """Where the training that `identity` describes keeps its state."""
+        path = self.folder / f"{digest_of(self._model, identity)[:32]}.checkpoint"
+        self._checkpoints.add(path)
+        return path
+
+    def finish(self, keep_activations: bool) -> None:
+        """Remove what this store used, once the result is saved."""
+        for path in self._checkpoints | (set() if keep_activations else self._sound):
+            path.unlink(missing_ok=True)
+        if not keep_activations:
+            with suppress(OSError):  # it holds something else too
+                self.folder.rmdir()
+
+    def abandon(self, keep_activations: bool) -> None:
+        """After an error: leave nothing behind, unless the folder holds work worth resuming."""
+        if not self.reused and not any(path.exists() for path in self._checkpoints):
+            self.finish(keep_activations)
+
+    def describe(self) -> dict[str, int]:
+        return {"files_captured": self.captured, "files_reused": self.reused}
+
+    def _run(self, tokens: Any, places: list[int], upstream: Sequence[Any]) -> dict[int, Array]:
+        host = self.host
+        if not upstream:
+            return host.trajectory(tokens, places)
+        (place,), run = places, host.start(tokens)
+        states, start = run.embedded, 0
+        for program in sorted(upstream, key=lambda program: program.blocks):
+            first, last = program.blocks
+            if first < start or last >= place:
+                raise HdccError(
+                    f"blocks {first}-{last} overlap a window, or are not before {place}"
+                )
+            states, start = host.array(program(host.numpy(run.run(states, start, first)))), last + 1
+        return {place: run.run(states, start, place)}
+
+    def _holds(self, path: Path) -> bool:
+        if path not in self._sound and path.exists():
+            data = memoryview(path.read_bytes())
+            if hashlib.sha256(data[:-SEAL_BYTES]).digest() == data[-SEAL_BYTES:]:
+                self._sound.add(path)
+                self.reused += 1
+        return path in self._sound
+
+    def _write(self, path: Path, place: int, states: States) -> None:
+        if not np.isfinite(states).all():
+            raise HdccError(f"the input of block {place} is not finite: try --dtype float32")
+        self._seal(path, np.ascontiguousarray(states).data)
+
+    def _seal(self, path: Path, data: bytes | memoryview) -> None:
+        with replacing(path) as file:
+            file.write(data)
+            file.write(hashlib.sha256(data).digest())
+        self._sound.add(path)
+        self.captured += 1
+
+    def _check_room(self, needed: int) -> None:
+        if needed > (free := shutil.disk_usage(self.folder).free):
+            raise HdccError(
+                f"the activations need {needed / 1e9:.1f} GB, and {self.folder} has "
+                f"{free / 1e9:.1f} GB free: lower --passages, or give another --cache"
+            )
+
+
+@contextmanager
+def opened_store(host: Host, cache: PathLike | None) -> Iterator[Store]:
+    """The user's cache, or a folder that lasts as long as the block."""
+    with tempfile.TemporaryDirectory(prefix="hdcc-") as scratch:
+        yield Store(host, cache or scratch)

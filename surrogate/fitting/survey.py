@@ -1,0 +1,105 @@
+"""What every fit first learns of a window, and the empty mesh that records it."""
+
+import base64
+import math
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...compiler import Mesh
+from ..hosts import Host
+from ..patching.windows import PROBE_TOKENS, Anatomy
+from .moments import Floats
+from .store import Activations
+from .texts import Split
+
+SAMPLE_PASSAGES, SAMPLE_TOKENS = 4, 256
+
+
+@dataclass(frozen=True)
+class Survey:
+    """Sums over passages; shards add."""
+
+    passages: int
+    tokens: int
+    update: Floats
+    first_update: Floats
+    log_size: float
+    """Of the root mean square of `x`. Logarithms, so that huge tokens do not decide the scale."""
+
+    @classmethod
+    def of(cls, train: Activations) -> "Survey":
+        parts = (
+            cls(
+                len(x),
+                len(x) * train.tokens,
+                update.sum((0, 1), dtype=np.float64),
+                update[:, 0].sum(0, dtype=np.float64),
+                float(np.log2(np.maximum(token_sizes(x), 2.0**-40)).sum()),
+            )
+            for x, update in train.stream()
+        )
+        return sum(parts, next(parts))
+
+    def __add__(self, other: "Survey") -> "Survey":
+        return Survey(
+            *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
+        )
+
+    @property
+    def mean_update(self) -> Floats:
+        return self.update / self.tokens
+
+    @property
+    def mean_first_update(self) -> Floats:
+        return self.first_update / self.passages
+
+    @property
+    def scale(self) -> float:
+        """A power of two, about four times the usual size of a channel."""
+        return math.ldexp(4, round(self.log_size / self.tokens))
+
+    def mean_mesh(self) -> Mesh:
+        """The bias-only mesh."""
+        return with_weights(Mesh("bias", {}, self.scale), "bias", b=self.mean_update / self.scale)
+
+
+def token_sizes(states: Any) -> Floats:
+    """Each token's root mean square."""
+    return np.asarray(np.sqrt(np.einsum("...c,...c", states, states) / states.shape[-1]), float)
+
+
+def with_weights(mesh: Mesh, features: str, **weights: Any) -> Mesh:
+    """Weights are rounded to float32, which halves the file."""
+    rounded = {
+        key: np.asarray(w, np.float32).astype(float, order="C") for key, w in weights.items()
+    }
+    return replace(mesh, features=features, weights=rounded)
+
+
+def fingerprint_of(host: Host) -> list[float]:
+    """`patching.fingerprint`, through the host, which alone can run a mixed-precision model."""
+    return Anatomy.of(host.numpy(host.start(np.array([PROBE_TOKENS])).embedded)).fingerprint
+
+
+def recorded(mesh: Mesh, host: Host, split: Split, train: Activations, survey: Survey) -> Mesh:
+    """`mesh`, with all that compiling, attaching and honest evaluation need to know."""
+    mean = survey.mean_update.astype("<f4").tobytes()
+    provenance = with_articles(mesh, split).provenance | {
+        "mean_update": base64.b64encode(mean).decode(),
+        "fingerprint": fingerprint_of(host),
+    }
+    samples = train.x.read(range(min(SAMPLE_PASSAGES, len(train))))[:, :SAMPLE_TOKENS]
+    return replace(
+        mesh, model=host.name, blocks=train.window, samples=samples.copy(), provenance=provenance
+    )
+
+
+def with_articles(mesh: Mesh, split: Split) -> Mesh:
+    """`mesh`, with the articles of `split` added to those that it has seen."""
+    before = mesh.provenance.get("articles", {})
+    articles = {
+        name: sorted({*before.get(name, ()), *hashes}) for name, hashes in split.manifests().items()
+    }
+    return replace(mesh, provenance=mesh.provenance | {"articles": before | articles})

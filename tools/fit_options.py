@@ -1,0 +1,69 @@
+"""The options shared by `fit`, `scan` and `diagnose`, and the lines that their reports share."""
+
+import re
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from ..runtime.errors import HdccError
+
+CacheOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--cache",
+        file_okay=False,
+        metavar="DIR",
+        help="Keep captured activations here, and reuse any that are already there.",
+    ),
+]
+TrainPassagesOption = Annotated[
+    int | None, typer.Option("--passages", min=1, help="The most training passages.")
+]
+ValidationOption = Annotated[
+    int | None, typer.Option("--validation", min=1, help="The most validation passages.")
+]
+RanksOption = Annotated[
+    list[str] | None,
+    typer.Option("--rank", "--ranks", metavar="R[,R...]", help="One rank, or several to compare."),
+]
+FitDtypeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype",
+        metavar="float32|bfloat16|float16",
+        help="Of the model's products. Default: bfloat16 where that is faster.",
+    ),
+]
+SELECTION_NOTE = "Selection evidence, from validation articles: use hdcc eval for held-out figures."
+
+
+def listed(given: list[str] | None) -> list[str]:
+    """The distinct items of an option that may be repeated, or hold commas."""
+    return list(dict.fromkeys(item.strip() for text in given or () for item in text.split(",")))
+
+
+def parse_ranks(given: list[str] | None) -> list[int]:
+    for item in (items := listed(given)):
+        if not re.fullmatch(r"[0-9]{1,9}", item):
+            raise HdccError(f"--rank takes whole numbers, as in 64,128, not {item!r}")
+    return [int(item) for item in items]
+
+
+def figure(value: float | None, form: str = ".4f") -> str:
+    return "-" if value is None else format(value, form)
+
+
+def text_line(report: dict[str, Any]) -> str:
+    text = report["text"]
+    train, validation = text["train"], text["validation"]
+    return (
+        f"{train['passages']} training and {validation['passages']} validation passages of "
+        f"{text['tokens']} tokens, the last {text['scored']} scored, "
+        + (
+            "written by the model"
+            if text["written_by_model"]
+            else f"from {len(train['manifest'])} and {len(validation['manifest'])} articles"
+        )
+        + (f" ({text['left_out']} excluded)" if text["left_out"] else "")
+    )
