@@ -1,6 +1,7 @@
 /* The primitives that the two 256-bit x86 kernel sets share. */
 #include <immintrin.h>
 
+#define VECTOR_REGISTER "+x"
 #define LANES 8
 #include "vector.h"
 

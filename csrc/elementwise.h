@@ -33,6 +33,7 @@ KERNEL void concatenate(tile *t, const operation *op) {
   floats to_q24 = to_q24_factor(t);
   for (size_t i = 0, at = 0; i < op->count; at += 4 * op->arguments[i++]->width) {
     const operation *part = op->arguments[i];
+    if (part->home == op && part->home_at == at) continue;
     uint8_t **in = rows_of(t, part);
     for (uint32_t r = 0; r < t->count; r++) copy_row(out[r] + at, op->held, in[r], part, to_q24);
   }
@@ -42,7 +43,7 @@ KERNEL void select_first(tile *t, const operation *op) {
   uint8_t **out = rows_of(t, op);
   for (uint32_t r = 0; r < t->count; r++) {
     const operation *chosen = op->arguments[t->position[r] == 0];
-    uint8_t *from = chosen ? rows_of(t, chosen)[r] : op->data;
+    uint8_t *from = chosen ? rows_of(t, chosen)[r] : t->zeros;
     if (op->borrows)
       out[r] = from;
     else
@@ -122,7 +123,7 @@ INLINE uint64_t sum_of_squares(const uint8_t *row, size_t width, holding held, f
       ints rounded = (ints)exact_product_plus(v, factor, lift) - (ints)lift;
       sums += (words)(rounded * rounded);
     });
-    UNROLLED for (int i = 0; i < LANES; i++) total += sums[i];
+    UNROLLED(i, LANES) total += sums[i];
   }
   return total;
 }
@@ -144,7 +145,7 @@ INLINE uint32_t reciprocal_rms(const tile *t, const operation *reference, uint32
 }
 
 KERNEL void normalise(tile *t, const operation *op) {
-  uint32_t factors[MAX_TILE_ROWS];
+  uint32_t factors[TILE_ROWS];
   for (uint32_t r = 0; r < t->count; r++) factors[r] = reciprocal_rms(t, op->arguments[1], r);
   MAP(clip_q64(round_even(A_Q64 * (floats)splat(factors[r])), NORMALISED_BITS) + 0.0f);
 }

@@ -8,13 +8,12 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { MAX_TILE_ROWS = 48, LIMBS = 3, LIMB_BITS = 5 };
+enum { TILE_ROWS = 24, GROUP_SIZE = 12 * 1024, LIMBS = 3, LIMB_BITS = 5 };
 
 /* One token of an operand: this, then its elements. An escaped token has 16-bit elements; where
  * operands are held as bytes, they are split into LIMBS rows of bytes, the highest first. */
 typedef struct {
-  _Alignas(ALIGNMENT) float scale;
-  int32_t exponent;
+  _Alignas(ALIGNMENT) int32_t exponent;
   bool escaped;
 } operand_header;
 
@@ -24,14 +23,15 @@ typedef struct {
   uint32_t count;
   hdcc_formats formats;
   bool fused; /* the last projection adds the input and writes the output */
-  const uint8_t *input[MAX_TILE_ROWS];
-  uint8_t *output[MAX_TILE_ROWS];
-  uint8_t *state[MAX_TILE_ROWS];
-  uint32_t position[MAX_TILE_ROWS];
-  uint32_t peak[MAX_TILE_ROWS]; /* float32 bits of each input row's largest magnitude */
-  uint8_t *staged;              /* input rows of other formats, as float32 */
-  uint8_t *spare_row;
-  uint8_t **rows; /* [operation][tile_rows] */
+  const uint8_t *input[TILE_ROWS];
+  uint8_t *output[TILE_ROWS];
+  uint8_t *state[TILE_ROWS];
+  uint32_t position[TILE_ROWS];
+  uint32_t peak[TILE_ROWS]; /* float32 bits of each input row's largest magnitude */
+  uint8_t *staged;          /* input rows of other formats, as float32 */
+  uint8_t *spare;           /* the widest row, or GROUP_SIZE bytes if that is more */
+  uint8_t *zeros;           /* the widest row */
+  uint8_t **rows;           /* [operation][TILE_ROWS] */
 } tile;
 
 struct kernel_set {
@@ -53,7 +53,7 @@ struct hdcc_workspace {
 };
 
 static inline uint8_t **rows_of(const tile *t, const operation *op) {
-  return t->rows + (size_t)op->index * t->program->tile_rows;
+  return t->rows + (size_t)op->index * TILE_ROWS;
 }
 
 static inline const operation *last_operation(const hdcc_program *program) {

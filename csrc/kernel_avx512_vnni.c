@@ -6,6 +6,7 @@
 #define KERNEL_SET hdcc_avx512_vnni
 #define KERNEL_NAME "avx512-vnni"
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
+#define VECTOR_REGISTER "+v"
 #define LANES 16
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 4
@@ -26,6 +27,11 @@ INLINE ints dot_halves(ints sums, ints operand, ints weights) {
 #define HAS_MIN_MAX
 INLINE ints larger_ints(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE ints smaller_ints(ints a, ints b) { return (ints)_mm512_min_epi32((__m512i)a, (__m512i)b); }
+
+#define HAS_LARGER_MAGNITUDE
+INLINE ints larger_magnitude(ints peak, floats v) {
+  return (ints)_mm512_maskz_range_ps(0xffff, (floats)peak, v, 11);
+}
 
 #define HAS_ROUND
 INLINE floats round_even(floats v) {
@@ -48,8 +54,7 @@ INLINE void store_partial(uint8_t *to, ints v, size_t lanes) {
 
 #define HAS_LOW_BYTES
 INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
-  UNROLLED for (int i = 0; i < 4; i++)
-      _mm_storeu_si128((__m128i *)(to + i * LANES), _mm512_cvtepi32_epi8((__m512i)v[i]));
+  UNROLLED(i, 4) _mm_storeu_si128((__m128i *)(to + i * LANES), _mm512_cvtepi32_epi8((__m512i)v[i]));
 }
 
 #include "kernels.h"

@@ -9,7 +9,6 @@
 #else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
-#define BLOCK_ROWS 6
 #include "neon.h"
 
 #include "kernels.h"

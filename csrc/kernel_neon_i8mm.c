@@ -9,7 +9,6 @@
 #else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod+i8mm")))
 #endif
-#define BLOCK_ROWS 6
 #include "neon.h"
 
 /* smmla multiplies two tokens by two outputs, over 8 channels. Until they are separated,

@@ -6,11 +6,13 @@ INLINE uint32_t centre_row(uint8_t *centred, const uint8_t *row, const uint8_t *
                            size_t width, holding held, floats to_q24, uint32_t *raw_peak) {
   ints peak = {0}, raw = {0};
   EACH_VECTOR(width, {
-    ints given = load(row, c, n), channel = load(channels, c, LANES);
+    ints given = in_register(load(row, c, n)), channel = in_register(load(channels, c, LANES));
+    if (held == HELD_RAW) /* a CPU's own prefetching stops at the end of each page */
+      __builtin_prefetch((const void *)((uintptr_t)row + 4 * c + 4096), 0, 2);
     floats v = held == HELD_Q32 ? CONVERT(given, floats) : (floats)given;
     if (held == HELD_RAW) raw = larger_ints(raw, unsigned_bits(v)), v = round_even(v * to_q24);
     v = exact_product_plus(v, (floats)((words)channel << 23), (floats)(channel & ~0x1ff));
-    peak = larger_ints(peak, unsigned_bits(v));
+    peak = larger_magnitude(peak, v);
     store(centred, c, LANES, (ints)v);
   });
   for (size_t c = round_up(width, LANES); c % (4 * LANES); c += LANES)
@@ -37,7 +39,7 @@ INLINE void write_operand(uint8_t *row, const uint8_t *centred, uint32_t peak,
   int exponent = token_exponent(peak, op->parameters[0]);
   bool escaped = op->parameters[2] >= 0 && exponent > op->parameters[2];
   if (escaped) exponent = token_exponent(peak, 16);
-  *(operand_header *)row = (operand_header){power_of_two(exponent)[0], exponent, escaped};
+  *(operand_header *)row = (operand_header){exponent, escaped};
   uint8_t *to = row + sizeof(operand_header);
   const floats factor = power_of_two(-exponent);
 
@@ -49,16 +51,16 @@ INLINE void write_operand(uint8_t *row, const uint8_t *centred, uint32_t peak,
   } else if (!escaped) {
     for (size_t c = 0; c < width; c += 4 * LANES) {
       ints four[4];
-      UNROLLED for (size_t i = 0; i < 4; i++) four[i] =
-          low_bits(centred, c + i * LANES, factor, OPERAND_OFFSET);
+      UNROLLED(i, 4) four[i] = low_bits(centred, c + (size_t)i * LANES, factor, OPERAND_OFFSET);
       store_low_bytes(to + c, four);
     }
   } else {
     for (int limb = 0; limb < LIMBS; limb++, to += round_up(width, ALIGNMENT))
       for (size_t c = 0; c < width; c += 4 * LANES) {
         ints four[4];
-        UNROLLED for (size_t i = 0; i < 4; i++) {
-          ints part = low_bits(centred, c + i * LANES, factor, 0) >> LIMB_BITS * (LIMBS - 1 - limb);
+        UNROLLED(i, 4) {
+          ints part =
+              low_bits(centred, c + (size_t)i * LANES, factor, 0) >> LIMB_BITS * (LIMBS - 1 - limb);
           four[i] = (limb ? part & ((1 << LIMB_BITS) - 1) : part) + OPERAND_OFFSET;
         }
         store_low_bytes(to + c, four);
@@ -66,20 +68,29 @@ INLINE void write_operand(uint8_t *row, const uint8_t *centred, uint32_t peak,
   }
 }
 
-KERNEL void narrow(tile *t, const operation *op) {
-  uint8_t **out = rows_of(t, op), **in = rows_of(t, op->arguments[0]), *centred = t->spare_row;
-  const holding held = op->arguments[0]->held;
+/* Short rows go in groups, so that finding one's exponent overlaps with centring the next. */
+INLINE void narrow_rows(tile *t, const operation *op, holding held) {
+  uint8_t **out = rows_of(t, op), **in = rows_of(t, op->arguments[0]), *spare = t->spare;
+  const uint8_t *channels = op->data;
   const floats to_q24 = to_q24_factor(t);
-  for (uint32_t r = 0; r < t->count; r++) {
-    uint32_t peak;
-    if (held == HELD_RAW) {
-      peak = centre_row(centred, in[r], op->data, op->width, HELD_RAW, to_q24, &t->peak[r]);
-      if (t->peak[r] > input_limit(t->program)) return;
-    } else if (held == HELD_Q32) {
-      peak = centre_row(centred, in[r], op->data, op->width, HELD_Q32, to_q24, NULL);
-    } else {
-      peak = centre_row(centred, in[r], op->data, op->width, HELD_Q64, to_q24, NULL);
+  const size_t width = op->width, size = 4 * round_up(width, ALIGNMENT), count = t->count;
+  const uint32_t limit = input_limit(t->program);
+  for (size_t first = 0, rows; first < count; first += rows) {
+    uint32_t peaks[TILE_ROWS], *raw_peaks = t->peak + first;
+    for (rows = 0; first + rows < count && (!rows || (rows + 1) * size <= GROUP_SIZE); rows++)
+      peaks[rows] = centre_row(spare + rows * size, in[first + rows], channels, width, held, to_q24,
+                               raw_peaks + rows);
+    for (size_t r = 0; r < rows; r++) {
+      if (held == HELD_RAW && raw_peaks[r] > limit) return;
+      write_operand(out[first + r], spare + r * size, peaks[r], op);
     }
-    write_operand(out[r], centred, peak, op);
+  }
+}
+
+KERNEL void narrow(tile *t, const operation *op) {
+  switch (op->arguments[0]->held) {
+    case HELD_RAW: narrow_rows(t, op, HELD_RAW); break;
+    case HELD_Q32: narrow_rows(t, op, HELD_Q32); break;
+    default: narrow_rows(t, op, HELD_Q64);
   }
 }

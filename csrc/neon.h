@@ -3,12 +3,19 @@
 #include <arm_neon.h>
 
 #define LANES 4
+#define VECTOR_REGISTER "+w"
+#define BLOCK_ROWS 4
 #define BLOCK_VECTORS 4
 #define OPERAND_OFFSET 0
 #include "vector.h"
 
-INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
-  __asm__("sdot %0.4s, %1.16b, %2.16b" : "+w"(sums) : "w"(operand), "w"(weights));
+#define HAS_HALF_STEP
+INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weights) {
+  uint8x8_t operand = vld1_u8(eight);
+  if (half)
+    __asm__("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sums) : "w"(weights), "w"(operand));
+  else
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(operand));
   return sums;
 }
 

@@ -7,7 +7,6 @@ size_t hdcc_packed_size(const hdcc_program *program, const operation *op) {
     case OP_CONSTANT:
     case OP_GATHER:
     case OP_NARROW: return row;
-    case OP_FIRST: return op->count == 1 ? row : 0; /* zeros */
     case OP_PROJECT:
       return round_up(round_up(op->width, program->kernels->lanes) * bytes_per_output(op),
                       ALIGNMENT);
@@ -91,7 +90,7 @@ void hdcc_pack_row(const hdcc_program *program, operation *op, uint32_t row,
   uint8_t *lane = op->data + (row - row % across) * bytes_per_output(op) + 4 * (row % across);
   uint8_t *out = lane + 2 * step;
   int exponent = (int8_t)op->blob[op->width + row];
-  uint32_t total = 0;
+  int32_t total = 0;
 
   if (op->weights == HELD_HALVES) {
     for (size_t c = 0; c < depth; c += 2, out += step) memcpy(out, weights + c, 4);
@@ -105,11 +104,11 @@ void hdcc_pack_row(const hdcc_program *program, operation *op, uint32_t row,
       uint32_t low = (uint32_t)bytes, high = (uint32_t)(bytes >> 32);
       write_u32(out, nibbles ? (low & 0x0f0f0f0f) | (high & 0x0f0f0f0f) << 4 : low);
       if (!nibbles) write_u32(out + step, high);
-      for (int i = 0; i < 8; i++) total += (uint32_t)weights[c + (size_t)i];
+      for (size_t i = 0; i < 8; i++) total += weights[c + i];
     }
     /* Kernels read a nibble as the top of a byte, which is 16 times its value. */
     if (nibbles) total *= 16, exponent -= 4;
   }
-  write_u32(lane, (0u - total) * kernels->operand_offset);
+  write_u32(lane, (uint32_t)-total * kernels->operand_offset);
   write_u32(lane + step, float_bits(op->blob[row], exponent));
 }

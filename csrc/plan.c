@@ -1,5 +1,4 @@
-/* Decides how a checked program runs: how values are held, what needs no copy, the tile's size. */
-#include <stdlib.h>
+/* Decides how a checked program runs: how values are held, and what needs no copy. */
 #include "engine.h"
 
 static bool is_slice(const operation *gather) {
@@ -21,6 +20,16 @@ static size_t row_size(const operation *op) {
   return sizeof(operand_header) + elements * (op->parameters[2] < 0 ? 1 : LIMBS);
 }
 
+static void house_parts(const operation *joined) {
+  for (size_t i = 0, at = 0; i < joined->count; at += 4 * joined->arguments[i++]->width) {
+    operation *part = joined->arguments[i];
+    if (part->borrows || part->home || part->held != joined->held) continue;
+    part->home = joined;
+    part->home_at = at;
+    part->stride = 0;
+  }
+}
+
 void hdcc_plan(hdcc_program *program) {
   operation *begin = program->operations, *end = begin + program->info.operations;
   for (operation *op = begin; op < end; op++)
@@ -38,7 +47,9 @@ void hdcc_plan(hdcc_program *program) {
     /* An odd number of cache lines keeps a tile's rows out of each other's sets. */
     op->stride = op->borrows ? 0 : round_up(row_size(op), ALIGNMENT) | ALIGNMENT;
 
-    if (is_operand(op)) {
+    if (op->code == OP_CONCATENATE) {
+      house_parts(op);
+    } else if (is_operand(op)) {
       op->depth = (uint32_t)round_up(op->width, 8);
       if (op->arguments[0] == begin && !program->screen) program->screen = op->index;
     } else if (op->code == OP_PROJECT) {
@@ -48,5 +59,4 @@ void hdcc_plan(hdcc_program *program) {
       op->run = MAX_WIDTH;
     }
   }
-  program->tile_rows = getenv("HDCC_T") ? atoi(getenv("HDCC_T")) : 24;
 }

@@ -1,8 +1,29 @@
 /* Plain versions of the vector primitives. A kernel file with a better one defines HAS_<NAME>. */
 
+/* `v`, of whose origin the compiler now knows nothing: it will not load it again, nor share its
+ * register with an equal value. VECTOR_REGISTER is the assembly constraint. */
+INLINE ints in_register(ints v) {
+#ifdef VECTOR_REGISTER
+  __asm__ volatile("" : VECTOR_REGISTER(v));
+#endif
+  return v;
+}
+
+#ifndef HAS_HALF_STEP
+/* dot_bytes, with the first or the second four of a token's eight bytes in every lane. */
+INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weights) {
+  return dot_bytes(sums, splat(read_u32(eight + 4 * half)), weights);
+}
+#endif
+
 #ifndef HAS_MIN_MAX
 INLINE ints larger_ints(ints a, ints b) { return choose(a > b, a, b); }
 INLINE ints smaller_ints(ints a, ints b) { return choose(a < b, a, b); }
+#endif
+
+#ifndef HAS_LARGER_MAGNITUDE
+/* `peak` is the bits of a float32 that is not negative. A NaN in `v` may be missed. */
+INLINE ints larger_magnitude(ints peak, floats v) { return larger_ints(peak, unsigned_bits(v)); }
 #endif
 
 #ifndef HAS_ROUND
@@ -22,7 +43,7 @@ INLINE floats exact_product_plus(floats a, floats b, floats c) { return a * b + 
 #ifndef HAS_LARGEST_LANE
 INLINE uint32_t largest_lane(ints v) {
   int32_t largest = v[0];
-  UNROLLED for (int i = 1; i < LANES; i++) largest = v[i] > largest ? v[i] : largest;
+  UNROLLED(i, LANES) largest = v[i] > largest ? v[i] : largest;
   return (uint32_t)largest;
 }
 #endif
@@ -39,7 +60,7 @@ INLINE void store_partial(uint8_t *to, ints v, size_t lanes) { memcpy(to, &v, 4 
 #ifndef HAS_LOW_BYTES
 /* Stores the low byte of each lane of four vectors. */
 INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
-  UNROLLED for (int i = 0; i < 4; i++) {
+  UNROLLED(i, 4) {
     bytes low = CONVERT(CONVERT(v[i], halves), bytes);
     memcpy(to + i * LANES, &low, LANES);
   }
@@ -62,17 +83,17 @@ INLINE void store(uint8_t *row, size_t c, size_t lanes, ints v) {
 }
 
 /* Runs the statements for each vector of a row, with `c` its first channel and `n` its lanes. */
-#define EACH_VECTOR(width, ...)                                        \
-  do {                                                                 \
-    size_t c = 0;                                                      \
-    for (const size_t end_ = (width); c + LANES <= end_; c += LANES) { \
-      const size_t n = LANES;                                          \
-      __VA_ARGS__                                                      \
-    }                                                                  \
-    if (c < (width)) {                                                 \
-      const size_t n = (width) - c;                                    \
-      __VA_ARGS__                                                      \
-    }                                                                  \
+#define EACH_VECTOR(width, ...)                                          \
+  do {                                                                   \
+    const size_t end_ = (width), whole_ = end_ - end_ % LANES;           \
+    _Pragma("GCC unroll 2") for (size_t c = 0; c < whole_; c += LANES) { \
+      const size_t n = LANES;                                            \
+      __VA_ARGS__                                                        \
+    }                                                                    \
+    if (whole_ < end_) {                                                 \
+      const size_t c = whole_, n = end_ - whole_;                        \
+      __VA_ARGS__                                                        \
+    }                                                                    \
   } while (0)
 
 /* Reads any value as q64. Zero is never negative: its sign would show in the output. */

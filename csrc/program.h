@@ -85,8 +85,10 @@ typedef struct operation {
   int64_t low, high, accumulator;
   int64_t reach; /* narrow: no centred channel is larger than this, before its gain */
   size_t state_at;
-  uint8_t *data;   /* the blob, repacked */
-  bool borrows;    /* its rows point into other values */
+  uint8_t *data;                /* the blob, repacked */
+  bool borrows;                 /* its rows point into other values */
+  const struct operation *home; /* a concatenation that its rows are written straight into */
+  size_t home_at;
   size_t stride;   /* bytes from row to row in a tile */
   holding weights; /* project */
   uint32_t depth;  /* narrow and project: the operand's padded width */
@@ -102,7 +104,7 @@ struct hdcc_program {
   void *memory;
   uint8_t fresh_header[STATE_HEADER_SIZE];
   char model[MAX_MODEL_NAME + 1];
-  uint32_t tile_rows, widest;
+  uint32_t widest;
   uint32_t screen; /* a narrow of the input that also finds each row's peak, or 0 */
   uint32_t first_stateful, last_stateful; /* 0 if there is none */
   uint64_t weight_count;

@@ -44,7 +44,7 @@ static hdcc_status check_sequence(const tile *t, const hdcc_sequence *s, hdcc_se
 static bool screen_sequence(tile *t, const hdcc_sequence *s, hdcc_sequence *report) {
   for (size_t first = 0; first < s->tokens; first += t->count) {
     t->count = 0;
-    hdcc_fill_tile(t, s, first, smaller(t->program->tile_rows, s->tokens - first));
+    hdcc_fill_tile(t, s, first, smaller(TILE_ROWS, s->tokens - first));
     uint32_t row = hdcc_admit_tile(t), channel = 0;
     if (row == t->count) continue;
     const uint8_t *values = rows_of(t, t->program->operations)[row];
@@ -71,8 +71,8 @@ static void move_on(const hdcc_sequence *s) {
 
 typedef struct {
   uint32_t count;
-  hdcc_sequence ready[MAX_TILE_ROWS];
-  hdcc_sequence *reports[MAX_TILE_ROWS];
+  hdcc_sequence ready[TILE_ROWS];
+  hdcc_sequence *reports[TILE_ROWS];
 } short_sequences;
 
 static bool admit_short(tile *t, const short_sequences *group) {
@@ -138,7 +138,7 @@ static void run_long(hdcc_workspace *workspace, const hdcc_sequence *s, hdcc_seq
   hdcc_sequence trial = *s;
   trial.state = workspace->spare_state;
   memmove(trial.state, s->state, program->info.state_size);
-  long_sequence job = {.workspace = workspace, .s = &trial, .rows = program->tile_rows};
+  long_sequence job = {.workspace = workspace, .s = &trial, .rows = TILE_ROWS};
   if (threads->count > 1 && program->weight_count * s->tokens >= WORTH_SHARING) {
     size_t tiles = round_up((s->tokens + job.rows - 1) / job.rows, threads->count);
     job.rows = round_up((s->tokens + tiles - 1) / tiles, 2);
@@ -168,11 +168,11 @@ static void run_all(hdcc_workspace *workspace, hdcc_sequence *sequences, size_t 
     s->status = check_sequence(workspace->tiles[0], s, &ready);
     if (s->status || !s->tokens) continue;
     if (!s->state) hdcc_state_init(program, ready.state = workspace->spare_state);
-    if (s->tokens > program->tile_rows) {
+    if (s->tokens > TILE_ROWS) {
       run_long(workspace, &ready, s);
       continue;
     }
-    if (waiting + s->tokens > program->tile_rows) run_short(workspace, &group), waiting = 0;
+    if (waiting + s->tokens > TILE_ROWS) run_short(workspace, &group), waiting = 0;
     group.ready[group.count] = ready;
     group.reports[group.count++] = s;
     waiting += s->tokens;

@@ -55,7 +55,7 @@ hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *inpu
   take_float_environment(&callers);
   for (size_t first = 0; first < tokens; first += t->count) {
     t->count = 0;
-    hdcc_fill_tile(t, &s, first, smaller(program->tile_rows, tokens - first));
+    hdcc_fill_tile(t, &s, first, smaller(TILE_ROWS, tokens - first));
     hdcc_admit_tile(t);
     hdcc_run_operations(t, 0, program->info.operations, NULL);
     for (uint32_t i = 0; i < program->info.operations; i++) {

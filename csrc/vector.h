@@ -4,10 +4,12 @@
 
 #define INLINE static inline __attribute__((always_inline)) TARGET
 #define KERNEL static __attribute__((noinline)) TARGET
+/* A loop whose count is a small constant once inlined, so that its arrays can be registers. */
 #ifdef __clang__
-#define UNROLLED _Pragma("unroll")
+#define UNROLLED(i, count) _Pragma("clang loop unroll(full)") for (int i = 0; i < (count); i++)
+#pragma clang diagnostic ignored "-Wpass-failed" /* sanitizers can prevent it */
 #else
-#define UNROLLED _Pragma("GCC unroll 8")
+#define UNROLLED(i, count) _Pragma("GCC unroll 16") for (int i = 0; i < (count); i++)
 #endif
 
 typedef float floats __attribute__((vector_size(4 * LANES)));

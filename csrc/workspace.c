@@ -13,17 +13,23 @@ static void *take(arena *from, size_t size) {
 }
 
 static tile *lay_out_tile(const hdcc_program *program, arena *from) {
-  size_t count = program->tile_rows;
+  size_t count = TILE_ROWS;
   tile *t = take(from, sizeof *t);
   uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
-  uint8_t *spare_row = take(from, round_up(program->widest, ALIGNMENT) * 4);
+  size_t widest = round_up(program->widest, ALIGNMENT) * 4;
+  uint8_t *spare = take(from, widest > GROUP_SIZE ? widest : GROUP_SIZE);
   uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
-  if (t) *t = (tile){.program = program, .rows = rows, .spare_row = spare_row, .staged = staged};
-  for (size_t i = 0; i < program->info.operations; i++) {
+  uint8_t *zeros = take(from, widest);
+  if (t) memset(zeros, 0, widest);
+  if (t)
+    *t = (tile){.program = program, .rows = rows, .spare = spare, .zeros = zeros, .staged = staged};
+  for (size_t i = program->info.operations; i--;) { /* a home comes after what lives in it */
     const operation *op = &program->operations[i];
     uint8_t *buffer = take(from, count * op->stride);
     for (size_t r = 0; t && r < count; r++)
-      rows[i * count + r] = op->code == OP_CONSTANT ? op->data : buffer + r * op->stride;
+      rows[i * count + r] = op->home                  ? rows_of(t, op->home)[r] + op->home_at
+                            : op->code == OP_CONSTANT ? op->data
+                                                      : buffer + r * op->stride;
   }
   return t;
 }
