@@ -2,12 +2,19 @@
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...runtime.errors import HdccError
 from ..hosts import choose_host, framework_of
 from .folder import load_model, load_tokenizer
 from .manifest import read_manifest
+
+
+class _Job(NamedTuple):
+    write: Callable[[str], None]
+    tokens: int
+    temperature: float
+    seed: int
 
 
 def open_for_generation(folder: Path, host: str | None, engine: str) -> tuple[Any, Any]:
@@ -54,7 +61,7 @@ def generate(
             )
         tokens = min(tokens, context - len(ids))
     loop = _mlx if framework_of(model) == "mlx" else _transformers
-    return loop(model, tokenizer, ids, write, tokens, temperature, seed)
+    return loop(model, tokenizer, ids, _Job(write, tokens, temperature, seed))
 
 
 def _context(model: Any) -> int | None:
@@ -65,51 +72,35 @@ def _context(model: Any) -> int | None:
     return getattr(settings, "max_position_embeddings", getattr(settings, "n_positions", None))
 
 
-def _mlx(
-    model: Any,
-    tokenizer: Any,
-    ids: list[int],
-    write: Callable[[str], None],
-    tokens: int,
-    temperature: float,
-    seed: int,
-) -> list[int]:
+def _mlx(model: Any, tokenizer: Any, ids: list[int], job: _Job) -> list[int]:
     import mlx.core as mx
     from mlx_lm.generate import stream_generate
     from mlx_lm.sample_utils import make_sampler
 
-    mx.random.seed(seed)
-    made = []
-    for piece in stream_generate(model, tokenizer, ids, tokens, sampler=make_sampler(temperature)):
-        write(piece.text)
+    mx.random.seed(job.seed)
+    made, sampler = [], make_sampler(job.temperature)
+    for piece in stream_generate(model, tokenizer, ids, job.tokens, sampler=sampler):
+        job.write(piece.text)
         made.append(piece.token)
     return made
 
 
-def _transformers(
-    model: Any,
-    tokenizer: Any,
-    ids: list[int],
-    write: Callable[[str], None],
-    tokens: int,
-    temperature: float,
-    seed: int,
-) -> list[int]:
+def _transformers(model: Any, tokenizer: Any, ids: list[int], job: _Job) -> list[int]:
     import torch
     from transformers import TextStreamer
 
     class Streamer(TextStreamer):
         def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-            write(text)
+            job.write(text)
 
-    torch.manual_seed(seed)
+    torch.manual_seed(job.seed)
     prompt = torch.tensor([ids], device=model.device)
-    sampling = {"temperature": temperature, "top_k": 0, "top_p": 1.0} if temperature else {}
+    sampling = {"temperature": job.temperature, "top_k": 0, "top_p": 1.0} if job.temperature else {}
     output = model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
-        max_new_tokens=tokens,
-        do_sample=bool(temperature),
+        max_new_tokens=job.tokens,
+        do_sample=bool(job.temperature),
         pad_token_id=tokenizer.pad_token_id or tokenizer.eos_token_id,
         streamer=Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True),
         **sampling,

@@ -67,9 +67,10 @@ def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack | 
         # The first block gives the device a little work at once, and the fourth gives it plenty.
         for block in blocks[run.last + 1 : run.last + 5 : 3] if run.program else ():
             if not run_of(block):
+                kind: Any = type(block)
                 if undo is not None:
-                    undo.callback(object.__setattr__, block, "__class__", type(block))
-                object.__setattr__(block, "__class__", hastened(type(block)))
+                    undo.callback(object.__setattr__, block, "__class__", kind)
+                object.__setattr__(block, "__class__", hastened(kind))
     if undo is None:
         mx.clear_cache()
     elif "make_cache" not in state:
