@@ -26,10 +26,8 @@ INLINE uint32_t largest_lane(ints v) {
 }
 
 #define HAS_LOW_BYTES
-INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
-  __m256i mixed =
-      _mm256_packus_epi16(_mm256_packus_epi32((__m256i)(v[0] & 255), (__m256i)(v[1] & 255)),
-                          _mm256_packus_epi32((__m256i)(v[2] & 255), (__m256i)(v[3] & 255)));
-  _mm256_storeu_si256(
-      (__m256i *)to, _mm256_permutevar8x32_epi32(mixed, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+INLINE void store_low_bytes(uint8_t *to, ints v) {
+  __m256i fours = _mm256_shuffle_epi8((__m256i)v, (__m256i)splat(0x0c080400));
+  _mm_storel_epi64((__m128i *)to, _mm_unpacklo_epi32(_mm256_castsi256_si128(fours),
+                                                     _mm256_extracti128_si256(fours, 1)));
 }

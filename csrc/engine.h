@@ -8,7 +8,7 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { TILE_ROWS = 24, GROUP_SIZE = 12 * 1024, LIMBS = 3, LIMB_BITS = 5 };
+enum { TILE_ROWS = 24, LIMBS = 3, LIMB_BITS = 5 };
 
 /* One token of an operand: this, then its elements. An escaped token has 16-bit elements; where
  * operands are held as bytes, they are split into LIMBS rows of bytes, the highest first. */
@@ -27,11 +27,11 @@ typedef struct {
   uint8_t *output[TILE_ROWS];
   uint8_t *state[TILE_ROWS];
   uint32_t position[TILE_ROWS];
-  uint32_t peak[TILE_ROWS]; /* float32 bits of each input row's largest magnitude */
-  uint8_t *staged;          /* input rows of other formats, as float32 */
-  uint8_t *spare;           /* the widest row, or GROUP_SIZE bytes if that is more */
-  uint8_t *zeros;           /* the widest row */
-  uint8_t **rows;           /* [operation][TILE_ROWS] */
+  uint32_t peak[TILE_ROWS];        /* float32 bits of each input row's largest magnitude */
+  uint8_t *staged;                 /* input rows of other formats, as float32 */
+  uint8_t *zeros;                  /* the widest row */
+  uint8_t guesses[MAX_OPERATIONS]; /* each narrow's last exponent: only its speed depends on it */
+  uint8_t **rows;                  /* [operation][TILE_ROWS] */
 } tile;
 
 struct kernel_set {

@@ -53,8 +53,8 @@ INLINE void store_partial(uint8_t *to, ints v, size_t lanes) {
 }
 
 #define HAS_LOW_BYTES
-INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
-  UNROLLED(i, 4) _mm_storeu_si128((__m128i *)(to + i * LANES), _mm512_cvtepi32_epi8((__m512i)v[i]));
+INLINE void store_low_bytes(uint8_t *to, ints v) {
+  _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)v));
 }
 
 #include "kernels.h"

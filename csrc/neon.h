@@ -41,7 +41,6 @@ INLINE floats exact_product_plus(floats a, floats b, floats c) {
 INLINE uint32_t largest_lane(ints v) { return (uint32_t)vmaxvq_s32((int32x4_t)v); }
 
 #define HAS_LOW_BYTES
-INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
-  vst1q_u8(to, vuzp1q_u8((uint8x16_t)vuzp1q_u16((uint16x8_t)v[0], (uint16x8_t)v[1]),
-                         (uint8x16_t)vuzp1q_u16((uint16x8_t)v[2], (uint16x8_t)v[3])));
+INLINE void store_low_bytes(uint8_t *to, ints v) {
+  write_u32(to, vget_lane_u32((uint32x2_t)vqtbl1_u8((uint8x16_t)v, vcreate_u8(0x0c080400)), 0));
 }

@@ -58,12 +58,9 @@ INLINE void store_partial(uint8_t *to, ints v, size_t lanes) { memcpy(to, &v, 4 
 #endif
 
 #ifndef HAS_LOW_BYTES
-/* Stores the low byte of each lane of four vectors. */
-INLINE void store_low_bytes(uint8_t *to, const ints v[4]) {
-  UNROLLED(i, 4) {
-    bytes low = CONVERT(CONVERT(v[i], halves), bytes);
-    memcpy(to + i * LANES, &low, LANES);
-  }
+INLINE void store_low_bytes(uint8_t *to, ints v) {
+  bytes low = CONVERT(CONVERT(v, halves), bytes);
+  memcpy(to, &low, LANES);
 }
 #endif
 

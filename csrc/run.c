@@ -97,8 +97,9 @@ typedef struct {
   hdcc_workspace *workspace;
   const hdcc_sequence *s;
   size_t rows;
-  atomic_size_t next, turn; /* tokens handed out, and tokens that have left the state */
   atomic_bool failed;
+  _Alignas(2 * ALIGNMENT) atomic_size_t next; /* tokens handed out */
+  _Alignas(2 * ALIGNMENT) atomic_size_t turn; /* tokens that have left the state */
 } long_sequence;
 
 /* Tiles are claimed in order, so whichever one a thread waits for is already running. */

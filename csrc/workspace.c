@@ -17,12 +17,10 @@ static tile *lay_out_tile(const hdcc_program *program, arena *from) {
   tile *t = take(from, sizeof *t);
   uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
   size_t widest = round_up(program->widest, ALIGNMENT) * 4;
-  uint8_t *spare = take(from, widest > GROUP_SIZE ? widest : GROUP_SIZE);
   uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
   uint8_t *zeros = take(from, widest);
   if (t) memset(zeros, 0, widest);
-  if (t)
-    *t = (tile){.program = program, .rows = rows, .spare = spare, .zeros = zeros, .staged = staged};
+  if (t) *t = (tile){.program = program, .rows = rows, .zeros = zeros, .staged = staged};
   for (size_t i = program->info.operations; i--;) { /* a home comes after what lives in it */
     const operation *op = &program->operations[i];
     uint8_t *buffer = take(from, count * op->stride);
