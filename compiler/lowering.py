@@ -29,6 +29,16 @@ class _Tracer:
         self.operations.append(operation)
         return len(self.operations) - 1
 
+    def _shared(self, operation: Operation) -> int:
+        """Maps that read one value in the same way share its operand."""
+        identity = operation.code, operation.arguments, operation.parameters
+        for index, other in enumerate(self.operations):
+            if (other.code, other.arguments, other.parameters) == identity and all(
+                np.array_equal(table, other.tables[key]) for key, table in operation.tables.items()
+            ):
+                return index
+        return self._append(operation)
+
     def _elementwise(self, code: Opcode, *arguments: int, **parameters: int) -> int:
         width = self.operations[arguments[0]].width
         return self._append(Operation(code, width, arguments, parameters, {}))
@@ -50,7 +60,7 @@ class _Tracer:
                 total = self._elementwise(Opcode.FIRST, total, first)
             for term in part.terms:
                 source = x if term.columns is None else self._gather(x, term.columns)
-                operand = self._append(replace(term.narrow, arguments=(source,)))
+                operand = self._shared(replace(term.narrow, arguments=(source,)))
                 for projection in term.projections:
                     total = self._append(replace(projection, arguments=(operand, total)))
             results.append(total)

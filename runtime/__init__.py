@@ -1,5 +1,6 @@
 """Load, run and stream compiled meshes. Importing this loads neither numba nor a framework."""
 
+from .bound import BoundCall
 from .chain import Chain
 from .errors import ArtifactError, HdccError, InputError
 from .native import kernel_sets
@@ -8,6 +9,7 @@ from .stream import Stream
 
 __all__ = [
     "ArtifactError",
+    "BoundCall",
     "Chain",
     "HdccError",
     "InputError",

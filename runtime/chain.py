@@ -1,7 +1,8 @@
 """Programs of adjacent windows, handing Q24 straight to each other."""
 
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise
+from typing import NamedTuple
 
 import numpy as np
 
@@ -9,6 +10,13 @@ from .errors import HdccError, InputError
 from .program import Program
 from .rows import Q24, BadValue, Rows
 from .stream import Runner, State
+
+
+class Link(NamedTuple):
+    program: Program
+    state_at: int
+    shift: int
+    """Takes the Q24 of the program before to this one's scale."""
 
 
 class Chain(Runner):
@@ -22,13 +30,13 @@ class Chain(Runner):
         self.width = widths[0]
         self.fresh_state = b"".join(program.fresh_state for program in programs)
         sizes = [len(program.fresh_state) for program in programs]
-        self._links = list(zip(programs, accumulate(sizes, initial=0), strict=False))
+        exponents = [program.artifact.exponent for program in programs]
+        shifts = [0, *(before - after for before, after in pairwise(exponents))]
+        self.links = [*map(Link, programs, accumulate(sizes, initial=0), shifts)]
 
     def run_rows(self, states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows) -> None:
-        exponent = self.programs[0].artifact.exponent
-        for index, (program, at) in enumerate(self._links):
-            result = y if index == len(self._links) - 1 else np.empty(x.shape, Q24)
-            shift, exponent = exponent - program.artifact.exponent, program.artifact.exponent
+        for index, (program, at, shift) in enumerate(self.links):
+            result = y if index == len(self.links) - 1 else np.empty(x.shape, Q24)
             try:
                 program.engine.run_rows([state + at for state in states], x, lengths, result, shift)
             except BadValue as bad:
@@ -41,10 +49,10 @@ class Chain(Runner):
             x = result
 
     def save_state(self, state: State) -> bytes:
-        return b"".join(program.save_state(state + at) for program, at in self._links)
+        return b"".join(program.save_state(state + at) for program, at, _ in self.links)
 
     def restore_state(self, saved: bytes, state: State) -> None:
-        for index, (program, at) in enumerate(self._links):
-            size = program.saved_size if index < len(self._links) - 1 else len(saved)
+        for index, (program, at, _) in enumerate(self.links):
+            size = program.saved_size if index < len(self.links) - 1 else len(saved)
             program.restore_state(saved[:size], state + at)
             saved = saved[size:]

@@ -21,6 +21,20 @@ NULL = ffi.NULL
 _step, _from_buffer, _empty, _ndarray = lib.hdcc_step, ffi.from_buffer, np.empty, np.ndarray
 
 
+def describe_call(
+    states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows, shift: int
+) -> tuple[Any, Any]:
+    """The formats and sequences for `hdcc_run`. They point into the states, `x` and `y`."""
+    source, target = _from_buffer(BYTES, x.view(np.uint8)), _from_buffer(BYTES, y.view(np.uint8))
+    x_row, y_row = x.shape[1] * x.itemsize, y.shape[1] * y.itemsize
+    table, start = [], 0
+    for state, tokens in zip(states, map(int, lengths), strict=True):
+        table.append((state, tokens, source + start * x_row, target + start * y_row))
+        start += tokens
+    kinds = [FORMAT_OF_TYPE.get(rows.dtype, lib.HDCC_BFLOAT16) for rows in (x, y)]
+    return ffi.new(FORMATS, [*kinds, shift]), ffi.new(SEQUENCES, table)
+
+
 class FastEngine:
     def __init__(self, handle: Any, artifact: Artifact, threads: int) -> None:
         self._handle, self._artifact = handle, artifact
@@ -31,13 +45,13 @@ class FastEngine:
             if lib.hdcc_pool_create(threads, pool):
                 raise MemoryError(f"cannot start {threads} threads")
             self._threads = ffi.gc(pool[0], lib.hdcc_pool_free)
-        self._idle: list[Any] = []
+        self.idle: list[Any] = []
         self._memory: list[Rows] = []
 
-    def _take_workspace(self) -> Any:
+    def take_workspace(self) -> Any:
         """An idle workspace, or a new one: there are as many as calls have ever run at once."""
         try:
-            return self._idle.pop()
+            return self.idle.pop()
         except IndexError:
             memory = np.empty(lib.hdcc_workspace_size(self._handle, self._threads), np.uint8)
             made = ffi.new("hdcc_workspace **")
@@ -61,25 +75,18 @@ class FastEngine:
             source, target = _from_buffer(FLOATS, x), _from_buffer(FLOATS, out, True)
         except ValueError:  # strided, or read-only
             return None
-        workspace = self._take_workspace()
-        failed = _step(workspace, state or NULL, source, target, shape[0])
-        self._idle.append(workspace)
+        workspace = self.take_workspace()
+        failed = _step(workspace, NULL if state is None else state, source, target, shape[0])
+        self.idle.append(workspace)
         return None if failed else out
 
     def run_rows(
         self, states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows, shift: int
     ) -> None:
-        source, target = (_from_buffer(BYTES, rows.view(np.uint8)) for rows in (x, y))
-        x_row, y_row = self._width * x.itemsize, self._width * y.itemsize
-        table, start = [], 0
-        for state, tokens in zip(states, map(int, lengths), strict=True):
-            table.append((state, tokens, source + start * x_row, target + start * y_row))
-            start += tokens
-        sequences = ffi.new(SEQUENCES, table)
-        kinds = [FORMAT_OF_TYPE.get(rows.dtype, lib.HDCC_BFLOAT16) for rows in (x, y)]
-        workspace = self._take_workspace()
-        status = lib.hdcc_run(workspace, ffi.new(FORMATS, [*kinds, shift]), sequences, len(table))
-        self._idle.append(workspace)
+        formats, sequences = describe_call(states, x, lengths, y, shift)
+        workspace = self.take_workspace()
+        status = lib.hdcc_run(workspace, formats, sequences, len(sequences))
+        self.idle.append(workspace)
         if status == lib.HDCC_BAD_INPUT:
             index, failed = next((i, s) for i, s in enumerate(sequences) if s.status)
             limit = input_limit(self._artifact, x)
@@ -94,9 +101,9 @@ class FastEngine:
             for op in self._artifact.operations
         ]
         pointers = [_from_buffer(INTEGERS, result) for result in results]
-        workspace = self._take_workspace()
+        workspace = self.take_workspace()
         status = lib.hdcc_tap(workspace, state, _from_buffer(INTEGERS, u), len(u), pointers)
-        self._idle.append(workspace)
+        self.idle.append(workspace)
         if status:
             raise InputError(message(status))
         return results

@@ -8,8 +8,8 @@ import mlx.nn as nn
 import numpy as np
 from mlx_lm.models.cache import _BaseCache
 
+from ...runtime.bound import BoundCall
 from ...runtime.errors import HdccError
-from ...runtime.repeating import Repeating
 from ...runtime.stream import Stream
 from .mlx_cache import MeshCache, start, to_numpy
 from .past import PADDING, Past, run
@@ -77,10 +77,10 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
         try:
             call = self.run.idle.pop()
         except IndexError:
-            call = Repeating(self.run.program.stream(), *np.empty((2, *x.shape[1:]), np.float32))
-        call.stream.memory[:], call.x[:] = stream.memory, x
+            call = BoundCall(self.run.program.stream(), *np.empty((2, *x.shape[1:]), np.float32))
+        call.target.memory[:], call.x[:] = stream.memory, x
         call()
-        result = call.y[None].copy(), [call.stream.copy()]
+        result = call.y[None].copy(), [call.target.copy()]
         self.run.idle.append(call)
         return result
 

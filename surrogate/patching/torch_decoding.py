@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...runtime.repeating import Repeating
+from ...runtime.bound import BoundCall
 from .past import Past
 from .windows import Run
 
@@ -33,7 +33,7 @@ class Decoding:
             dtype = like.dtype if like.dtype in NARROW else torch.float32
             self.input, self.output = torch.empty((2, *like.shape), dtype=dtype, device="cpu")
         x, y = as_numpy(self.input[0]), as_numpy(self.output[0])
-        self.call = Repeating(past.stream.copy(), x, y)
+        self.call = BoundCall(past.stream.copy(), x, y)
         self.rows, self.row = bytearray(), x.view(np.uint8).data if trimmable else b""
 
     def goes_on(self, own: Run, hidden_states: torch.Tensor) -> bool:
@@ -54,7 +54,7 @@ class Decoding:
     def past(self) -> Past:
         if not self.rows:
             return (
-                Past(self.call.stream, self.start.length + self.count) if self.count else self.start
+                Past(self.call.target, self.start.length + self.count) if self.count else self.start
             )
         rows = np.frombuffer(self.rows, self.call.x.dtype).reshape(self.count, -1)
-        return self.start.then(self.call.stream, rows, None, trimmable=True)
+        return self.start.then(self.call.target, rows, None, trimmable=True)

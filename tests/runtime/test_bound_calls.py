@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from hdcc.compiler import Mesh, compile_mesh
 from hdcc.runtime import Chain, InputError, load
-from hdcc.runtime.repeating import Repeating
+from hdcc.runtime.bound import BoundCall
 
 
 def program(scale, engine="fast"):
@@ -23,7 +23,7 @@ def test_it_equals_one_pass_and_survives_a_bad_token(dtype, scales, engine):
     runner = Chain(programs) if len(programs) > 1 else programs[0]
     rows = np.random.default_rng(1).normal(size=(7, 24)).astype(dtype)
     x, y = np.empty((2, 1, 24), dtype)
-    call = Repeating(runner.stream(), x, y)
+    call = BoundCall(runner.stream(), x, y)
     for row, expected in zip(rows, runner(rows).astype(dtype), strict=True):
         x[0, 3] = np.nan
         with pytest.raises(InputError, match="channel"):
@@ -38,5 +38,12 @@ def test_a_failure_late_in_a_chain_moves_no_state():
     x, y = np.full((2, 1, 24), 2.0**22, np.float32)
     before = stream.save()
     with pytest.raises(InputError, match="gives program 1 a value past its limit"):
-        Repeating(stream, x, y)()
+        BoundCall(stream, x, y)()
     assert stream.save() == before
+
+
+def test_bound_to_a_program_it_starts_fresh_each_time():
+    runner = Chain([program(2.0), program(0.5)])
+    x = np.random.default_rng(2).normal(size=(30, 24)).astype(np.float32)
+    call = BoundCall(runner, x, np.empty_like(x))
+    assert call().tobytes() == call().tobytes() == runner(x).tobytes()

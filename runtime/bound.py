@@ -1,0 +1,63 @@
+"""A call on two fixed buffers, with every argument for the C library made beforehand.
+
+For one token, checking arguments in Python can take longer than the mesh does.
+"""
+
+import threading
+import weakref
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from .chain import Chain, Link
+from .errors import HdccError, InputError
+from .fast import FastEngine, describe_call
+from .native import ffi, lib
+from .rows import Q24, Rows, as_rows, check_out
+from .stream import IN_USE, Runner, Stream
+
+_run = lib.hdcc_run
+
+
+class BoundCall:
+    """Calling it is `target(x, out=y)`, on whatever `x` then holds. It returns `y`."""
+
+    def __init__(self, target: Stream | Runner, x: Rows, y: Rows) -> None:
+        self.target: Any = target
+        self.x, self.y = x, y
+        stream = target if isinstance(target, Stream) else None
+        runner: Any = stream.runner if stream else target
+        if not isinstance(x, np.ndarray):
+            raise InputError("a bound call needs a NumPy array to read from")
+        plain = as_rows(x, runner.width) is x and x.ndim == 2 and not np.may_share_memory(x, y)
+        check_out(y, x)
+        links = runner.links if isinstance(runner, Chain) else [Link(runner, 0, 0)]
+        self._lock = stream.lock if stream else threading.Lock()
+        self._undone_by_hand = stream.memory if stream and len(links) > 1 else None
+        self._buffers = [x, *(np.empty(x.shape, Q24) for _ in links[1:]), y]
+        self._calls: list[tuple[Any, ...]] = []
+        engines = [e for link in links if isinstance(e := link.program.engine, FastEngine)]
+        if not (plain and len(engines) == len(links) and y.flags.c_contiguous and y.dtype.isnative):
+            return
+        for link, engine, ends in zip(links, engines, pairwise(self._buffers), strict=True):
+            workspace = engine.take_workspace()
+            weakref.finalize(self, engine.idle.append, workspace)
+            state = stream.state + link.state_at if stream else ffi.NULL
+            call = describe_call([state], ends[0], [len(x)], ends[1], link.shift)
+            self._calls.append((workspace, *call, 1))
+
+    def __call__(self) -> Rows:
+        lock, memory, failed = self._lock, self._undone_by_hand, True
+        if not lock.acquire(False):
+            raise HdccError(IN_USE)
+        try:
+            before = memory and memory[:]
+            for arguments in self._calls:
+                if failed := _run(*arguments):
+                    if memory and before:
+                        memory[:] = before
+                    break
+        finally:
+            lock.release()
+        return self.target(self.x, self.y) if failed else self.y  # The long way names the fault.
