@@ -1,45 +1,45 @@
 """The published training-free replacements, from their papers' descriptions."""
 
-from dataclasses import dataclass
+import numpy as np
 
+from ...runtime.errors import HdccError
 from ..evaluation import Replacement
 from ..hosts import Host, Window
 from ..passages import Passages
-from ..progress import track
 from .moments import Moments, ridge_solve
+from .store import Activations, Store
 
-GHOSTED_RIDGE = 1e-6
-
-
-@dataclass(frozen=True)
-class ControlMoments:
-    ghosted: Moments
-    """Of `x` and `y - x`."""
-    replace_me: Moments
-    """Of `m`, what the MLP before the window added, and `y - x + m`."""
-
-    def __add__(self, other: "ControlMoments") -> "ControlMoments":
-        return ControlMoments(self.ghosted + other.ghosted, self.replace_me + other.replace_me)
+RIDGE = 1e-6
 
 
-def control_moments(host: Host, passages: Passages, window: Window) -> ControlMoments:
-    total = None
-    for batch in track(host.batches(*passages.tokens.shape), "Fitting the controls"):
-        captured = host.start(passages.tokens[batch]).capture(window, mlp=True)
-        x, y, mlp = map(host.numpy, (captured.x, captured.y, captured.mlp))
-        part = ControlMoments(Moments.of(x, y - x), Moments.of(mlp, y - x + mlp))
-        total = part if total is None else total + part
-    assert total is not None
-    return total
+def ghosted_moments(train: Activations) -> Moments:
+    """Of `x` beside `y - x`."""
+    return Moments.merge(Moments.of(x, update) for x, update in train.stream())
 
 
 def ghosted_layers(host: Host, window: Window, moments: Moments) -> Replacement:
-    """Ghosted Layers (arXiv 2605.15491): `x + xM`, by least squares on `x` and `y - x`."""
-    matrix = host.array(ridge_solve(moments.gram, host.width, GHOSTED_RIDGE).T)
+    """Ghosted Layers (arXiv 2605.15491): `x + xM`, by least squares."""
+    matrix = host.array(ridge_solve(moments.gram, host.width, RIDGE).T)
     return Replacement(window, lambda x: x + x @ matrix)
 
 
+def replace_me_moments(store: Store, passages: Passages, window: Window) -> Moments:
+    """Of `m`, what the MLP of the block before the window added, beside `y - x + m`."""
+    host, (first, last) = store.host, window
+    if first == 0:
+        raise HdccError("ReplaceMe needs a block before the window")
+    edges = store.boundaries(passages, [first - 1, first, last + 1])
+
+    def moments(batch: slice) -> Moments:
+        before, x, y = (edge.read(np.arange(len(passages))[batch]) for edge in edges.values())
+        run = host.start(passages.tokens[batch])
+        mlp = host.numpy(run.run_with_mlp(host.array(before), first - 1, first)[1])
+        return Moments.of(mlp, y - x + mlp)
+
+    return Moments.merge(map(moments, host.batches(*passages.tokens.shape)))
+
+
 def replace_me(host: Host, window: Window, moments: Moments) -> Replacement:
-    """ReplaceMe (arXiv 2505.02819): `x - m + mT`, by least squares on `m` and `y - x + m`."""
-    matrix = host.array(ridge_solve(moments.gram, host.width, GHOSTED_RIDGE).T)
+    """ReplaceMe (arXiv 2505.02819): `x - m + mT`, by least squares."""
+    matrix = host.array(ridge_solve(moments.gram, host.width, RIDGE).T)
     return Replacement(window, lambda x, mlp: x - mlp + mlp @ matrix, wants_mlp=True)

@@ -47,7 +47,7 @@ class Moments:
 def principal(matrix: Floats) -> tuple[Floats, Floats]:
     """A positive semi-definite matrix's eigenvalues, largest first, and its vectors as columns."""
     values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values[::-1], 0), vectors[:, ::-1]
+    return np.maximum(values[::-1], 0), vectors[:, ::-1].copy()
 
 
 def power(matrix: Floats, exponent: float, damping: float) -> Floats:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ from ...compiler.ops import Array
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
 from ..corpus import Article
-from ..hosts import Host, Window
+from ..hosts import Host, Pass, Window
 from ..passages import Passages, write_articles
 from ..progress import track
 
@@ -109,6 +110,9 @@ class Store:
         a mesh also learns to undo their errors.
         """
         self.host.check_window(window)
+        spans = [*sorted(program.blocks for program in upstream), window]
+        if any(before[1] >= after[0] for before, after in pairwise(spans)):
+            raise HdccError("upstream windows must come before the window, and must not overlap")
         first, after = window[0], window[1] + 1
         native = self.boundaries(passages, [after] if upstream else [first, after])
         inputs = self.boundaries(passages, [first], upstream) if upstream else native
@@ -123,16 +127,26 @@ class Store:
         groups = [passages.tokens[start : start + per_file] for start in range(0, count, per_file)]
         altered = sorted((program.blocks, program.digest) for program in upstream)
         names = [digest_of(self._model, group.tolist(), altered)[:32] for group in groups]
-        files = {p: [self.folder / f"{name}-{p}.states" for name in names] for p in places}
-        lacking = sum(not path.exists() for paths in files.values() for path in paths)
+        places, shape = sorted(places), (tokens, self.host.width)
+
+        def path(name: str, place: int) -> Path:
+            return self.folder / f"{name}-{place}.states"
+
+        lacking = sum(not path(name, place).exists() for name in names for place in places)
         self._check_room(lacking * groups[0].size * self.host.width * 4)
-        for index, group in enumerate(track(groups, "Capturing")):
-            missing = [place for place in files if not self._holds(files[place][index])]
-            if missing:
-                for place, states in self._run(group, missing, upstream).items():
-                    self._write(files[place][index], place, self.host.numpy(states))
-        shape = tokens, self.host.width
-        return {place: Boundary(paths, per_file, shape) for place, paths in files.items()}
+        for name, group in zip(names, track(groups, "Capturing"), strict=True):
+            if not (missing := [place for place in places if not self._holds(path(name, place))]):
+                continue
+            run = self.host.start(group)
+            start = next((p for p in range(missing[0], 0, -1) if self._holds(path(name, p))), 0)
+            states = run.embedded
+            if start:
+                kept = Boundary([path(name, start)], per_file, shape)
+                states = self.host.array(kept.read(range(len(group))))
+            for place in missing:
+                states, start = _advanced(run, states, start, place, upstream), place
+                self._write(path(name, place), place, self.host.numpy(states))
+        return {p: Boundary([path(name, p) for name in names], per_file, shape) for p in places}
 
     def written(self, count: int, tokens: int, seed: int) -> list[Article]:
         """`write_articles`, kept like activations."""
@@ -164,21 +178,6 @@ class Store:
     def describe(self) -> dict[str, int]:
         return {"files_captured": self.captured, "files_reused": self.reused}
 
-    def _run(self, tokens: Any, places: list[int], upstream: Sequence[Any]) -> dict[int, Array]:
-        host = self.host
-        if not upstream:
-            return host.trajectory(tokens, places)
-        (place,), run = places, host.start(tokens)
-        states, start = run.embedded, 0
-        for program in sorted(upstream, key=lambda program: program.blocks):
-            first, last = program.blocks
-            if first < start or last >= place:
-                raise HdccError(
-                    f"blocks {first}-{last} overlap a window, or are not before {place}"
-                )
-            states, start = host.array(program(host.numpy(run.run(states, start, first)))), last + 1
-        return {place: run.run(states, start, place)}
-
     def _holds(self, path: Path) -> bool:
         if path not in self._sound and path.exists():
             data = memoryview(path.read_bytes())
@@ -205,6 +204,16 @@ class Store:
                 f"the activations need {needed / 1e9:.1f} GB, and {self.folder} has "
                 f"{free / 1e9:.1f} GB free: lower --passages, or give another --cache"
             )
+
+
+def _advanced(run: Pass, states: Array, start: int, stop: int, upstream: Sequence[Any]) -> Array:
+    """From the input of block `start` to that of `stop`, through any programs between them."""
+    for program in sorted(upstream, key=lambda program: program.blocks):
+        first, last = program.blocks
+        if start <= first < stop:
+            x = run.host.numpy(run.run(states, start, first))
+            states, start = run.host.array(program(x)), last + 1
+    return run.run(states, start, stop)
 
 
 @contextmanager

@@ -38,6 +38,7 @@ def command(
 
     mesh, window = read_mesh(path), shared.parse_blocks(blocks) if blocks else None
     wanted, source = fitting.parse_ranks(ranks), Source.read(text, exclude or ())
+    fitting.keep_freed_memory()
     loaded = load_host(model, host, dtype=dtype, fast=True)
     count = passages or source.passages_for(scanning.wanted_tokens(loaded.width), tokens)
     with opened_store(loaded, cache) as store:

@@ -89,6 +89,7 @@ def command(
         raise HdccError("give the window with --blocks, as in 14-15; hdcc scan ranks them")
     source = api.Source.read(text, exclude or ())
 
+    fitting.keep_freed_memory()
     loaded = load_host(model, host, dtype=dtype, fast=True)
     recipe.check(loaded, window)
     count = passages or source.passages_for(recipe.wanted_tokens(tuning=bool(mesh)), tokens)

@@ -32,6 +32,7 @@ def command(
     from ...surrogate.hosts import load_host
 
     wanted, source = fitting.parse_ranks(ranks), Source.read(text, exclude or ())
+    fitting.keep_freed_memory()
     loaded = load_host(model, host, dtype=dtype, fast=True)
     scanning.check_scan(loaded, length, wanted)
     count = passages or source.passages_for(scanning.wanted_tokens(loaded.width), tokens)

@@ -1,0 +1,88 @@
+import json
+
+import pytest
+from hdcc.compiler import read_mesh
+from hdcc.runtime import HdccError
+from hdcc.surrogate.fitting import gradient_check
+from hdcc.tools.benchmarks import quality
+from hdcc.tools.cli import build
+from typer.testing import CliRunner
+
+SMALL = ["--passages", 32, "--tokens", 16, "--validation", 4]
+
+
+@pytest.fixture
+def hdcc(tiny_folder, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+    def run(name, *arguments, host="transformers"):
+        words = [name, tiny_folder("llama", host), "--host", host, *SMALL, *arguments]
+        result = CliRunner().invoke(build(), list(map(str, words)), catch_exceptions=False)
+        assert result.exit_code == 0, result.output
+        return json.loads(result.stdout) if "--json" in arguments else result.stdout
+
+    return run
+
+
+def test_a_default_fit_needs_no_text_and_leaves_only_its_mesh(hdcc, tmp_path, host_name):
+    text = hdcc("fit", "--blocks", "2-3", "--effort", 0.004, "-o", "mesh.npz", host=host_name)
+    assert "written by the model" in text
+    assert [path.name for path in tmp_path.iterdir()] == ["mesh.npz"]
+    assert read_mesh("mesh.npz").precision["budget"] == 2 * 64 * 64
+    assert "oracle, rank 64" in hdcc("diagnose", "mesh.npz", host=host_name)
+
+
+def test_the_classic_study_shares_one_capture(hdcc, tiny_text, tmp_path):
+    shared = "--text", tiny_text, "--cache", "cache"
+    assert "Selection evidence" in hdcc("scan", "--rank", "4,8", *shared)
+    sweep = "--features", "linear,causal", "--rank", 4, "--rank", 8
+    report = hdcc("fit", "--blocks", "2-3", *sweep, "-o", "m.npz", *shared, "--json")
+    assert report["compared"] == len(list(tmp_path.glob("m.*-*.npz"))) == 4
+    assert read_mesh("m.npz").digest() == read_mesh(f"m.{report['chosen']}.npz").digest()
+    trained = hdcc("fit", "--from", "m.npz", "--steps", 2, "-o", "t.npz", *shared, "--json")
+    assert trained["activations"]["files_captured"] == 0
+    assert not list(tmp_path.glob("cache/*.checkpoint"))
+    (tmp_path / "used.json").write_text(json.dumps(trained["text"]["validation"]))
+    scanned = hdcc("scan", *shared, "--exclude", "used.json", "--json")
+    assert scanned["text"]["left_out"] == 2
+
+
+def test_a_failed_gradient_check_is_recorded_and_saves_no_mesh(hdcc, tmp_path, monkeypatch):
+    monkeypatch.setattr(gradient_check, "TOLERANCE", 0.0)
+    with pytest.raises(HdccError, match=r"m\.gradient\.json"):
+        hdcc("fit", "--blocks", "2", "--features", "bias", "--steps", 2, "-o", "m.npz")
+    assert len(json.loads((tmp_path / "m.gradient.json").read_text())["sweep"]) == 9
+    assert not (tmp_path / "m.npz").exists()
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ([], "--blocks"),
+        (["--blocks", "5-6"], "has blocks 0-5"),
+        (["--blocks", "2", "--rank", "65"], "model's width, 64"),
+        (["--blocks", "2", "--rank", "many"], "whole numbers"),
+        (["--blocks", "2", "--features", "cubic"], "no features 'cubic'"),
+        (["--blocks", "2", "--budget", 100], "needs a budget of at least"),
+        (["--blocks", "2", "--scored", 17], "cannot score 17"),
+        (["--blocks", "2", "--rate", "nan"], "--rate"),
+        (["--blocks", "2", "-o", "absent/m.npz"], "no folder"),
+    ],
+)
+def test_bad_requests_are_refused_and_leave_nothing(hdcc, tiny_text, tmp_path, arguments, message):
+    with pytest.raises(HdccError, match=message):
+        hdcc("fit", "-o", "m.npz", "--text", tiny_text, *arguments)
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_quality_benchmark_scores_every_control(tiny_folder, tiny_text, tmp_path, monkeypatch):
+    monkeypatch.setattr(quality, "BIAS_STEPS", 1)
+    monkeypatch.setattr(quality, "BIAS_RATES", [0.1])
+    lines = tiny_text.read_text().splitlines()
+    (tmp_path / "fit.jsonl").write_text("\n".join(lines[:6]))
+    case = quality.Case(str(tiny_folder()), (2, 3), every_control=True, long_context=128)
+    result = quality.run_case(case, tmp_path / "fit.jsonl", tiny_text, tmp_path / "c", 0.004, 64)
+    assert (
+        result["results"][0]["passages"] == 54
+    )  # three from each of the 18 articles that were not fitted on
+    assert sum(line.startswith("| ") for line in quality.tables(result)) == (2 + 7) + (2 + 3)
