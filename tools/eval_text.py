@@ -49,8 +49,8 @@ def _setting(report: Report) -> Iterator[str]:
     written = f"written by the model itself, seed {protocol['seed']}"
     yield (
         f"Text: {written if text['written_by_model'] else text['path']}; "
-        f"{text['passages']} passages of {protocol['tokens']} tokens "
-        f"from {text['groups']} articles, last {protocol['scored']} positions scored"
+        f"{text['passages']} passage(s) of {protocol['tokens']} tokens "
+        f"from {text['groups']} article(s), last {protocol['scored']} positions scored"
     )
     if text["passages"] < protocol["passages"]:
         yield f"The text is too short for the {protocol['passages']} passages asked for."

@@ -80,8 +80,9 @@ def training_means(
     manifest: list[str] = []
     if lacking := [window for window in recorded if window not in means]:
         tokens = min(protocol.tokens, MEAN_TOKENS)
-        count = min(protocol.passages, WRITTEN_MEAN_PASSAGES)
-        articles = texts.training or write_articles(host, count, tokens, protocol.seed)
+        articles = texts.training or write_articles(
+            host, WRITTEN_MEAN_PASSAGES, tokens, protocol.seed
+        )
         passages = draw_passages(host, articles, MEAN_PASSAGES, tokens, protocol.seed)
         means |= mean_updates(host, passages, lacking)
         sources |= dict.fromkeys(lacking, "training text" if texts.training else "written text")

@@ -78,7 +78,7 @@ def evaluate(
         "continuations": continue_greedily(loaded, writers, openings) if len(openings) else [],
         "protocol": asdict(protocol) | {"scored": protocol.positions, "resamples": RESAMPLES},
         "model": loaded.describe(),
-        "text": {"path": text and os.fspath(text), "exclude": list(map(os.fspath, exclude))}
+        "text": {"path": text and os.fspath(text), "exclude": [os.fspath(path) for path in exclude]}
         | account,
         "mean": {"path": train_text and os.fspath(train_text)} | mean_account,
         "environment": _environment(),

@@ -27,7 +27,7 @@ Weights = dict[str, Array]
 
 SMALL_MODEL = 2_000_000_000
 """Up to this many parameters, a model runs in float32 by default."""
-LOGITS_AT_ONCE = 1 << 23
+LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
 MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp", "feed_forward", "block_sparse_moe", "ffn")
 

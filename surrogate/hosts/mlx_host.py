@@ -7,7 +7,7 @@ from typing import Any, Self
 import mlx.core as mx
 import mlx_lm.utils
 import numpy as np
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_map
 from mlx_lm.models.cache import make_prompt_cache
 from numpy.typing import NDArray
 
@@ -28,8 +28,7 @@ class MlxHost(Host):
         stored = cls._block_sizes(model)
         if dtype or mlx_lm.utils.get_total_parameters(model) <= SMALL_MODEL:
             model.set_dtype(getattr(mx, dtype or "float32"))
-        for _, weight in tree_flatten(model.parameters()):
-            mx.eval(weight)  # one at a time, so that no second copy of the model builds up
+        tree_map(mx.eval, model.parameters())  # one at a time, so that no second copy builds up
         host = cls(model, tokenizer, name, fast)
         host._stored = stored
         return host

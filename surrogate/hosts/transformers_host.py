@@ -38,12 +38,13 @@ class TransformersHost(Host):
         small = outline.num_parameters() <= SMALL_MODEL
         if fast:
             dtype = dtype or ("float32" if small and not _gains_by_bfloat16() else "bfloat16")
-        model, loading = transformers.AutoModelForCausalLM.from_pretrained(
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype or ("float32" if small else "auto"),
             device_map="auto" if torch.cuda.is_available() or not small else None,
             output_loading_info=True,
         )
+        model, loading = loaded
         if missing := sorted(loading["missing_keys"]):
             raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
         model.requires_grad_(False)
@@ -154,7 +155,7 @@ class _StandIn(torch.nn.Module):
 
 def _gains_by_bfloat16() -> bool:
     if torch.cuda.is_available():
-        return torch.cuda.is_bf16_supported(including_emulation=False)
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return torch.cpu._is_avx512_bf16_supported()
 
 

@@ -89,6 +89,17 @@ def test_both_hosts_and_both_engines_give_the_same_figures(tiny_host, tiny_text,
         assert mlx["results"][key]["kl"] == pytest.approx(fast["results"][key]["kl"], rel=1e-3)
 
 
+def test_a_large_model_runs_as_it_is_stored(tiny_host, host_name, tiny_text, files, monkeypatch):
+    bits = 4 if host_name == "mlx" else None
+    widened = tiny_host("qwen3_5", host_name, bits)
+    monkeypatch.setattr(sys.modules[type(widened).__module__], "SMALL_MODEL", 0)
+    stored = tiny_host("qwen3_5", host_name, bits)
+    protocol = replace(QUICK, speed=True, continuations=1)
+    report = evaluate(stored, files / "2-2.hdc", text=tiny_text, protocol=protocol)
+    assert report["model"]["dtype"] == ("bfloat16" if bits else "float32")
+    assert report["results"]["joint"]["bytes_replaced"] == widened.block_bytes(2)
+
+
 def test_a_harness_that_misses_the_native_states_is_an_error(tiny_host, tiny_text, files):
     host = tiny_host()
     host.blocks[3].register_forward_hook(lambda _, x, y: y + 1e-3 * host.xp.randn_like(y))
