@@ -38,15 +38,16 @@ static bool has(const char *name) {
 
 static unsigned detect(void) {
   /* Every Apple silicon Mac has the dot product; macOS 11 has no name to ask for it by. */
-  return CPU_DOTPROD | (has("hw.optional.arm.FEAT_I8MM") ? CPU_I8MM : 0);
+  return CPU_SHA | CPU_DOTPROD | (has("hw.optional.arm.FEAT_I8MM") ? CPU_I8MM : 0);
 }
 
 #elif defined(__aarch64__) && defined(__linux__)
 #include <sys/auxv.h>
 
 static unsigned detect(void) {
-  enum { ASIMDDP = 1 << 20, I8MM = 1 << 13 };
-  return (getauxval(AT_HWCAP) & ASIMDDP ? CPU_DOTPROD : 0u) |
+  enum { SHA2 = 1 << 6, ASIMDDP = 1 << 20, I8MM = 1 << 13 };
+  return (getauxval(AT_HWCAP) & SHA2 ? CPU_SHA : 0u) |
+         (getauxval(AT_HWCAP) & ASIMDDP ? CPU_DOTPROD : 0u) |
          (getauxval(AT_HWCAP2) & I8MM ? CPU_I8MM : 0u);
 }
 

@@ -19,6 +19,21 @@ typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t wrapping_shorts __attribute__((vector_size(4 * LANES)));
 
 INLINE shorts even_bytes(ints v) { return (shorts)((wrapping_shorts)v << 8) >> 8; }
+
+#ifdef __x86_64__ /* SSE2 has no product of 32-bit lanes, so the generic code is long and slow */
+#include <emmintrin.h>
+
+#define VECTOR_REGISTER "+x"
+INLINE ints dot_halves(ints sums, ints operand, ints weights) {
+  return sums + (ints)_mm_madd_epi16((__m128i)operand, (__m128i)weights);
+}
+
+INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
+  sums = dot_halves(sums, (ints)even_bytes(operand), (ints)even_bytes(weights));
+  return dot_halves(sums, (ints)((shorts)operand >> 8), (ints)((shorts)weights >> 8));
+}
+
+#else
 INLINE ints even_halves(ints v) { return (ints)((words)v << 16) >> 16; }
 
 /* Two products of an operand within 127 and a weight within 128 fit in 16 bits. */
@@ -31,5 +46,6 @@ INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
 INLINE ints dot_halves(ints sums, ints operand, ints weights) {
   return sums + even_halves(operand) * even_halves(weights) + (operand >> 16) * (weights >> 16);
 }
+#endif
 
 #include "kernels.h"

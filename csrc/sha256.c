@@ -1,4 +1,4 @@
-/* SHA-256 (FIPS 180-4). Hashing is most of a load, so x86 uses its SHA instructions. */
+/* SHA-256 (FIPS 180-4). Hashing is most of a load, so it uses the CPU's SHA instructions. */
 #include "cpu.h"
 #include "program.h"
 
@@ -78,12 +78,45 @@ __attribute__((target("sha,ssse3"))) static void compress_x86(uint32_t hash[8],
   memcpy(lanes, halves, sizeof lanes);
   for (int i = 0; i < 8; i++) hash[ORDER[i]] = lanes[i];
 }
+
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+
+#ifdef __clang__
+__attribute__((target("sha2")))
+#else
+__attribute__((target("+crypto")))
+#endif
+static void compress_arm(uint32_t hash[8], const uint8_t *bytes, size_t blocks) {
+  uint32x4_t halves[2] = {vld1q_u32(hash), vld1q_u32(hash + 4)};
+  for (; blocks; blocks--, bytes += 64) {
+    uint32x4_t abcd = halves[0], efgh = halves[1], w[16];
+#pragma GCC unroll 16
+    for (int i = 0; i < 16; i++) {
+      if (i < 4) {
+        w[i] = vreinterpretq_u32_u8(vrev32q_u8(vld1q_u8(bytes + 16 * i)));
+      } else {
+        w[i] = w[i - 4];
+        __asm__("sha256su0 %0.4s, %1.4s" : "+w"(w[i]) : "w"(w[i - 3]));
+        __asm__("sha256su1 %0.4s, %1.4s, %2.4s" : "+w"(w[i]) : "w"(w[i - 2]), "w"(w[i - 1]));
+      }
+      uint32x4_t four = w[i] + vld1q_u32(ROUND_CONSTANTS + 4 * i), before = abcd;
+      __asm__("sha256h %q0, %q1, %2.4s" : "+w"(abcd) : "w"(efgh), "w"(four));
+      __asm__("sha256h2 %q0, %q1, %2.4s" : "+w"(efgh) : "w"(before), "w"(four));
+    }
+    halves[0] += abcd;
+    halves[1] += efgh;
+  }
+  memcpy(hash, halves, sizeof halves);
+}
 #endif
 
 void hdcc_sha256(const uint8_t *bytes, size_t size, uint8_t digest[DIGEST_SIZE]) {
   compressor *bulk = compress;
 #ifdef __x86_64__
   if (hdcc_cpu_features() & CPU_SHA) bulk = compress_x86;
+#elif defined(__aarch64__)
+  if (hdcc_cpu_features() & CPU_SHA) bulk = compress_arm;
 #endif
   uint32_t hash[8];
   memcpy(hash, INITIAL, sizeof hash);
