@@ -18,7 +18,7 @@ def random_program(seed: int, width: int | None = None, steps: int = 14) -> byte
     """An artifact that the loader accepts, with operations and tables drawn at random."""
     builder = Builder(seed, width)
     for _ in range(steps):
-        builder.attempt(Opcode(builder.rng.integers(1, len(Opcode))))
+        builder.attempt(Opcode(int(builder.rng.integers(1, len(Opcode)))))
     return builder.finish()
 
 

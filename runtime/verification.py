@@ -62,7 +62,8 @@ class Verifier:
                     f"{program.isa}: the output's bits", expected, found, start
                 ) or first_difference(
                     f"{program.isa}: the state's words",
-                    *(np.frombuffer(s.memory, np.int32)[None] for s in (streams[0], stream)),
+                    np.frombuffer(streams[0].memory, np.int32)[None],
+                    np.frombuffer(stream.memory, np.int32)[None],
                     start + len(chunk) - 1,
                 )
                 if difference:

@@ -18,6 +18,7 @@ from ..runtime.rows import Rows
 from ..runtime.tracing import Signal, Tracer
 
 MANIFEST = "trace.json"
+FOREIGN = "{} is not from hdcc trace: choose another folder"
 TRACE_FILE = re.compile(r"((in|out)put(_float32)?|\d{3,4}_[a-z_]+)\.(npy|hex)")
 
 
@@ -28,9 +29,9 @@ def trace_files(folder: Path) -> list[Path]:
 def write_trace(tracer: Tracer, folder: Path) -> dict[str, Any]:
     """Returns the manifest. An earlier trace in the folder is replaced once this one is whole."""
     folder.mkdir(parents=True, exist_ok=True)
-    earlier = trace_files(folder)
-    if earlier and not (folder / MANIFEST).exists():
-        raise HdccError(f"{earlier[0]} is not from hdcc trace: choose another folder")
+    earlier, ours = trace_files(folder), _earlier_signals(folder / MANIFEST)
+    if foreign := [path for path in earlier if path.stem not in ours]:
+        raise HdccError(FOREIGN.format(foreign[0]))
     words = math.prod(tracer.leading)
     needed = sum(words * s.size * (s.dtype.itemsize + 1 + -(-s.bits // 4)) for s in tracer.signals)
     if needed > shutil.disk_usage(folder).free:
@@ -55,6 +56,13 @@ def write_trace(tracer: Tracer, folder: Path) -> dict[str, Any]:
         for path in draft.iterdir():
             path.replace(folder / path.name)
     return manifest
+
+
+def _earlier_signals(manifest: Path) -> set[str]:
+    try:
+        return set(json.loads(manifest.read_bytes())["signals"]) if manifest.exists() else set()
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise HdccError(FOREIGN.format(manifest)) from None
 
 
 def _begin(folder: Path, signal: Signal, leading: tuple[int, ...]) -> dict[str, Any]:

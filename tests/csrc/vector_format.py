@@ -1,0 +1,106 @@
+"""Writes entries of the vector format in docs/testing.md. Results come from the literal engine."""
+
+import re
+import textwrap
+from itertools import islice
+
+import ml_dtypes
+import numpy as np
+from hdcc.runtime import load
+from hdcc.runtime.rows import BadValue
+
+BYTES_PER_LINE = 64
+TYPES = {"float32": np.float32, "bfloat16": ml_dtypes.bfloat16, "float16": np.float16, "q24": "i8"}
+
+
+def _bytes(heading, data):
+    return f"{heading} {len(data)}\n" + data.hex("\n", -BYTES_PER_LINE) + "\n"
+
+
+def _rows(heading, rows):
+    words = rows if rows.dtype == np.int64 else rows.view(f"u{rows.itemsize}")
+    lines = (" ".join(f"{word:x}" for word in row) for row in words.tolist())
+    return "\n".join([heading, *lines, ""])
+
+
+def comment(text):
+    return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") + "\n"
+
+
+def refused(name, status, data):
+    return _bytes(f"refused {status} {name}", data)
+
+
+class Case:
+    """One program, and the runs that have been asked of it."""
+
+    def __init__(self, name, data):
+        self.program = load(data, "literal")
+        self.text = _bytes(f"program {name}", data)
+        self._saved = None
+
+    def resume(self, saved):
+        self._saved = saved
+        self.text += _bytes("from", saved)
+        return self
+
+    def input(self, x, shift=0):
+        kind = "q24" if x.dtype == np.int64 else x.dtype.name
+        self._x, self._shift = x, shift
+        self.text += _rows(f"input {kind} {shift} {len(x)}", x)
+
+    def output(self, kind):
+        x, y = self._x, np.empty(self._x.shape, TYPES[kind])
+        self._stream = self.program.stream(self._saved)
+        try:
+            self.program.engine.run_rows([self._stream.state], x, [len(x)], y, self._shift)
+        except BadValue as bad:
+            self.text += f"bad {bad.token} {bad.channel}\n"
+            return False
+        self.text += _rows(f"output {kind}", y)
+        return True
+
+    def state(self):
+        self.text += _bytes("state", self._stream.save())
+
+    def run(self, x, outputs=("q24",), shift=0):
+        self.input(x, shift)
+        stateful = any(op.state_rows for op in self.program.artifact.operations)
+        if all(map(self.output, outputs)) and stateful:
+            self.state()
+        return self
+
+
+def replay(text):
+    """The entries of `text` again, with every result worked out afresh and no comments."""
+    words, cases = iter(re.sub(r"#.*", "", text).split()), []
+
+    def read_bytes():
+        return bytes.fromhex("".join(islice(words, -(-int(next(words)) // BYTES_PER_LINE))))
+
+    def read_rows(kind, tokens):
+        dtype = np.dtype(TYPES[kind])
+        numbers = [int(word, 16) for word in islice(words, tokens * cases[-1].program.width)]
+        return np.array(numbers).astype(f"u{dtype.itemsize}").view(dtype).reshape(tokens, -1)
+
+    for entry in words:
+        if entry == "program":
+            cases.append(Case(next(words), read_bytes()))
+        elif entry == "from":
+            cases[-1].resume(read_bytes())
+        elif entry == "input":
+            kind, shift, tokens = next(words), int(next(words)), int(next(words))
+            cases[-1].input(read_rows(kind, tokens), shift)
+        elif entry == "output":
+            cases[-1].output(next(words))
+        elif entry == "bad":
+            cases[-1].output("float32")
+        elif entry == "state":
+            cases[-1].state()
+    return "".join(case.text for case in cases)
+
+
+def programs(path):
+    """The artifacts in a file of vectors."""
+    found = re.findall(r"^program .*\n((?:[0-9a-f]+\n)+)", path.read_text(), re.MULTILINE)
+    return list(map(bytes.fromhex, found))

@@ -1,0 +1,45 @@
+"""A stream's call from C and from Python: `python -m hdcc.tools.benchmarks.embedded ARTIFACT X`."""
+
+import statistics
+import subprocess
+import timeit
+from functools import partial
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import typer
+
+from ...runtime import load
+from ...runtime.native import PREFIX
+from ..artifact_options import ArtifactArgument
+from ..row_files import RowsArgument, read_rows
+from ..terminal import print_table
+
+CALLS_BY_TOKENS = {1: 10_000, 64: 400, 512: 50, 8192: 4}
+
+
+def main(artifact: ArtifactArgument, inputs: RowsArgument, rounds: int = 15) -> None:
+    """Median microseconds on one thread. The two take turns, and both reuse their output."""
+    program = load(artifact)
+    rows, table = read_rows(inputs, program.width, q24=False), []
+    with TemporaryDirectory() as folder:
+        timer, raw, library = Path(folder, "timer"), Path(folder, "rows"), PREFIX / "lib"
+        flags = f"-I{PREFIX}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lhdcc"
+        source = Path(__file__).with_suffix(".c")
+        subprocess.run(["cc", "-O2", source, *flags, "-o", timer], check=True)
+        for tokens, calls in CALLS_BY_TOKENS.items():
+            x = np.resize(rows, (tokens, program.width)).astype(np.float32)
+            x.tofile(raw)
+            call = partial(program.stream(), x, np.empty_like(x))
+            from_c, from_python = [], []
+            for _ in range(rounds):
+                from_c.append(float(subprocess.check_output([timer, artifact, raw, str(calls)])))
+                from_python.append(timeit.repeat(call, number=calls, repeat=2)[1] / calls)
+            medians = map(statistics.median, (from_c, from_python))
+            table.append((tokens, *(f"{seconds * 1e6:,.2f}" for seconds in medians)))
+    print_table(("tokens", f"C ({program.isa})", "Python"), table)
+
+
+if __name__ == "__main__":
+    typer.run(main)
