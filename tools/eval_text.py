@@ -48,7 +48,7 @@ def _setting(report: Report) -> Iterator[str]:
     yield f"Model: {model['name']} on {model['host']}, {model['dtype']}, {bos}"
     written = f"written by the model itself, seed {protocol['seed']}"
     yield (
-        f"Text: {written if text['written_by_model'] else text['path']}; "
+        f"Text: {written if text['written_by_model'] else text['path'] or 'given articles'}; "
         f"{text['passages']} passage(s) of {protocol['tokens']} tokens "
         f"from {text['groups']} article(s), last {protocol['scored']} positions scored"
     )

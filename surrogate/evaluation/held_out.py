@@ -30,9 +30,10 @@ def scored_passages(
     host: Host, texts: Texts, meshes: Sequence[Given], protocol: Protocol
 ) -> tuple[Passages, dict[str, Any]]:
     """The passages, and the report's account of where they came from."""
-    articles = texts.scored or write_articles(
-        host, protocol.passages, protocol.tokens, protocol.seed + SCORED_TEXT_SEED
-    )
+    articles = texts.scored
+    if articles is None:
+        seed = protocol.seed + SCORED_TEXT_SEED
+        articles = write_articles(host, protocol.passages, protocol.tokens, seed)
     reasons = {
         "fitted": {sha for mesh in meshes for sha in mesh.articles},
         "excluded": texts.excluded,

@@ -13,7 +13,7 @@ import numpy as np
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
 from ...runtime.native import DISTRIBUTION
-from ..corpus import read_articles, read_manifest
+from ..corpus import Article, read_articles, read_manifest
 from ..hosts import Host, Window, load_host
 from ..patching import attached
 from .entries import Entry, control_entries, mesh_entries, open_set
@@ -27,7 +27,7 @@ from .statistics import RESAMPLES, paired, summarise
 def evaluate(
     model: str | Host,
     *meshes: Any,
-    text: PathLike | None = None,
+    text: PathLike | list[Article] | None = None,
     against: Sequence[Sequence[Any]] = (),
     protocol: Protocol | None = None,
     exclude: Sequence[PathLike] = (),
@@ -45,8 +45,9 @@ def evaluate(
     protocol = protocol or Protocol()
     given = open_set(meshes, blocks, protocol)
     rivals = [open_set(rival, blocks, protocol, own_first=True) for rival in against]
+    path = None if text is None or isinstance(text, list) else os.fspath(text)
     texts = Texts(
-        None if text is None else read_articles(text),
+        text if text is None or isinstance(text, list) else read_articles(text),
         None if train_text is None else read_articles(train_text),
         {sha for manifest in exclude for sha in read_manifest(manifest)},
     )
@@ -78,8 +79,7 @@ def evaluate(
         "continuations": continue_greedily(loaded, writers, openings) if len(openings) else [],
         "protocol": asdict(protocol) | {"scored": protocol.positions, "resamples": RESAMPLES},
         "model": loaded.describe(),
-        "text": {"path": text and os.fspath(text), "exclude": [os.fspath(path) for path in exclude]}
-        | account,
+        "text": {"path": path, "exclude": [os.fspath(path) for path in exclude]} | account,
         "mean": {"path": train_text and os.fspath(train_text)} | mean_account,
         "environment": _environment(),
         "positions": {

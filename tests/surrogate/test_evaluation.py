@@ -111,7 +111,7 @@ def test_fitted_and_excluded_articles_are_left_out(tiny_host, tiny_mesh, tiny_te
     host, hashes = tiny_host(), [article.sha256 for article in read_articles(tiny_text)]
     mesh = tiny_mesh(provenance={"articles": {"train": hashes[:9], "validation": hashes[9:11]}})
     rival = tiny_mesh(provenance={"articles": {"train": [hashes[11][:SHORT_HASH]]}})
-    options = {"text": tiny_text, "against": [[rival]], "protocol": QUICK}
+    options = {"text": read_articles(tiny_text), "against": [[rival]], "protocol": QUICK}
     first = evaluate(host, compile_mesh(mesh), **options)
     assert first["text"]["held_out"] and first["text"]["left_out"]["fitted"] == 12
 
