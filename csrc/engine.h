@@ -65,7 +65,7 @@ static inline uint32_t input_limit(const hdcc_program *program) {
   return power_bits((int)program->info.input_bits - 24 + program->info.exponent);
 }
 
-/* Weights are packed in panels of panel_width outputs, then of `lanes` outputs for what is left.
+/* Weights are packed in panels of panel_width outputs, then of halves of that, down to `lanes`.
  * A panel holds, each as a 32-bit lane an output: the starting sums, the scales, then the weights.
  */
 static inline size_t bytes_per_output(const operation *op) {

@@ -1,56 +1,85 @@
-/* The operations that carry state from token to token. Each advances one row of a tile. */
+/* The operations that carry state from token to token. Each advances a span: rows of a tile that
+ * are one sequence's. */
 
-INLINE void lag_row(uint8_t *to, const uint8_t *from, uint8_t *memory, size_t width,
-                    uint32_t tokens, uint32_t position) {
-  uint8_t *slot = memory + 4 * width * (position % tokens);
-  EACH_VECTOR(width, {
-    store(to, c, n, load(slot, c, n));
-    store(slot, c, n, load(from, c, n));
-  });
+typedef struct {
+  uint8_t *const *out, *const *in;
+  uint8_t *memory;
+  size_t count, width;
+  uint32_t position;
+} span;
+
+INLINE void lag_span(span s, uint32_t tokens) {
+  for (size_t r = 0, slot = s.position % tokens; r < s.count; r++) {
+    uint8_t *kept = s.memory + 4 * s.width * slot, *to = s.out[r];
+    const uint8_t *from = s.in[r];
+    EACH_VECTOR(s.width, {
+      store(to, c, n, load(kept, c, n));
+      store(kept, c, n, load(from, c, n));
+    });
+    slot = slot + 1 == tokens ? 0 : slot + 1;
+  }
 }
 
-INLINE void decay_row(uint8_t *to, const uint8_t *from, uint8_t *memory, size_t width, int shift) {
+INLINE void decay_span(span s, int shift) {
   const ints almost_half = splat((1u << (shift - 1)) - 1);
-  EACH_VECTOR(width, {
-    ints old = load(memory, c, n), gap = load(from, c, n) - old;
-    ints next = old + ((gap + almost_half + (gap >> shift & 1)) >> shift);
-    store(memory, c, n, next);
-    store(to, c, n, next);
-  });
+  const uint8_t *before = s.memory;
+  for (size_t r = 0; r < s.count; r++) {
+    const uint8_t *from = s.in[r];
+    uint8_t *to = s.out[r];
+    EACH_VECTOR(s.width, {
+      ints old = load(before, c, n), gap = load(from, c, n) - old;
+      store(to, c, n, old + ((gap + almost_half + (gap >> shift & 1)) >> shift));
+    });
+    before = to;
+  }
+  EACH_VECTOR(s.width, store(s.memory, c, n, load(before, c, n)););
 }
 
-/* The memory is the mean and a remainder: the sum so far is mean * position + remainder.
- * Doubles find the nearest quotient except at an exact tie, which the remainder then settles. */
-INLINE void prefix_mean_row(uint8_t *to, const uint8_t *from, uint8_t *memory, size_t width,
-                            uint32_t position) {
-  const double reciprocal = 1.0 / (int32_t)(position + 1), lift = 0x1.8p52;
-  const ints count = splat(position + 1);
-  uint8_t *remainders = memory + 4 * width;
-  EACH_VECTOR(width, {
-    ints mean = load(memory, c, n), excess = load(from, c, n) - mean + load(remainders, c, n);
-    ints step = CONVERT(CONVERT(excess, doubles) * reciprocal + lift - lift, ints);
-    ints remainder = (ints)((words)excess - (words)step * (words)count), sign = remainder >> 31 | 1;
-    mean += step;
+/* The memory is the mean and a remainder: the sum so far is mean * position + remainder. Each
+ * token's mean is found from the one before the span, so that none waits for another's division.
+ * Doubles give the nearest quotient except at an exact tie, which the remainder then settles. */
+INLINE void prefix_mean_lanes(span s, const double *reciprocals, size_t c, size_t n) {
+  const double lift = 0x1.8p52;
+  uint8_t *remainders = s.memory + 4 * s.width;
+  const ints base = load(s.memory, c, n);
+  ints mean = base, remainder = load(remainders, c, n), count = splat(s.position);
+  words wrapped = (words)remainder;
+  doubles excess = CONVERT(remainder, doubles);
+  for (size_t r = 0; r < s.count; r++) {
+    ints gap = load(s.in[r], c, n) - base;
+    excess += CONVERT(gap, doubles), wrapped += (words)gap, count += 1;
+    ints step = CONVERT(excess * reciprocals[r] + lift - lift, ints);
+    remainder = (ints)(wrapped - (words)step * (words)count);
+    mean = base + step;
     ints odd_tie = (larger_ints(remainder, -remainder) * 2 == count) & -(mean & 1);
-    mean += odd_tie & sign;
-    store(remainders, c, n, choose(odd_tie, -remainder, remainder));
-    store(memory, c, n, mean);
-    store(to, c, n, mean);
-  });
+    mean += odd_tie & (remainder >> 31 | 1);
+    remainder = choose(odd_tie, -remainder, remainder);
+    store(s.out[r], c, n, mean);
+  }
+  store(s.memory, c, n, mean);
+  store(remainders, c, n, remainder);
+}
+
+INLINE void prefix_mean_span(span s) {
+  double reciprocals[TILE_ROWS];
+  for (size_t r = 0; r < s.count; r++) reciprocals[r] = 1.0 / (int32_t)(s.position + r + 1);
+  EACH_VECTOR(s.width, prefix_mean_lanes(s, reciprocals, c, n););
 }
 
 KERNEL void remember(tile *t, const operation *op) {
-  uint8_t **out = rows_of(t, op), **in = rows_of(t, op->arguments[0]);
-  const size_t width = op->width, at = op->state_at;
-  const opcode code = op->code;
-  const int32_t parameter = op->parameters[0];
-  for (uint32_t r = 0, count = t->count; r < count; r++) {
-    uint8_t *memory = t->state[r] + at;
-    if (code == OP_LAG)
-      lag_row(out[r], in[r], memory, width, (uint32_t)parameter, t->position[r]);
-    else if (code == OP_DECAY)
-      decay_row(out[r], in[r], memory, width, parameter);
+  for (size_t first = 0, end; first < t->count; first = end) {
+    for (end = first + 1; end < t->count && t->state[end] == t->state[first];) end++;
+    const span s = {rows_of(t, op) + first,
+                    rows_of(t, op->arguments[0]) + first,
+                    t->state[first] + op->state_at,
+                    end - first,
+                    op->width,
+                    t->position[first]};
+    if (op->code == OP_LAG)
+      lag_span(s, (uint32_t)op->parameters[0]);
+    else if (op->code == OP_DECAY)
+      decay_span(s, op->parameters[0]);
     else
-      prefix_mean_row(out[r], in[r], memory, width, t->position[r]);
+      prefix_mean_span(s);
   }
 }

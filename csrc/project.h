@@ -7,49 +7,56 @@ enum { PANEL_WIDTH = BLOCK_VECTORS * LANES, VECTOR_SIZE = 4 * LANES };
 /* A tile's tokens all pass over this many bytes of weights while they are in the L2 cache. */
 enum { STRETCH = 384 * 1024 };
 
+/* A token's output is its result times `unit`, plus `input`. Those are 1 and zeros, except where
+ * the last operation writes the caller's rows. */
 typedef struct {
   const uint8_t *addend, *input;
   uint8_t *output;
   uint32_t exponent_field; /* added to a float32's bits, it multiplies by 2^exponent */
+  uint32_t unit;           /* float32 bits */
 } token_rows;
 
 typedef struct {
   const uint8_t *operand; /* the first token's elements */
   size_t stride, depth, run, output_size, width;
-  uint32_t from_q24; /* float32 bits; zero unless the output is the input plus the update */
   token_rows tokens[TILE_ROWS];
 } projection;
 
 typedef ints block[BLOCK_ROWS][BLOCK_VECTORS];
+typedef floats trimmed_row[BLOCK_VECTORS];
 
 #define EACH_SUM(r, v) \
   UNROLLED(r, rows)    \
     UNROLLED(v, vectors)
 
-/* Takes a block of trimmed sums, as float32 bits. Rescales them to Q24, adds the addend and, if
- * asked, the input. Every load comes before any store: rows are often a multiple of 4 KiB apart,
- * and a CPU holds back a load that follows a store to the same place in another page. */
-INLINE void finish(block sums, const projection *p, size_t row, int rows, int vectors,
-                   const uint8_t *panel, size_t first) {
-  const size_t n = vectors == 1 ? smaller(LANES, p->width - first) : LANES;
-  const token_rows *tokens = p->tokens + row;
-  EACH_SUM(r, v) {
+/* A block's trimmed sums wait here, to be finished a row at a time between the next block's
+ * steps. That work needs other execution units than the dot products, so the two overlap. */
+typedef struct {
+  trimmed_row *sums;
+  const token_rows *token, *end;
+  const uint8_t *panel;
+  size_t first;
+} backlog;
+
+/* Rescales one token's sums to Q24, adds the addend, and writes its output. */
+INLINE void finish_row(const projection *p, backlog *b, int vectors) {
+  const size_t n = vectors == 1 ? smaller(LANES, p->width - b->first) : LANES;
+  const uint8_t *addend = b->token->addend + 4 * b->first, *input = b->token->input + 4 * b->first;
+  uint8_t *output = b->token->output + 4 * b->first;
+  const ints exponent = splat(b->token->exponent_field);
+  const floats unit = (floats)splat(b->token->unit);
+  UNROLLED(v, vectors) {
     size_t c = (size_t)v * LANES;
     /* A zero scale turns into a power of two so small that the product still rounds to zero. */
-    ints scale = load(panel, (size_t)vectors * LANES + c, LANES) + splat(tokens[r].exponent_field);
-    floats addend = (floats)load(tokens[r].addend, first + c, n);
-    sums[r][v] = (ints)(round_even((floats)sums[r][v] * (floats)scale) + addend);
+    floats scale = (floats)(load(b->panel, (size_t)vectors * LANES + c, LANES) + exponent);
+    floats result = round_even((*b->sums)[v] * scale) + (floats)load(addend, c, n);
+    store(output, c, n, (ints)exact_product_plus(result, unit, (floats)load(input, c, n)));
   }
-  if (p->from_q24) {
-    EACH_SUM(r, v) {
-      floats input = (floats)load(tokens[r].input, first + (size_t)v * LANES, n);
-      sums[r][v] = (ints)exact_product_plus((floats)sums[r][v], (floats)splat(p->from_q24), input);
-    }
-  }
-  UNROLLED(r, rows) {
-    uint8_t *output = tokens[r].output;
-    UNROLLED(v, vectors) store(output, first + (size_t)v * LANES, n, sums[r][v]);
-  }
+  b->sums++, b->token++;
+}
+
+INLINE void finish_backlog(const projection *p, backlog *b, int vectors) {
+  while (b->token < b->end) finish_row(p, b, vectors);
 }
 
 /* Vector `v` of one half of a step of 8 channels. */
@@ -63,11 +70,12 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
                           size_t stride, const uint8_t *step) {
 #ifdef HAS_ROW_PAIRS
   if (rows % 2 == 0) {
-    EACH_SUM(r, v)
-      if (r % 2)
-        dot_row_pair(&sums[r - 1][v], &sums[r][v], operand + (size_t)(r - 1) * stride, stride,
-                     byte_weights(step, held, vectors, v, 0),
-                     byte_weights(step, held, vectors, v, 1));
+    UNROLLED(pair, rows / 2)
+      UNROLLED(v, vectors) {
+        dot_row_pair(
+            &sums[2 * pair][v], &sums[2 * pair + 1][v], operand + (size_t)pair * 2 * stride, stride,
+            byte_weights(step, held, vectors, v, 0), byte_weights(step, held, vectors, v, 1));
+      }
     return;
   }
 #endif
@@ -81,16 +89,24 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
   }
 }
 
-INLINE void multiply_bytes(block sums, int rows, int vectors, holding held, const uint8_t *operand,
-                           size_t stride, const uint8_t *panel, size_t depth) {
-  const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + depth;
-  /* Sums start from what undoes OPERAND_OFFSET. Unless they look unrelated, gcc spills them. */
+/* Also finishes the backlog. The loops are as gcc needs them to keep every sum in a register. */
+INLINE void multiply_bytes(block sums, const projection *p, backlog *b, int rows, int vectors,
+                           holding held, const uint8_t *operand, size_t stride,
+                           const uint8_t *panel) {
+  const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + p->depth;
+  const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_BYTES ? 2 : 1);
+  if (p->depth <= 8 * (size_t)rows) finish_backlog(p, b, vectors);
+  /* Sums start from what undoes OPERAND_OFFSET. */
   EACH_SUM(r, v) sums[r][v] = in_register(load(panel, (size_t)v * LANES, LANES));
   EACH_SUM(r, v)
     if (rows == 1) sums[1][v] = splat(0);
+  for (; b->token < b->end; operand += 8, step += step_size) {
+    multiply_step(sums, rows, vectors, held, operand, stride, step);
+    finish_row(p, b, vectors);
+  }
   do {
     multiply_step(sums, rows, vectors, held, operand, stride, step);
-    step += vectors * VECTOR_SIZE * (held == HELD_BYTES ? 2 : 1);
+    step += step_size;
   } while ((operand += 8) < end);
 #ifdef HAS_ROW_PAIRS
   EACH_SUM(r, v)
@@ -100,102 +116,106 @@ INLINE void multiply_bytes(block sums, int rows, int vectors, holding held, cons
     if (rows == 1) sums[0][v] += sums[1][v];
 }
 
-INLINE void byte_block(const projection *p, size_t row, int rows, int vectors, holding held,
-                       const uint8_t *panel, size_t first) {
-  block sums;
-  multiply_bytes(sums, rows, vectors, held, p->operand + row * p->stride, p->stride, panel,
-                 p->depth);
-  EACH_SUM(r, v) sums[r][v] = (ints)CONVERT(sums[r][v], floats);
-  finish(sums, p, row, rows, vectors, panel, first);
+/* An escaped token's limbs are rows of bytes, and doubles join their sums exactly. */
+INLINE floats joined_limbs(block sums, int v) {
+  doubles total = {0};
+  UNROLLED(limb, LIMBS) total = total * (double)(1 << LIMB_BITS) + CONVERT(sums[limb][v], doubles);
+  return CONVERT(total, floats);
 }
 
-/* One escaped token: its limbs are the rows, and doubles join their sums exactly. */
-INLINE void limb_block(const projection *p, size_t row, int vectors, holding held,
-                       const uint8_t *panel, size_t first) {
-  block sums;
-  multiply_bytes(sums, LIMBS, vectors, held, p->operand + row * p->stride,
-                 round_up(p->depth, ALIGNMENT), panel, p->depth);
-  UNROLLED(v, vectors) {
-    doubles total = {0};
-    UNROLLED(limb, LIMBS)
-      total = total * (double)(1 << LIMB_BITS) + CONVERT(sums[limb][v], doubles);
-    sums[0][v] = (ints)CONVERT(total, floats);
-  }
-  finish(sums, p, row, 1, vectors, panel, first);
+/* Channels `start` to `stop - 1`, at most one run. */
+INLINE void multiply_halves(block sums, int rows, int vectors, const uint8_t *operand,
+                            size_t stride, const uint8_t *panel, size_t start, size_t stop) {
+  const uint8_t *step = panel + (2 + start / 2) * (size_t)vectors * VECTOR_SIZE;
+  const uint8_t *end = operand + 2 * stop;
+  EACH_SUM(r, v) sums[r][v] = splat(0);
+  operand += 2 * start;
+  do {
+    ints weights[BLOCK_VECTORS];
+    UNROLLED(v, vectors) weights[v] = load(step, (size_t)v * LANES, LANES);
+    EACH_SUM(r, v) {
+      ints two = splat(read_u32(operand + (size_t)r * stride));
+      sums[r][v] = dot_halves(sums[r][v], two, weights[v]);
+    }
+    operand += 4, step += vectors * VECTOR_SIZE;
+  } while (operand < end);
 }
 
 /* trim(total), from its low 32 bits and an `upper` that is a little below total / 2^16.
  * After at most 256 runs both parts are exact as float32. */
-INLINE floats joined(ints whole, ints upper, bool few_runs) {
+INLINE floats joined_runs(ints whole, ints upper, bool few_runs) {
   ints lower = (ints)((words)whole - ((words)upper << 16));
   if (few_runs)
     return exact_product_plus(CONVERT(upper, floats), power_of_two(16), CONVERT(lower, floats));
   return CONVERT(CONVERT(upper, doubles) * 65536.0 + CONVERT(lower, doubles), floats);
 }
 
-/* Channels `start` to `stop - 1`, at most one run. */
-INLINE void multiply_halves(block sums, int rows, int vectors, const uint8_t *operand,
-                            size_t stride, const uint8_t *panel, size_t start, size_t stop) {
-  const uint8_t *step = panel + (2 + start / 2) * (size_t)vectors * VECTOR_SIZE,
-                *end = operand + 2 * stop;
-  EACH_SUM(r, v) sums[r][v] = splat(0);
-  operand += 2 * start;
-  do {
-    ints weights[BLOCK_VECTORS];
-    UNROLLED(v, vectors) weights[v] = load(step, (size_t)v * LANES, LANES);
-    EACH_SUM(r, v)
-      sums[r][v] =
-          dot_halves(sums[r][v], splat(read_u32(operand + (size_t)r * stride)), weights[v]);
-    operand += 4, step += vectors * VECTOR_SIZE;
-  } while (operand < end);
-}
-
 /* Each run is summed in 32 bits. The runs' sums are added twice over: whole, which wraps but keeps
  * the low bits, and without their low 16 bits, which cannot wrap. Together they give the total. */
-INLINE void half_block(const projection *p, size_t row, int rows, int vectors, const uint8_t *panel,
-                       size_t first) {
-  const uint8_t *operand = p->operand + row * p->stride;
+INLINE void multiply_runs(trimmed_row *trimmed, const projection *p, int rows, int vectors,
+                          const uint8_t *operand, const uint8_t *panel) {
   const size_t stride = p->stride, depth = p->depth, run = p->run;
-  block sums;
+  block sums, whole, upper;
   multiply_halves(sums, rows, vectors, operand, stride, panel, 0, smaller(run, depth));
   if (run >= depth) {
-    EACH_SUM(r, v) sums[r][v] = (ints)CONVERT(sums[r][v], floats);
-  } else {
-    block whole, upper;
-    EACH_SUM(r, v) whole[r][v] = sums[r][v];
-    EACH_SUM(r, v) upper[r][v] = sums[r][v] >> 16;
-    for (size_t start = run; start < depth; start += run) {
-      multiply_halves(sums, rows, vectors, operand, stride, panel, start,
-                      smaller(start + run, depth));
-      EACH_SUM(r, v) whole[r][v] = (ints)((words)whole[r][v] + (words)sums[r][v]);
-      EACH_SUM(r, v) upper[r][v] += sums[r][v] >> 16;
-    }
-    EACH_SUM(r, v) sums[r][v] = (ints)joined(whole[r][v], upper[r][v], depth <= 256 * run);
+    EACH_SUM(r, v) trimmed[r][v] = CONVERT(sums[r][v], floats);
+    return;
   }
-  finish(sums, p, row, rows, vectors, panel, first);
+  EACH_SUM(r, v) whole[r][v] = sums[r][v], upper[r][v] = sums[r][v] >> 16;
+  for (size_t start = run; start < depth; start += run) {
+    multiply_halves(sums, rows, vectors, operand, stride, panel, start,
+                    smaller(start + run, depth));
+    EACH_SUM(r, v) {
+      whole[r][v] = (ints)((words)whole[r][v] + (words)sums[r][v]);
+      upper[r][v] += sums[r][v] >> 16;
+    }
+  }
+  for (int r = 0; r < rows; r++)
+    UNROLLED(v, vectors) trimmed[r][v] = joined_runs(whole[r][v], upper[r][v], depth <= 256 * run);
 }
 
-/* A sweep takes `rows` tokens (0: one escaped token) across outputs `first` to `end - 1`. */
-typedef void sweep(const projection *p, size_t row, const uint8_t *panel, size_t first, size_t end);
-
-INLINE void any_block(const projection *p, size_t row, int rows, int vectors, holding held,
-                      const uint8_t *panel, size_t first) {
-  if (held == HELD_HALVES)
-    half_block(p, row, rows, vectors, panel, first);
-  else if (rows)
-    byte_block(p, row, rows, vectors, held, panel, first);
-  else
-    limb_block(p, row, vectors, held, panel, first);
+/* Takes `rows` tokens (0: one escaped token) across the panels of outputs `first` to `end - 1`. */
+INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors, holding held,
+                         const uint8_t *panel, size_t first, size_t end) {
+  const uint8_t *operand = p->operand + row * p->stride;
+  const size_t across = (size_t)vectors * LANES;
+  trimmed_row trimmed[BLOCK_ROWS];
+  backlog b = {trimmed, p->tokens, p->tokens, panel, first};
+  for (; first < end; first += across, panel += across * p->output_size) {
+    block sums;
+    if (held == HELD_HALVES) {
+      finish_backlog(p, &b, vectors);
+      multiply_runs(trimmed, p, rows, vectors, operand, panel);
+    } else if (rows) {
+      multiply_bytes(sums, p, &b, rows, vectors, held, operand, p->stride, panel);
+      EACH_SUM(r, v) trimmed[r][v] = CONVERT(sums[r][v], floats);
+    } else {
+      multiply_bytes(sums, p, &b, LIMBS, vectors, held, operand, round_up(p->depth, ALIGNMENT),
+                     panel);
+      UNROLLED(v, vectors) trimmed[0][v] = joined_limbs(sums, v);
+    }
+    b = (backlog){trimmed, p->tokens + row, p->tokens + row + (rows ? rows : 1), panel, first};
+  }
+  finish_backlog(p, &b, vectors);
 }
 
-#define SWEEP(name, rows, held)                                                         \
-  KERNEL void name(const projection *p, size_t row, const uint8_t *panel, size_t first, \
-                   size_t end) {                                                        \
-    for (; first + PANEL_WIDTH <= end;                                                  \
-         first += PANEL_WIDTH, panel += PANEL_WIDTH * p->output_size)                   \
-      any_block(p, row, rows, BLOCK_VECTORS, held, panel, first);                       \
-    for (; first < end; first += LANES, panel += LANES * p->output_size)                \
-      any_block(p, row, rows, 1, held, panel, first);                                   \
+INLINE void sweep_rows(const projection *p, size_t row, int rows, holding held,
+                       const uint8_t *weights, size_t first, size_t end) {
+  UNROLLED(halving, BLOCK_VECTORS > 2 ? 3 : 2) {
+    const int vectors = BLOCK_VECTORS >> halving;
+    size_t stop = vectors > 1 ? end - (end - first) % ((size_t)vectors * LANES) : end;
+    sweep_panels(p, row, rows, vectors, held, weights + first * p->output_size, first, stop);
+    first = stop;
+  }
+}
+
+typedef void sweep(const projection *p, size_t row, const uint8_t *weights, size_t first,
+                   size_t end);
+
+#define SWEEP(name, rows, held)                                                           \
+  KERNEL void name(const projection *p, size_t row, const uint8_t *weights, size_t first, \
+                   size_t end) {                                                          \
+    sweep_rows(p, row, rows, held, weights, first, end);                                  \
   }
 #define SWEEPS(name, held)             \
   SWEEP(name##_full, BLOCK_ROWS, held) \
@@ -226,23 +246,25 @@ KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t
   p.run = op->run;
   p.output_size = bytes_per_output(op);
   p.width = op->width;
-  p.from_q24 = fused ? power_bits(t->program->info.exponent - 24) : 0;
   uint64_t escaped = (uint64_t)1 << t->count; /* the top bit ends the last run of plain tokens */
   for (size_t r = 0; r < t->count; r++) {
     const operand_header *header = (const operand_header *)rows_of(t, operand)[r];
-    p.tokens[r] =
-        (token_rows){rows_of(t, op->arguments[1])[r], rows_of(t, t->program->operations)[r],
-                     fused ? t->output[r] : rows_of(t, op)[r], (uint32_t)header->exponent << 23};
+    p.tokens[r] = (token_rows){
+        .addend = rows_of(t, op->arguments[1])[r],
+        .input = fused ? rows_of(t, t->program->operations)[r] : t->zeros,
+        .output = fused ? t->output[r] : rows_of(t, op)[r],
+        .exponent_field = (uint32_t)header->exponent << 23,
+        .unit = power_bits(fused ? t->program->info.exponent - 24 : 0),
+    };
     escaped |= (uint64_t)(header->escaped && op->weights != HELD_HALVES) << r;
   }
 
   size_t stretch = round_up(STRETCH / p.output_size + 1, PANEL_WIDTH);
   for (size_t first = begin; first < end; first += stretch) {
-    const uint8_t *panel = op->data + first * p.output_size;
     for (size_t row = 0; row < t->count;) {
       size_t plain = (size_t)__builtin_ctzll(escaped >> row), size = 0;
       while (SWEEP_ROWS[size] > plain) size++;
-      SWEEPS_FOR[op->weights][size](&p, row, panel, first, smaller(first + stretch, end));
+      SWEEPS_FOR[op->weights][size](&p, row, op->data, first, smaller(first + stretch, end));
       row += plain ? SWEEP_ROWS[size] : 1;
     }
   }

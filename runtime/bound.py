@@ -5,6 +5,8 @@ For one token, checking arguments in Python can take longer than the mesh does.
 
 import threading
 import weakref
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 from typing import Any
 
@@ -16,8 +18,6 @@ from .fast import FastEngine, describe_call
 from .native import ffi, lib
 from .rows import Q24, Rows, as_rows, check_out
 from .stream import IN_USE, Runner, Stream
-
-_run = lib.hdcc_run
 
 
 class BoundCall:
@@ -34,9 +34,11 @@ class BoundCall:
         check_out(y, x)
         links = runner.links if isinstance(runner, Chain) else [Link(runner, 0, 0)]
         self._lock = stream.lock if stream else threading.Lock()
-        self._undone_by_hand = stream.memory if stream and len(links) > 1 else None
         self._buffers = [x, *(np.empty(x.shape, Q24) for _ in links[1:]), y]
-        self._calls: list[tuple[Any, ...]] = []
+        calls: list[Callable[[], int]] = []
+        self._run: Callable[[], int] = partial(
+            _run_chain, calls, stream.memory if stream else bytearray()
+        )
         engines = [e for link in links if isinstance(e := link.program.engine, FastEngine)]
         if not (plain and len(engines) == len(links) and y.flags.c_contiguous and y.dtype.isnative):
             return
@@ -45,19 +47,26 @@ class BoundCall:
             weakref.finalize(self, engine.idle.append, workspace)
             state = stream.state + link.state_at if stream else ffi.NULL
             call = describe_call([state], ends[0], [len(x)], ends[1], link.shift)
-            self._calls.append((workspace, *call, 1))
+            calls.append(partial(lib.hdcc_run, workspace, *call, 1))
+        if len(calls) == 1:
+            self._run = calls[0]
 
     def __call__(self) -> Rows:
-        lock, memory, failed = self._lock, self._undone_by_hand, True
+        lock = self._lock
         if not lock.acquire(False):
             raise HdccError(IN_USE)
         try:
-            before = memory and memory[:]
-            for arguments in self._calls:
-                if failed := _run(*arguments):
-                    if memory and before:
-                        memory[:] = before
-                    break
+            failed = self._run()
         finally:
             lock.release()
         return self.target(self.x, self.y) if failed else self.y  # The long way names the fault.
+
+
+def _run_chain(calls: list[Callable[[], int]], memory: bytearray) -> bool:
+    """Returns whether it failed, or had nothing prepared. Then no state has moved."""
+    before = memory[:]
+    for call in calls:
+        if call():
+            memory[:] = before
+            return True
+    return not calls
