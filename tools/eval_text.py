@@ -2,18 +2,12 @@
 
 from collections.abc import Iterator
 from statistics import fmean
-from typing import Any
 
+from ..surrogate import phrases
+from ..surrogate.phrases import Report, figure, interval
 from .terminal import print_table, say
 
-Report = dict[str, Any]
 POSITION_BANDS = 8
-FEW_ARTICLES = 10
-SOURCES = {
-    "provenance": "the mesh's provenance",
-    "training text": "--train-text",
-    "written text": "separate text that the model wrote",
-}
 
 
 def print_evaluation(report: Report) -> None:
@@ -31,7 +25,7 @@ def print_evaluation(report: Report) -> None:
         (_cost(row, results["native"]["speed"]) for row in results.values()),
     )
     if report["protocol"]["speed"]:
-        say(_steadiness(results["native"]["speed"]))
+        say(phrases.steadiness(results["native"]["speed"]))
     say("", f"Paired differences, {results['joint']['label']} minus:")
     print_table(
         ["row", "KL", "95% interval", "", "agreement", "95% interval", ""],
@@ -43,41 +37,23 @@ def print_evaluation(report: Report) -> None:
 
 
 def _setting(report: Report) -> Iterator[str]:
-    model, protocol, text = report["model"], report["protocol"], report["text"]
-    bos = "no BOS" if model["bos"] is None else f"one BOS (token {model['bos']})"
-    yield f"Model: {model['name']} on {model['host']}, {model['dtype']}, {bos}"
-    written = f"written by the model itself, seed {protocol['seed']}"
-    yield (
-        f"Text: {written if text['written_by_model'] else text['path'] or 'given articles'}; "
-        f"{text['passages']} passage(s) of {protocol['tokens']} tokens "
-        f"from {text['groups']} article(s), last {protocol['scored']} positions scored"
-    )
-    if text["passages"] < protocol["passages"]:
-        yield f"The text is too short for the {protocol['passages']} passages asked for."
-    if text["groups"] < FEW_ARTICLES:
-        yield f"With under {FEW_ARTICLES} articles the intervals are too narrow; with one, absent."
-    left_out = text["left_out"]
-    yield (
-        f"Left out, of {text['articles']} articles: {left_out['fitted']} fitted or selected on, "
-        f"{left_out['excluded']} excluded, {left_out['training']} in --train-text"
-    )
-    if text["reused"]:
-        yield f"NOT HELD OUT: {text['reused']} scored articles were fitted on or excluded."
-    if text["unchecked"]:
-        yield f"Not checked for overlap, having no manifest: {', '.join(text['unchecked'])}"
-    sources = dict.fromkeys(SOURCES[source] for source in report["mean"]["sources"])
-    yield f"The mean update is from {' and '.join(sources)}."
+    model = report["model"]
+    yield f"Model: {model['name']} on {model['host']}, {model['dtype']}, {phrases.bos(model)}"
+    yield f"Text: {phrases.scored_text(report)}"
+    yield f"Left out, of {report['text']['articles']} articles: {phrases.left_out(report)}"
+    yield from phrases.cautions(report)
+    yield f"The mean update is from {phrases.mean_source(report)}."
 
 
 def _quality(row: Report) -> list[str]:
     return [
         row["label"],
         f"{row['kl']:.4f}",
-        _interval(row["kl_interval"], ".4f"),
+        interval(row["kl_interval"], ".4f"),
         f"{row['agreed']}/{row['positions']} {row['agreement']:.2%}",
-        _interval(row["agreement_interval"], ".1%"),
-        _number(row["perplexity"], ".2f"),
-        _number(row["endpoint_error"], ".3f"),
+        interval(row["agreement_interval"], ".1%"),
+        figure(row["perplexity"], ".2f"),
+        figure(row["endpoint_error"], ".3f"),
     ]
 
 
@@ -89,21 +65,11 @@ def _cost(row: Report, native: Report | None) -> list[str]:
     return cells
 
 
-def _steadiness(native: Report) -> str:
-    rounds = [native["prefill_rounds"], native["decode_rounds"]]
-    prefill, decode = (max(speeds) / min(speeds) - 1 for speeds in rounds)
-    return (
-        f"Speeds are medians of {len(rounds[0])} rounds. The native rounds spread by "
-        f"{prefill:.0%} in prefill and {decode:.0%} in decode."
-    )
-
-
 def _difference(results: Report, pair: Report) -> list[str]:
     cells = [results[pair["other"]]["label"]]
-    for key, style, gain in (("kl", "+.4f", -1), ("agreement", "+.2%", 1)):
-        clear = "better" if pair[key] * gain > 0 else "worse"
-        reading = {None: "", True: "crosses zero", False: clear}[pair[f"{key}_crosses_zero"]]
-        cells += [format(pair[key], style), _interval(pair[f"{key}_interval"], style), reading]
+    for key, style in (("kl", "+.4f"), ("agreement", "+.2%")):
+        cells += [format(pair[key], style), interval(pair[f"{key}_interval"], style)]
+        cells.append(phrases.reading(pair, key))
     return cells
 
 
@@ -154,11 +120,3 @@ def _verdict(report: Report) -> str:
         f"agreement {joint['agreement']:.2%} {'reaches' if gate['agreement_met'] else 'is below'} "
         f"{gate['agreement']:.2%}" + " (not held out)" * bool(report["text"]["reused"])
     )
-
-
-def _interval(interval: list[float] | None, style: str) -> str:
-    return "-" if interval is None else f"{interval[0]:{style}} to {interval[1]:{style}}"
-
-
-def _number(value: float | None, style: str) -> str:
-    return "-" if value is None else format(value, style)

@@ -10,6 +10,7 @@ from typer.core import TyperCommand
 from .. import text_options as shared
 from ..artifact_options import ThreadsOption
 from ..eval_text import print_evaluation
+from ..html_option import HtmlOption, page_writer
 from ..terminal import JsonOption, print_json
 
 BETWEEN_PATHS = "\0"
@@ -73,11 +74,13 @@ def command(
     seed: shared.SeedOption = 0,
     host: shared.HostOption = None,
     dtype: shared.DtypeOption = None,
+    html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Measure meshes in a model, against controls, on text that they were not fitted to."""
     from ...surrogate.evaluation import Protocol, evaluate
 
+    write_page = page_writer(html, text, train_text, *exclude or ())
     protocol = Protocol(
         passages=passages,
         tokens=tokens,
@@ -106,6 +109,7 @@ def command(
         dtype=dtype,
     )
     (print_json if as_json else print_evaluation)(report)
+    write_page(report)
     if require_gate and not report["gate"]["passed"]:
         print("hdcc: the gate was missed", file=sys.stderr)
         raise typer.Exit(MISSED_GATE)

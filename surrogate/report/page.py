@@ -1,0 +1,52 @@
+"""Filling the templates. Every value is escaped: none is ever marked safe."""
+
+from os.path import commonprefix
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from ...runtime.files import PathLike, replacing
+from .. import phrases
+from ..phrases import Report
+from . import plots
+from .canvas import picture
+from .study import Study, blocks, short_name, span
+
+CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}
+"""A browser would drop these characters, or show nothing for them."""
+
+
+def render(report: Report) -> str:
+    """The page for what `--json` prints, or for a compressed model's `report.json`."""
+    study = Study.of(report)
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        autoescape=True,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    templates.filters.update(
+        figure=phrases.figure,
+        interval=phrases.interval,
+        size=plots.size,
+        span=span,
+        blocks=blocks,
+        short_name=short_name,
+    )
+    templates.globals.update(phrases=phrases, plots=plots, drawn=_drawn, common=commonprefix)
+    page = templates.get_template("page.html").render(
+        study=study, evaluation=study.evaluation, rows=study.rows, model=study.model
+    )
+    return page.translate(CONTROL_PICTURES)
+
+
+def write_report(report: Report, path: PathLike) -> None:
+    page = render(report).encode(errors="backslashreplace")  # a file's name need not be Unicode
+    with replacing(path) as file:
+        file.write(page)
+
+
+def _drawn(plot: Any, arguments: list[Any], width: int, height: int) -> str:
+    return picture(lambda axes: plot(axes, *arguments), width, height)

@@ -1,0 +1,100 @@
+"""The reports of the four commands as one kind of thing: the parts that a page can show."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import cycle
+
+from ...runtime.errors import HdccError
+from ..phrases import Report
+
+ACCENT = "#2456d6"
+CONTROL_COLOURS = {"mean": "#d08a1d", "skip": "#8a93a3", "native": "#1b2230"}
+OTHER_COLOURS = ("#12958a", "#9550c9", "#d1497b", "#5c8a1e", "#3fa7dc", "#8c5a3c")
+SPLIT_NAMES = {
+    "validation": "validation",
+    "validation_first_token": "its first tokens",
+    "train": "training",
+}
+
+
+@dataclass(frozen=True)
+class Study:
+    command: str
+    model: Report
+    windows: list[list[int]]
+    """Those replaced; or the one diagnosed; or the best of a scan."""
+    evaluation: Report = field(default_factory=dict)
+    scan: Report = field(default_factory=dict)
+    diagnosis: Report = field(default_factory=dict)
+    compression: Report = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, report: Report) -> "Study":
+        match report:
+            case {"command": "compress", "evaluation": evaluation}:
+                return replace(cls.of(evaluation), command="compress", compression=report)
+            case {"command": "scan", "model": model, "windows": [best, *_]}:
+                return cls("scan", model, [best["blocks"]], scan=report)
+            case {"command": "diagnose", "model": model, "blocks": blocks}:
+                return cls("diagnose", model, [blocks], diagnosis=report)
+            case {"gate": _, "model": model, "results": {"joint": {"meshes": meshes}}}:
+                return cls("eval", model, [mesh["blocks"] for mesh in meshes], report)
+        raise HdccError("a page is made from the JSON report of compress, eval, scan or diagnose")
+
+    @property
+    def replaced(self) -> int:
+        return sum(last - first + 1 for first, last in self.windows)
+
+    @property
+    def chooser(self) -> Report:
+        """The part, if any, whose `text` has training and validation articles."""
+        return self.scan or self.diagnosis or self.compression.get("selection", {})
+
+    @property
+    def finished(self) -> dict[int, float]:
+        """The validation KL of each set that a compression built, by its number of blocks."""
+        built = {one["replaced"]: one["kl"] for one in self.compression.get("attempts", ())}
+        kept = self.compression["validation"][self.compression["kept"]]
+        return built | {self.replaced: kept["kl"]}
+
+    @property
+    def splits(self) -> dict[str, Report]:
+        """A diagnosis splits one mesh's error on several texts; a compression, each mesh's."""
+        if self.diagnosis:
+            return {SPLIT_NAMES[key]: one for key, one in self.diagnosis["error_split"].items()}
+        diagnoses = self.compression.get("diagnoses", ())
+        return {blocks(one["blocks"]): one["error_split"]["validation"] for one in diagnoses}
+
+    @cached_property
+    def rows(self) -> dict[str, Report]:
+        """The evaluation's rows, each with one short name and one colour for the whole page."""
+        results = self.evaluation.get("results", {})
+        coloured = colours(list(results), "joint")
+        return {
+            key: row | {"name": short_name(key), "colour": coloured[key]}
+            for key, row in results.items()
+        }
+
+    @property
+    def pairs(self) -> list[Report]:
+        """The patched model minus each other row."""
+        return [pair for pair in self.evaluation["differences"] if pair["row"] == "joint"]
+
+
+def span(window: list[int]) -> str:
+    first, last = window
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def blocks(window: list[int]) -> str:
+    return f"block{'s' * (window[0] != window[1])} {span(window)}"
+
+
+def short_name(key: str) -> str:
+    """`alone-14-15` reads `alone 14-15`. File names are too long for a plot."""
+    return "patched" if key == "joint" else key.replace("-", " ", 1)
+
+
+def colours(keys: list[str], foremost: str) -> dict[str, str]:
+    fixed, others = CONTROL_COLOURS | {foremost: ACCENT}, cycle(OTHER_COLOURS)
+    return {key: fixed.get(key) or next(others) for key in keys}
