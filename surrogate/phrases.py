@@ -77,7 +77,7 @@ def steadiness(native: Report) -> str:
     )
 
 
-def split_text(report: Report) -> str:
+def fitting_text(report: Report) -> str:
     """The training and validation text of a fit, a scan or a diagnosis."""
     text = report["text"]
     train, validation = text["train"], text["validation"]

@@ -65,14 +65,9 @@ def selection_growth(axes: Axes, study: Study) -> None:
     _counted(axes, "blocks replaced", 1, counts[-1])
 
 
-def sized_rows(study: Study) -> dict[str, Report]:
-    """A mesh alone replaces fewer blocks, so its bytes do not compare with the others'."""
-    return {key: row for key, row in study.rows.items() if not key.startswith("alone-")}
-
-
 def quality_against_bytes(axes: Axes, study: Study, measure: str) -> None:
     """The native row stands at the size of the blocks that the patched model replaces."""
-    rows = sized_rows(study)
+    rows = study.compared
     places = {key: row["bytes_added"] for key, row in rows.items()}
     places["native"] = rows["joint"]["bytes_replaced"]
     for key, row in reversed(rows.items()):
@@ -116,7 +111,7 @@ def kl_by_position(axes: Axes, study: Study) -> None:
 
     scored = range(protocol["tokens"] - protocol["scored"], protocol["tokens"])
     positions = thinned(scored)
-    for key, row in reversed(study.rows.items()):
+    for key, row in reversed(study.compared.items()):
         if key != "native":
             look = {"linewidth": 2.4 if key == "joint" else 1.4, "color": row["colour"]}
             marker = "o" if len(positions) <= 8 else ""
@@ -172,7 +167,7 @@ def _categories(axes: Axes, names: Iterable[str]) -> None:
     labels = list(names)
     axes.set_yticks(range(len(labels)), labels, color=FAINT)
     axes.set_ylim(len(labels) - 0.4, -0.6)
-    axes.tick_params("y", length=0)
+    axes.tick_params("y", length=0, pad=8)
     axes.spines["left"].set_visible(False)
     axes.grid(False, axis="y")
 

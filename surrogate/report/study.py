@@ -69,16 +69,22 @@ class Study:
     def rows(self) -> dict[str, Report]:
         """The evaluation's rows, each with one short name and one colour for the whole page."""
         results = self.evaluation.get("results", {})
-        coloured = colours(list(results), "joint")
+        coloured = colours([key for key in results if not key.startswith("alone-")], "joint")
         return {
-            key: row | {"name": short_name(key), "colour": coloured[key]}
+            key: row | {"name": short_name(key), "colour": coloured.get(key)}
             for key, row in results.items()
         }
 
     @property
+    def compared(self) -> dict[str, Report]:
+        """The rows that plots show. A mesh alone replaces fewer blocks, so it is no rival."""
+        return {key: row for key, row in self.rows.items() if row["colour"]}
+
+    @property
     def pairs(self) -> list[Report]:
         """The patched model minus each other row."""
-        return [pair for pair in self.evaluation["differences"] if pair["row"] == "joint"]
+        pairs, rivals = self.evaluation["differences"], self.compared
+        return [pair for pair in pairs if pair["row"] == "joint" and pair["other"] in rivals]
 
 
 def span(window: list[int]) -> str:
