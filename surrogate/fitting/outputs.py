@@ -27,7 +27,7 @@ ORDERS = ("shuffled", "sequential")
 @dataclass(frozen=True)
 class Training:
     steps: int = 256
-    rate: float = 0.01
+    rate: float = 0.004
     """The first step's size, as a share of each weight's usual size."""
     endpoint_weight: float = 0.1
     """Of the squared endpoint error over the squared update, beside the KL."""
