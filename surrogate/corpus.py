@@ -9,6 +9,7 @@ from bisect import bisect
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +17,13 @@ from ..runtime.errors import HdccError
 from ..runtime.files import PathLike
 
 JSON_LINES = (".jsonl", ".ndjson")
+TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
 SHORTEST_SECTION = 1000
 SHORT_HASH = 10
 """A mesh records only so many digits of each article's hash, since they count in its size."""
-_SENTENCE_END = re.compile(r"[.!?]\s+|[。\n]\s*")
+_SENTENCE_END = re.compile(r"[.!?\u061f\u0964](?= )|[\u3002\uff01\uff1f]")
+_SPACE, _LONG_SPACE = re.compile(" "), re.compile(r"\s{2,}")
+_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
 _HASH = re.compile(rf'\b[0-9a-f]{{64}}\b|(?<=")[0-9a-f]{{{SHORT_HASH}}}(?=")')
 
 
@@ -33,8 +37,7 @@ class Article:
     @cached_property
     def sha256(self) -> str:
         """The same for the same words, however they were spaced or stored."""
-        words = " ".join(unicodedata.normalize("NFC", self.text).split())
-        return hashlib.sha256(words.encode()).hexdigest()
+        return hashlib.sha256(_words(unicodedata.normalize("NFC", self.text)).encode()).hexdigest()
 
     def is_among(self, hashes: Collection[str]) -> bool:
         """Whether `hashes` has this article, a section of it, or the file it is a section of."""
@@ -63,9 +66,10 @@ def read_articles(path: PathLike) -> list[Article]:
 
 def read_manifest(path: PathLike) -> set[str]:
     """The article hashes in a report, or in any text file that lists them."""
-    hashes = set(_HASH.findall(_read_text(Path(path)).lower()))
+    advice = "give the --json report of an earlier run, in UTF-8"
+    hashes = set(_HASH.findall(_read_text(Path(path), advice).lower()))
     if not hashes:
-        raise HdccError(f"{path} lists no article hashes: give the --json report of an earlier run")
+        raise HdccError(f"{path} lists no article hashes: {advice}")
     return hashes
 
 
@@ -104,24 +108,32 @@ def split_articles(
     return [rest, *parts]
 
 
-def _read_text(path: Path) -> str:
+def _read_text(path: Path, advice: str = "save it so, and unpack it if it is packed") -> str:
     try:
         text = path.read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
-        raise HdccError(f"{path} is not UTF-8 text (byte {error.start}): save it so") from None
+        raise HdccError(f"{path} is not UTF-8 text (byte {error.start}): {advice}") from None
     if "\0" in text:
-        raise HdccError(f"{path} is not UTF-8 text (it has a zero byte): save it so")
+        raise HdccError(f"{path} is not UTF-8 text (it has a zero byte): {advice}")
     return text
 
 
 def _read_file(path: Path) -> list[Article]:
+    if (suffix := path.suffix.lower()) in TABLES:
+        raise HdccError(f"{path} is a table: save its column of text as JSON Lines or plain text")
     text = _read_text(path)
-    if path.suffix.lower() in JSON_LINES:
-        lines = ((f"{path}, line {n}", line) for n, line in enumerate(text.split("\n"), 1))
-        return _joined(_record(_parse(line, at), at) for at, line in lines if line.strip())
-    if path.suffix.lower() != ".json":
+    if suffix in JSON_LINES:
+        lines = enumerate((line.removeprefix("\ufeff") for line in text.split("\n")), 1)
+        return _joined(
+            _record(_parse(s, path, n), f"{path}, line {n}") for n, s in lines if s.strip()
+        )
+    if suffix != ".json":
+        if _JSON_START.match(
+            text
+        ):  # scored as prose, its brackets and keys would skew every figure
+            raise HdccError(f"{path} holds JSON: name it .json, or .jsonl if it is JSON Lines")
         return [_article(path.name, text)]
-    data = _parse(text, str(path))
+    data = _parse(text, path)
     records = data.get("data", [data]) if isinstance(data, dict) else data
     if not isinstance(records, list):
         raise HdccError(f"{path} is neither SQuAD JSON nor a list of articles")
@@ -136,12 +148,18 @@ def _joined(records: Iterable[Article]) -> list[Article]:
     return [_article(same[0].title, "\n\n".join(a.text for a in same)) for same in titled.values()]
 
 
-def _parse(text: str, where: str) -> Any:
+def _parse(text: str, path: Path, line: int | None = None) -> Any:
     try:
         return json.loads(text)
     except json.JSONDecodeError as error:
-        hint = "; name it .jsonl if it is JSON Lines" if error.msg == "Extra data" else ""
-        raise HdccError(f"{where} is not JSON: {error}{hint}") from None
+        fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        if line is None and error.msg == "Extra data":
+            fault += "; name it .jsonl if it is JSON Lines"
+        elif line == 1 and text.strip() in ("[", "{"):
+            fault += "; name it .json if it is one JSON value over many lines"
+        raise HdccError(f"{path}, line {line or error.lineno} is not JSON: {fault}") from None
+    except (ValueError, RecursionError) as error:  # numbers or nesting past Python's limits
+        raise HdccError(f"cannot read {path}: {error}") from None
 
 
 def _record(record: Any, where: str) -> Article:
@@ -155,6 +173,8 @@ def _record(record: Any, where: str) -> Article:
             if not all(isinstance(text, str) for text in texts):
                 raise HdccError(f'{where} has a paragraph with no "context" string')
             return _article(record.get("title") or "", "\n\n".join(texts))
+        case dict() if others := [json.dumps(k) for k in record if isinstance(record[k], str)]:
+            raise HdccError(f'{where} has no "text" string, only {", ".join(others[:8])}')
     raise HdccError(f'{where} has no "text" string')
 
 
@@ -164,14 +184,40 @@ def _article(title: object, text: str) -> Article:
 
 
 def _sections(whole: Article) -> Iterator[Article]:
-    """Cut at each sentence end with the least hash nearby, so an edit moves no distant cut."""
-    text, cuts = whole.text, [0]
-    ends = [end.end() for end in _SENTENCE_END.finditer(text)]
-    ranks = [(zlib.crc32(text[max(end - 24, 0) : end].encode()), end) for end in ends]
-    for rank, end in ranks:
-        nearby = ranks[bisect(ends, end - SHORTEST_SECTION) : bisect(ends, end + SHORTEST_SECTION)]
-        inside = SHORTEST_SECTION <= end <= len(text) - SHORTEST_SECTION
-        if inside and all((rank, end) <= other for other in nearby):
-            cuts.append(end)
-    for index, (start, stop) in enumerate(zip(cuts, [*cuts[1:], None], strict=True)):
-        yield Article(f"{whole.title} ({index + 1})", text[start:stop], (whole.sha256, index))
+    """The cuts depend on the words alone, so a file that is wrapped anew keeps its hashes.
+
+    They fall before a space, as tokenizers' cuts do, so adjacent sections' tokens join up.
+    """
+    places, shifts = [0], [0]  # from each place in the words on, the text is so much further ahead
+    for run in _LONG_SPACE.finditer(whole.text):
+        places.append(run.start() - shifts[-1] + 1)
+        shifts.append(shifts[-1] + len(run[0]) - 1)
+    cuts = [0, *(cut + shifts[bisect(places, cut) - 1] for cut in _cuts(_words(whole.text)))]
+    for index, (start, stop) in enumerate(pairwise([*cuts, None])):
+        yield Article(f"{whole.title} ({index + 1})", whole.text[start:stop], (whole.sha256, index))
+
+
+def _cuts(words: str) -> Iterator[int]:
+    """Each break with the least hash nearby, so that an edit moves no distant cut."""
+    ends = list(_breaks(words))
+    ranks = [(zlib.crc32(words[max(end - 24, 0) : end].encode()), end) for end in ends]
+    index = bisect(ends, SHORTEST_SECTION - 1)
+    while index < len(ends) and (end := ends[index]) <= len(words) - SHORTEST_SECTION:
+        start, stop = (bisect(ends, end + side * SHORTEST_SECTION) for side in (-1, 1))
+        ahead = min(ranks[index:stop])[1]
+        if ahead == end and min(ranks[start : index + 1])[1] == end:
+            yield end
+        index = max(index + 1, bisect(ends, ahead) - 1)
+
+
+def _breaks(words: str) -> Iterator[int]:
+    """Sentence ends, and each word's end where sentences are too long to serve, as in code."""
+    ends = [end.end() for end in _SENTENCE_END.finditer(words)]
+    for start, stop in pairwise([0, *ends, len(words)]):
+        if stop - start > SHORTEST_SECTION:
+            yield from (space.start() for space in _SPACE.finditer(words, start + 1, stop))
+        yield stop
+
+
+def _words(text: str) -> str:
+    return " ".join(text.split())

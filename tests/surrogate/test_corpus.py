@@ -1,4 +1,5 @@
 import json
+import textwrap
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ SQUAD = [{"title": t, "paragraphs": [{"context": p} for p in ps]} for t, ps in A
 FORMS = {
     "lines.jsonl": "\n".join(LINES),
     "windows.JSONL": "\ufeff" + "\r\n\r\n".join(LINES) + "\r\n\r\n",
+    "joined.jsonl": "".join(f"\ufeff{line}\n" for line in LINES),
     "decomposed.jsonl": "\n".join(LINES).replace("é", "e\u0301"),
     "twice.jsonl": "\n".join([*LINES, json.dumps("It fell.\n\nIt stopped.")]),
     "squad.json": json.dumps({"data": SQUAD}),
@@ -59,6 +61,13 @@ def test_a_folder_gives_an_article_for_each_visible_file(tmp_path):
         ("a.json", '{"data": [{"paragraphs": [{}]}]}', 'no "context"'),
         ("a.txt", "text".encode("utf-16"), "not UTF-8"),
         ("a.txt", "text".encode("utf-16-le"), "not UTF-8"),
+        ("a.jsonl", '{"id": 1, "content": "y"}', 'no "text" string, only "content"$'),
+        ("a.jsonl", '[\n{"text": "x"}\n]', "name it .json if"),
+        ("a.json", '[\n{"text": "x",}]', "line 2 is not JSON: .* at column 1[34]$"),
+        pytest.param("a.json", "[" * 100_000, "cannot read", id="nested"),
+        ("a.txt", '{"text": "x"}\n{"text": "y"}', "holds JSON"),
+        ("export", '[\n  {\n    "text": "x"\n  }\n]', "holds JSON"),
+        ("a.CSV", "title,text\nTea,Hot", "is a table"),
         ("a.txt", " \n", "there is no text"),
     ],
 )
@@ -72,6 +81,17 @@ def test_sections_of_plain_text_survive_an_edit_elsewhere(tmp_path):
     assert "".join(section.text for section in before) == prose(2000)
     after = read_articles(written(tmp_path / "b.txt", f"{prose(50, seed=1)} {prose(2000)}"))
     assert len(after) > 20 and len(leave_out(after, hashes(before))) <= 3
+
+
+@pytest.mark.parametrize("stop", [".", ""])
+def test_sections_keep_their_hashes_however_the_file_is_wrapped(tmp_path, stop):
+    text = prose(1000).replace(".", stop)
+    before = read_articles(written(tmp_path / "a.txt", text))
+    wrapped = " \r\n\t".join(textwrap.wrap(text, 50))
+    after = read_articles(written(tmp_path / "b.txt", wrapped))
+    assert len(before) > 10 and hashes(after) == hashes(before)
+    assert "".join(section.text for section in after) == wrapped.replace("\r", "")
+    assert all(section.text[0] == " " for section in after[1:])
 
 
 def test_a_file_is_recognised_whether_read_alone_or_in_its_folder(tmp_path):
