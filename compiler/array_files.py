@@ -50,7 +50,9 @@ def read_arrays(
         return _read_safetensors(path, skip, texts) if is_safetensors else _read_npz(path, skip)
     except HdccError as error:
         raise HdccError(f"{path}: {error}") from None
-    except _UNREADABLE as error:
+    except FileNotFoundError:
+        raise
+    except (*_UNREADABLE, OSError) as error:
         kind = ".safetensors" if is_safetensors else ".npz"
         raise HdccError(f"{path} is not a readable {kind} file: {error}") from None
 

@@ -1,5 +1,6 @@
 """The compiler, from end to end."""
 
+import json
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from os import PathLike as OsPath
@@ -64,6 +65,7 @@ def compile_mesh(
 
     try:
         about_mesh = mesh.record(mesh.digest())
+        json.dumps(about_mesh, allow_nan=False)
         record_size = len(msgpack.packb(about_mesh)) + RECORD_ALLOWANCE
     except (TypeError, ValueError, OverflowError) as error:
         raise HdccError(f"the mesh's provenance cannot be stored: {error}") from None

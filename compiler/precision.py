@@ -16,8 +16,8 @@ from .probes import Drift, measure_drift
 from .projection import SIDE_BITS, Part, Precision, Widths, quantise
 
 DEFAULT_MAX_DRIFT = 0.05
-MARGIN = 0.8
-"""Other text drifts a little differently, so a choice this far inside the limit is preferred."""
+UNCERTAINTY = 5
+"""Other text can drift more than n measured tokens do, by this share over the root of n."""
 INPUT_BITS = (46, 43, 40, 37, 34, 31, 28)
 """Input limits to try, until the loader can prove the program's ranges."""
 
@@ -127,6 +127,7 @@ class Search:
 
     def choose(self, record_size: int) -> tuple[Choice, Program, Drift]:
         request = self._request
+        safe = request.max_drift / (1 + UNCERTAINTY / math.sqrt(self._sample.measured.sum()))
         passing = None
         least = math.inf
         for choice in self._candidates():
@@ -135,7 +136,7 @@ class Search:
                 continue
             drift = measure_drift(program, self._sample)
             least = min(least, drift.worst)
-            if drift.worst <= MARGIN * request.max_drift:
+            if drift.worst <= safe:
                 if passing is None or _mostly_narrow(program) or not _mostly_narrow(passing[1]):
                     return choice, program, drift
                 break  # the margin is not worth giving up 8 bits for
@@ -212,7 +213,7 @@ def narrow_share(program: Program) -> float:
 
 
 def _mostly_narrow(program: Program) -> bool:
-    return narrow_share(program) > 0.5
+    return narrow_share(program) > 0.75
 
 
 def describe(choice: Choice) -> dict[str, dict[str, Any]]:
