@@ -1,0 +1,39 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from hdcc.compiler import compile_mesh
+
+
+@pytest.fixture(scope="session")
+def data():
+    """Real meshes for blocks 14-15 of SmolLM2-135M, with their inputs and expected outputs."""
+    return Path(__file__).parent / "data"
+
+
+@pytest.fixture(scope="session")
+def real_inputs(data):
+    x = np.load(data / "inputs.npy")
+    x.flags.writeable = False
+    return x
+
+
+@pytest.fixture(scope="session")
+def causal(data, real_inputs):
+    """The bytes of the causal mesh, calibrated on the first passage."""
+    return compile_mesh(data / "causal.npz", real_inputs[0]).data
+
+
+@pytest.fixture(scope="session")
+def python():
+    """Runs code in a new interpreter, which must succeed, and returns what it printed."""
+
+    def run(code, *arguments, **options):
+        command = [sys.executable, "-c", code, *map(str, arguments)]
+        done = subprocess.run(command, capture_output=True, text=True, timeout=300, **options)
+        assert done.returncode == 0, done.stderr
+        return done.stdout
+
+    return run
