@@ -153,4 +153,4 @@ def _synthetic(mesh: Mesh) -> Rows:
     first = next(iter(recorder.affines.values()), None)
     gain = np.median(np.linalg.norm(first.weight, axis=1)) if first else 1.0
     size = mesh.scale / np.clip(gain, 1 / 8, 1024)
-    return (np.random.default_rng(0).standard_normal((2, 32, mesh.width)) * size).astype(np.float32)
+    return np.random.default_rng(0).normal(0, size, (2, 32, mesh.width)).astype(np.float32)

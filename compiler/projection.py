@@ -6,6 +6,7 @@ that are amplified later) go round it, on side paths with more bits.
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -148,7 +149,7 @@ def _term(
         multipliers, exponents = _row_steps(left, widths.weights, importance)
         steps = np.ldexp(multipliers, exponents)[:, None]
         integers = _rounded(left, steps, widths.weights) * live
-        tables = {
+        tables: dict[str, NDArray[Any]] = {
             "multipliers": multipliers,
             "exponents": exponents,
             "planes": to_planes(integers, widths.weights),

@@ -69,7 +69,7 @@ class _Reading:
                     f"expected sequences x tokens x {len(weights['b'])}"
                 )
             samples = samples.astype(np.float32)
-        if self.problems:
+        if self.problems or features is None:
             lines = "\n" if len(self.problems) > 1 else " "
             raise HdccError(f"{source}:{lines}" + "\n".join(self.problems))
         return Mesh(

@@ -70,8 +70,9 @@ def trimmed(values: Integers) -> Integers:
 @jit
 def bind(a: Integers, b: Integers) -> Integers:
     result = np.empty_like(a)
-    for token, channel in np.ndindex(a.shape):
-        result[token, channel] = scale(a[token, channel], b[token, channel], -24)
+    for token in range(len(a)):
+        for channel in range(a.shape[1]):
+            result[token, channel] = scale(a[token, channel], b[token, channel], -24)
     return result
 
 
@@ -259,7 +260,7 @@ def rescale(n: int, shift: int) -> int:
 def from_floats(x: Words, exponent: int) -> Integers:
     u = np.empty(len(x), np.int64)
     for i in range(len(x)):
-        significand, power = unpack_float(np.int64(x[i]))
+        significand, power = unpack_float(x[i])
         u[i] = rescale(significand, power + 24 - exponent)
     return u
 
@@ -285,7 +286,7 @@ def add_floats(x: Words, change: Words) -> Words:
     """IEEE addition, where `change` is +0 or far above the subnormal numbers."""
     y = np.empty_like(x)
     for i in range(len(x)):
-        (a, a_power), (b, b_power) = unpack_float(np.int64(x[i])), unpack_float(np.int64(change[i]))
+        (a, a_power), (b, b_power) = unpack_float(x[i]), unpack_float(change[i])
         # Whatever lies over 30 bits below the larger term cannot change its rounding.
         power = max(a_power, b_power) - 30
         total = (a << max(a_power - power, 0)) + (b << max(b_power - power, 0))

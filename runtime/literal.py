@@ -1,6 +1,7 @@
 """The literal engine: runs the stored planes with AND and popcount, one operation at a time."""
 
 from collections.abc import Sequence
+from typing import Final
 
 import numpy as np
 
@@ -13,6 +14,8 @@ from .rows import FLOAT32, MAX_POSITION, Q24, BadValue, Rows, input_limit
 from .stream import State
 
 STATE_HEADER_WORDS = 6
+PLAIN: Final = ("C_CONTIGUOUS", "ALIGNED", "WRITEABLE")
+"""One array type for numba to compile for, whatever the caller's flags."""
 CHUNK_VALUES = 1 << 18
 
 
@@ -71,7 +74,7 @@ class LiteralEngine:
         position, at = int(words[STATE_HEADER_WORDS - 1]), STATE_HEADER_WORDS
         if position + len(u) > MAX_POSITION:
             raise InputError(message(lib.HDCC_TOO_LONG))
-        values = [arithmetic.trimmed(np.require(u, Q24, "CAW"))]
+        values = [arithmetic.trimmed(np.require(u, Q24, PLAIN))]
         widths: dict[int, Integers] = {}
         for index, op in enumerate(self._artifact.operations[1:], 1):
             memory = words[at : at + op.state_rows * op.width].reshape(-1, op.width)
@@ -138,8 +141,7 @@ _MAY_NEED_TRIMMING = (Opcode.CONCATENATE, Opcode.ADD, Opcode.FIRST)
 
 
 def _flat(rows: Rows) -> Rows:
-    """One array type for numba to compile for, whatever the caller's flags."""
-    return np.require(rows, requirements="CAW").reshape(-1)
+    return np.require(rows, requirements=PLAIN).reshape(-1)
 
 
 def _widened_tables(op: Operation) -> dict[str, Integers]:

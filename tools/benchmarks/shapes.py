@@ -54,4 +54,4 @@ def widened(real: Rows, width: int, seed: int = 0) -> Rows:
     shape = (*real.shape[:2], width - real.shape[2])
     tokens = rng.integers(1, real.shape[1], shape)
     more = real[np.arange(len(real))[:, None, None], tokens, rng.choice(ordinary, shape[2])]
-    return np.concatenate([real, more], axis=2) / real[:, 1:].std()
+    return np.asarray(np.concatenate([real, more], axis=2) / real[:, 1:].std())
