@@ -1,10 +1,10 @@
-"""The options shared by `fit`, `scan` and `diagnose`, and the lines that their reports share."""
+"""The options shared by `fit`, `scan` and `diagnose`."""
 
 import ctypes
 import platform
 import re
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -60,22 +60,3 @@ def parse_ranks(given: list[str] | None) -> list[int]:
         if not re.fullmatch(r"[0-9]{1,9}", item):
             raise HdccError(f"--rank takes whole numbers, as in 64,128, not {item!r}")
     return [int(item) for item in items]
-
-
-def figure(value: float | None, form: str = ".4f") -> str:
-    return "-" if value is None else format(value, form)
-
-
-def text_line(report: dict[str, Any]) -> str:
-    text = report["text"]
-    train, validation = text["train"], text["validation"]
-    return (
-        f"{train['passages']} training and {validation['passages']} validation passages of "
-        f"{text['tokens']} tokens, the last {text['scored']} scored, "
-        + (
-            "written by the model"
-            if text["written_by_model"]
-            else f"from {len(train['manifest'])} and {len(validation['manifest'])} articles"
-        )
-        + (f" ({text['left_out']} excluded)" if text["left_out"] else "")
-    )

@@ -5,9 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
+from ...surrogate.phrases import figure, fitting_text
 from .. import fit_options as fitting
 from .. import text_options as shared
-from ..fit_options import figure
+from ..html_option import HtmlOption, page_writer
 from ..terminal import JsonOption, print_json, print_table, say
 
 
@@ -28,6 +29,7 @@ def command(
     seed: shared.SeedOption = 0,
     host: shared.HostOption = None,
     dtype: fitting.FitDtypeOption = None,
+    html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Split a mesh's error by its decoder's span, and show what an oracle reaches at each rank."""
@@ -36,6 +38,7 @@ def command(
     from ...surrogate.fitting.store import opened_store
     from ...surrogate.hosts import load_host
 
+    write_page = page_writer(html, path, text, *exclude or ())
     mesh, window = read_mesh(path), shared.parse_blocks(blocks) if blocks else None
     wanted, source = fitting.parse_ranks(ranks), Source.read(text, exclude or ())
     fitting.keep_freed_memory()
@@ -47,6 +50,7 @@ def command(
         )
         report = diagnose(store, split, mesh, window, wanted)
     (print_json if as_json else _print)(report)
+    write_page(report)
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -62,7 +66,7 @@ def _print(report: dict[str, Any]) -> None:
     mesh, rank = report["mesh"], report["decoder_rank"]
     where = "{} blocks {}-{}".format(report["model"]["name"], *report["blocks"])
     say(f"{where}: a {mesh['features']} mesh whose decoder has rank {rank}")
-    say(fitting.text_line(report), "")
+    say(fitting_text(report), "")
     print_table(
         ["squared error", "endpoint error", "outside the decoder", "inside", "identity gap"],
         [parts(name, split) for name, split in report["error_split"].items()],

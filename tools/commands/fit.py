@@ -9,9 +9,9 @@ import typer
 
 from ...runtime.errors import HdccError
 from ...runtime.files import replacing
+from ...surrogate.phrases import figure, fitting_text
 from .. import fit_options as fitting
 from .. import text_options as shared
-from ..fit_options import figure
 from ..terminal import JsonOption, print_json, print_table, say
 
 
@@ -143,7 +143,7 @@ def _print(report: dict[str, Any]) -> None:
         return ", ".join(notes)
 
     say("{} blocks {}-{}".format(report["model"]["name"], *report["blocks"]))
-    say(fitting.text_line(report), "")
+    say(fitting_text(report), "")
     rows = [
         [
             name,

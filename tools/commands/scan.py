@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 import typer
 
+from ...surrogate.phrases import figure, fitting_text
 from .. import fit_options as fitting
 from .. import text_options as shared
-from ..fit_options import figure
+from ..html_option import HtmlOption, page_writer
 from ..terminal import JsonOption, print_json, print_table, say
 
 
@@ -24,6 +25,7 @@ def command(
     seed: shared.SeedOption = 0,
     host: shared.HostOption = None,
     dtype: fitting.FitDtypeOption = None,
+    html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Rank every window by the validation KL of a quick fit, beside skipping and the mean."""
@@ -31,6 +33,7 @@ def command(
     from ...surrogate.fitting.store import opened_store
     from ...surrogate.hosts import load_host
 
+    write_page = page_writer(html, text, *exclude or ())
     wanted, source = fitting.parse_ranks(ranks), Source.read(text, exclude or ())
     fitting.keep_freed_memory()
     loaded = load_host(model, host, dtype=dtype, fast=True)
@@ -41,6 +44,7 @@ def command(
         split = split_text(store, source, count, tokens, scored=scored, validation=held, seed=seed)
         report = scanning.scan(store, split, length, wanted).report
     (print_json if as_json else _print)(report)
+    write_page(report)
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -59,6 +63,6 @@ def _print(report: dict[str, Any]) -> None:
             cells += [figure(row[key], ".3f") for key in ("train_endpoint_error", "endpoint_error")]
         table.append(cells)
     say(f"{report['model']['name']}: {len(table)} windows, best first by the KL of a quick fit")
-    say(fitting.text_line(report), "")
+    say(fitting_text(report), "")
     print_table(headings, table)
     say("", "Errors are endpoint errors.", fitting.SELECTION_NOTE)
