@@ -9,6 +9,9 @@ from ..hosts import choose_host, framework_of
 from .folder import load_model, load_tokenizer
 from .manifest import read_manifest
 
+COLDEST = 1e-6
+"""Below this temperature the likeliest token is taken, since dividing by it can overflow."""
+
 
 class _Job(NamedTuple):
     write: Callable[[str], None]
@@ -45,6 +48,12 @@ def generate(
 
     It ends at an end-of-text token, after `tokens` tokens, or when the model's context is full.
     """
+    if prompt != prompt.encode(errors="replace").decode():
+        raise HdccError("the prompt is not UTF-8 text")
+    if not 0 <= seed < 2**64:
+        raise HdccError(f"the seed is from 0 to 2^64 - 1, not {seed}")
+    if temperature < COLDEST:
+        temperature = 0.0
     if chat and not tokenizer.chat_template:
         raise HdccError("this model has no chat template")
     if chat:

@@ -185,7 +185,8 @@ def _check_model(window: Window, name: str | None, fingerprint: Sequence[float] 
     if fitted and name and _repository(fitted) != _repository(name):
         raise HdccError(
             f"the mesh for {window} was fitted to {fitted}, and this model is {name}. "
-            f"If it is a copy or a quantisation of that model, pass name={fitted!r} to attach"
+            "If it is a copy or a quantisation of that model, say so: "
+            f"name={fitted!r} in Python, or --name in hdcc eval"
         )
 
 

@@ -117,11 +117,14 @@ def test_generate_samples_by_seed_and_refuses_what_cannot_run(tiny, host_name, p
 
     samples = [generate("a", "--temperature", "2", "--seed", seed)["tokens"] for seed in "112"]
     assert samples[0] == samples[1] != samples[2]
+    assert generate("a", "--temperature", "1e-45")["tokens"] == generate("a")["tokens"]
     assert len(generate("a" * 254)["tokens"]) == 2
     for message, arguments in {
         "256 tokens, and the model's context is 256": ["a" * 256],
         "prompt is empty": [""],
         "no chat template": ["a", "--chat"],
+        "not UTF-8": ["caf\udce9"],
+        "the seed is from": ["a", "--seed", str(2**64)],
     }.items():
         with pytest.raises(HdccError, match=message):
             generate(*arguments)
