@@ -2,6 +2,7 @@
 #include <immintrin.h>
 
 #define VECTOR_REGISTER "+x"
+#define TWICE _Pragma("GCC unroll 2")
 #define LANES 8
 #include "vector.h"
 
@@ -23,6 +24,17 @@ INLINE uint32_t largest_lane(ints v) {
       _mm_max_epi32(_mm256_castsi256_si128((__m256i)v), _mm256_extracti128_si256((__m256i)v, 1));
   half = _mm_max_epi32(half, _mm_shuffle_epi32(half, 0x4e));
   return (uint32_t)_mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
+}
+
+#define HAS_PARTIAL
+INLINE __m256i first_lanes(size_t lanes) {
+  return (__m256i)((ints){0, 1, 2, 3, 4, 5, 6, 7} < splat((uint32_t)lanes));
+}
+INLINE ints load_partial(const uint8_t *from, size_t lanes) {
+  return (ints)_mm256_maskload_epi32((const void *)from, first_lanes(lanes));
+}
+INLINE void store_partial(uint8_t *to, ints v, size_t lanes) {
+  _mm256_maskstore_epi32((void *)to, first_lanes(lanes), (__m256i)v);
 }
 
 #define HAS_LOW_BYTES

@@ -1,12 +1,18 @@
 /* x86-64 with AVX-512 VNNI. */
 #include "engine.h"
 #ifdef __x86_64__
+#if !defined(__clang__) && !defined(__OPTIMIZE__)
+/* Unoptimised, gcc 12 crashes on converting 16 lanes to double, and its own macros warn. */
+#pragma GCC optimize("Og")
+#pragma GCC diagnostic ignored "-Wsign-conversion"
+#endif
 #include <immintrin.h>
 
 #define KERNEL_SET hdcc_avx512_vnni
 #define KERNEL_NAME "avx512-vnni"
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
 #define VECTOR_REGISTER "+v"
+#define TWICE _Pragma("GCC unroll 2")
 #define LANES 16
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 4

@@ -50,6 +50,16 @@ INLINE uint32_t round_row(uint8_t *to, const uint8_t *row, const operation *op, 
   return largest_lane(peak);
 }
 
+/* Escapes are rare, so one copy serves every type. */
+KERNEL void round_escaped(uint8_t *to, const uint8_t *row, const operation *op, const tile *t,
+                          int exponent) {
+  const holding held = op->arguments[0]->held;
+  if (op->held == HELD_HALVES)
+    round_row(to, row, op, held, to_q24_factor(t), exponent, AS_HALVES, NULL);
+  else
+    round_row(to, row, op, held, to_q24_factor(t), exponent, AS_LIMBS, NULL);
+}
+
 /* A token's exponent is most often that of the one before. So one pass rounds at that exponent
  * while it finds the peak, and only a wrong guess takes a second. */
 INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as) {
@@ -59,16 +69,16 @@ INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as)
   int guess = t->guesses[op->index];
   for (uint32_t r = 0, count = t->count, limit = input_limit(t->program); r < count; r++) {
     uint8_t *to = out[r] + sizeof(operand_header);
-    uint32_t peak = round_row(to, in[r], op, held, to_q24, guess, as, &t->peak[r]);
-    if (held == HELD_RAW && t->peak[r] > limit) break;
-    int exponent = token_exponent(peak, bits);
-    bool escaped = escape >= 0 && exponent > escape;
-    if (escaped) {
-      exponent = token_exponent(peak, 16);
-      round_row(to, in[r], op, held, to_q24, exponent, as == AS_BYTES ? AS_LIMBS : as, NULL);
-    } else if (exponent != guess) {
-      round_row(to, in[r], op, held, to_q24, guess = exponent, as, NULL);
-    }
+    uint32_t peak;
+    int exponent = guess;
+    bool escaped;
+    do {
+      peak = round_row(to, in[r], op, held, to_q24, guess = exponent, as, &t->peak[r]);
+      if (held == HELD_RAW && t->peak[r] > limit) return;
+      exponent = token_exponent(peak, bits);
+      escaped = escape >= 0 && exponent > escape;
+    } while (!escaped && exponent != guess);
+    if (escaped) round_escaped(to, in[r], op, t, exponent = token_exponent(peak, 16));
     *(operand_header *)out[r] = (operand_header){exponent, escaped};
   }
   t->guesses[op->index] = (uint8_t)guess;

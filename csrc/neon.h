@@ -2,6 +2,7 @@
  * older compilers declare their intrinsics only under a command-line flag. */
 #include <arm_neon.h>
 
+#define TWICE _Pragma("GCC unroll 2")
 #define LANES 4
 #define VECTOR_REGISTER "+w"
 #define BLOCK_ROWS 4

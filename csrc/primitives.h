@@ -49,12 +49,12 @@ INLINE uint32_t largest_lane(ints v) {
 #endif
 
 #ifndef HAS_PARTIAL
-INLINE ints load_partial(const uint8_t *from, size_t lanes) {
+KERNEL ints load_partial(const uint8_t *from, size_t lanes) {
   ints v = {0};
   memcpy(&v, from, 4 * lanes);
   return v;
 }
-INLINE void store_partial(uint8_t *to, ints v, size_t lanes) { memcpy(to, &v, 4 * lanes); }
+KERNEL void store_partial(uint8_t *to, ints v, size_t lanes) { memcpy(to, &v, 4 * lanes); }
 #endif
 
 #ifndef HAS_LOW_BYTES
@@ -79,18 +79,22 @@ INLINE void store(uint8_t *row, size_t c, size_t lanes, ints v) {
     memcpy(row + 4 * c, &v, sizeof v);
 }
 
+#ifndef TWICE
+#define TWICE /* a kernel file may have the loops over a row unrolled */
+#endif
+
 /* Runs the statements for each vector of a row, with `c` its first channel and `n` its lanes. */
-#define EACH_VECTOR(width, ...)                                          \
-  do {                                                                   \
-    const size_t end_ = (width), whole_ = end_ - end_ % LANES;           \
-    _Pragma("GCC unroll 2") for (size_t c = 0; c < whole_; c += LANES) { \
-      const size_t n = LANES;                                            \
-      __VA_ARGS__                                                        \
-    }                                                                    \
-    if (whole_ < end_) {                                                 \
-      const size_t c = whole_, n = end_ - whole_;                        \
-      __VA_ARGS__                                                        \
-    }                                                                    \
+#define EACH_VECTOR(width, ...)                                \
+  do {                                                         \
+    const size_t end_ = (width), whole_ = end_ - end_ % LANES; \
+    TWICE for (size_t c = 0; c < whole_; c += LANES) {         \
+      const size_t n = LANES;                                  \
+      __VA_ARGS__                                              \
+    }                                                          \
+    if (whole_ < end_) {                                       \
+      const size_t c = whole_, n = end_ - whole_;              \
+      __VA_ARGS__                                              \
+    }                                                          \
   } while (0)
 
 /* Reads any value as q64. Zero is never negative: its sign would show in the output. */

@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
   const uint8_t *operand; /* the first token's elements */
   size_t stride, depth, run, output_size, width;
+  bool nibbles;
   token_rows tokens[TILE_ROWS];
 } projection;
 
@@ -55,8 +56,16 @@ INLINE void finish_row(const projection *p, backlog *b, int vectors) {
   b->sums++, b->token++;
 }
 
+/* Out of line, for where a copy in each sweep would cost more in size than a call does in time. */
+KERNEL void finish_rows(const projection *p, backlog b, int vectors) {
+  UNROLLED(halving, BLOCK_VECTORS > 2 ? 3 : 2)
+    while (vectors == BLOCK_VECTORS >> halving && b.token < b.end)
+      finish_row(p, &b, BLOCK_VECTORS >> halving);
+}
+
 INLINE void finish_backlog(const projection *p, backlog *b, int vectors) {
-  while (b->token < b->end) finish_row(p, b, vectors);
+  if (b->token < b->end) finish_rows(p, *b, vectors);
+  b->token = b->end;
 }
 
 /* Vector `v` of one half of a step of 8 channels. */
@@ -91,16 +100,18 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
 
 /* Also finishes the backlog. The loops are as gcc needs them to keep every sum in a register. */
 INLINE void multiply_bytes(block sums, const projection *p, backlog *b, int rows, int vectors,
-                           holding held, const uint8_t *operand, size_t stride,
-                           const uint8_t *panel) {
+                           holding held, const uint8_t *operand, bool limbs, const uint8_t *panel) {
+  const size_t stride = limbs ? round_up(p->depth, ALIGNMENT) : p->stride;
   const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + p->depth;
   const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_BYTES ? 2 : 1);
-  if (p->depth <= 8 * (size_t)rows) finish_backlog(p, b, vectors);
+  /* Narrow panels come once or twice a sweep, and escapes seldom: not worth a second loop. */
+  const bool overlap = vectors == BLOCK_VECTORS && !limbs;
+  if (!overlap || p->depth <= 8 * (size_t)rows) finish_backlog(p, b, vectors);
   /* Sums start from what undoes OPERAND_OFFSET. */
   EACH_SUM(r, v) sums[r][v] = in_register(load(panel, (size_t)v * LANES, LANES));
   EACH_SUM(r, v)
     if (rows == 1) sums[1][v] = splat(0);
-  for (; b->token < b->end; operand += 8, step += step_size) {
+  for (; overlap && b->token < b->end; operand += 8, step += step_size) {
     multiply_step(sums, rows, vectors, held, operand, stride, step);
     finish_row(p, b, vectors);
   }
@@ -184,25 +195,32 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
   for (; first < end; first += across, panel += across * p->output_size) {
     block sums;
     if (held == HELD_HALVES) {
-      finish_backlog(p, &b, vectors);
       multiply_runs(trimmed, p, rows, vectors, operand, panel);
     } else if (rows) {
-      multiply_bytes(sums, p, &b, rows, vectors, held, operand, p->stride, panel);
+      multiply_bytes(sums, p, &b, rows, vectors, held, operand, false, panel);
       EACH_SUM(r, v) trimmed[r][v] = CONVERT(sums[r][v], floats);
     } else {
-      multiply_bytes(sums, p, &b, LIMBS, vectors, held, operand, round_up(p->depth, ALIGNMENT),
-                     panel);
+      multiply_bytes(sums, p, &b, LIMBS, vectors, held, operand, true, panel);
       UNROLLED(v, vectors) trimmed[0][v] = joined_limbs(sums, v);
     }
     b = (backlog){trimmed, p->tokens + row, p->tokens + row + (rows ? rows : 1), panel, first};
+    while (held == HELD_HALVES && b.token < b.end) finish_row(p, &b, vectors);
   }
-  finish_backlog(p, &b, vectors);
+  if (held == HELD_HALVES) return;
+  if (rows && vectors == BLOCK_VECTORS)
+    while (b.token < b.end) finish_row(p, &b, vectors);
+  else
+    finish_backlog(p, &b, vectors);
 }
+
+/* To keep the library small, the others leave narrow panels to the sweep of one token. */
+static inline bool takes_narrow_panels(size_t rows) { return rows <= 1 || rows == BLOCK_ROWS; }
 
 INLINE void sweep_rows(const projection *p, size_t row, int rows, holding held,
                        const uint8_t *weights, size_t first, size_t end) {
   UNROLLED(halving, BLOCK_VECTORS > 2 ? 3 : 2) {
     const int vectors = BLOCK_VECTORS >> halving;
+    if (halving && !takes_narrow_panels((size_t)rows)) return;
     size_t stop = vectors > 1 ? end - (end - first) % ((size_t)vectors * LANES) : end;
     sweep_panels(p, row, rows, vectors, held, weights + first * p->output_size, first, stop);
     first = stop;
@@ -225,15 +243,15 @@ typedef void sweep(const projection *p, size_t row, const uint8_t *weights, size
 SWEEPS(bytes, HELD_BYTES)
 SWEEPS(nibbles, HELD_NIBBLES)
 SWEEPS(halves, HELD_HALVES)
-SWEEP(bytes_escaped, 0, HELD_BYTES)
-SWEEP(nibbles_escaped, 0, HELD_NIBBLES)
+SWEEP(any_escaped, 0, p->nibbles ? HELD_NIBBLES : HELD_BYTES)
 
-enum { SWEEP_SIZES = 5 };
+#define MOST(name) (MOST_ROWS > 2 ? name##_most : name##_two) /* so that no copy is kept */
+enum { ONE_TOKEN = 3, SWEEP_SIZES = 5 };
 static const size_t SWEEP_ROWS[SWEEP_SIZES] = {BLOCK_ROWS, MOST_ROWS, 2, 1, 0};
 static sweep *const SWEEPS_FOR[][SWEEP_SIZES] = {
-    [HELD_BYTES] = {bytes_full, bytes_most, bytes_two, bytes_one, bytes_escaped},
-    [HELD_NIBBLES] = {nibbles_full, nibbles_most, nibbles_two, nibbles_one, nibbles_escaped},
-    [HELD_HALVES] = {halves_full, halves_most, halves_two, halves_one, NULL},
+    [HELD_BYTES] = {bytes_full, MOST(bytes), bytes_two, bytes_one, any_escaped},
+    [HELD_NIBBLES] = {nibbles_full, MOST(nibbles), nibbles_two, nibbles_one, any_escaped},
+    [HELD_HALVES] = {halves_full, MOST(halves), halves_two, halves_one, NULL},
 };
 
 KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t end) {
@@ -246,6 +264,7 @@ KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t
   p.run = op->run;
   p.output_size = bytes_per_output(op);
   p.width = op->width;
+  p.nibbles = op->weights == HELD_NIBBLES;
   uint64_t escaped = (uint64_t)1 << t->count; /* the top bit ends the last run of plain tokens */
   for (size_t r = 0; r < t->count; r++) {
     const operand_header *header = (const operand_header *)rows_of(t, operand)[r];
@@ -259,12 +278,17 @@ KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t
     escaped |= (uint64_t)(header->escaped && op->weights != HELD_HALVES) << r;
   }
 
+  sweep *const *sweeps = SWEEPS_FOR[op->weights];
   size_t stretch = round_up(STRETCH / p.output_size + 1, PANEL_WIDTH);
   for (size_t first = begin; first < end; first += stretch) {
+    const size_t stop = smaller(first + stretch, end), rest = stop - (stop - first) % PANEL_WIDTH;
     for (size_t row = 0; row < t->count;) {
       size_t plain = (size_t)__builtin_ctzll(escaped >> row), size = 0;
       while (SWEEP_ROWS[size] > plain) size++;
-      SWEEPS_FOR[op->weights][size](&p, row, op->data, first, smaller(first + stretch, end));
+      sweeps[size](&p, row, op->data, first, stop);
+      if (rest < stop && !takes_narrow_panels(SWEEP_ROWS[size]))
+        for (size_t r = row; r < row + SWEEP_ROWS[size]; r++)
+          sweeps[ONE_TOKEN](&p, r, op->data, rest, stop);
       row += plain ? SWEEP_ROWS[size] : 1;
     }
   }
