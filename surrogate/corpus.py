@@ -99,7 +99,8 @@ def split_articles(
     if sum(counts) >= len(articles):
         raise HdccError(
             f"the text has {len(articles)} usable article(s), too few to keep "
-            f"{len(shares) + 1} sets apart: give more text"
+            f"{len(shares) + 1} sets apart: give more text. A file in a folder is one article, "
+            "and so are all records with one title"
         )
     rest, parts = shuffled(articles, seed), []
     for count in counts:

@@ -39,18 +39,21 @@ def kl_by_window(axes: Axes, scan: Report) -> None:
     firsts, best = [window["blocks"][0] for window in windows], scan["windows"][0]["blocks"][0]
     for name, colour in reversed(scan_colours(scan).items()):
         axes.plot(firsts, [w["rows"][name]["kl"] for w in windows], "o-", color=colour, ms=4)
-    axes.axvspan(best - 0.5, best + 0.5, color=ACCENT, alpha=0.12, linewidth=0)
+    _shade(axes, best, best)
     _logarithmic_kl(axes)
     _counted(axes, "first block of the window", 0, firsts[-1])
 
 
 def windows_tried(axes: Axes, study: Study) -> None:
-    """Each window is a bar over its blocks."""
+    """Each window is a bar over its blocks. A chosen one may never have been tried alone."""
     tried = [one for one in study.compression["selection"]["windows"] if one["kl"] is not None]
     for window in sorted(tried, key=lambda one: one["blocks"] in study.windows):
         (first, last), chosen = window["blocks"], window["blocks"] in study.windows
-        look = {"color": TRIED_COLOURS["chosen" if chosen else "tried"], "solid_capstyle": "round"}
-        axes.plot([first - 0.2, last + 0.2], [window["kl"]] * 2, lw=5 if chosen else 3.5, **look)
+        colour, width = (TRIED_COLOURS["chosen"], 5) if chosen else (TRIED_COLOURS["tried"], 3.5)
+        ends, kl = [first - 0.2, last + 0.2], [window["kl"]] * 2
+        axes.plot(ends, kl, color=colour, linewidth=width, solid_capstyle="round")
+    for first, last in study.windows:
+        _shade(axes, first, last)
     _logarithmic_kl(axes)
     _counted(axes, "block", 0, study.model["blocks"] - 1)
 
@@ -157,9 +160,12 @@ def _dot(axes: Axes, x: float, y: float, colour: str, width: int) -> None:
     axes.plot(x, y, "o", color=colour, markersize=width, markeredgecolor="white", zorder=3)
 
 
+def _shade(axes: Axes, first: int, last: int) -> None:
+    axes.axvspan(first - 0.5, last + 0.5, color=ACCENT, alpha=0.12, linewidth=0)
+
+
 def _gate(axes: Axes, limit: float) -> None:
-    if np.isfinite(limit):
-        axes.axhline(limit, color=GATE, linewidth=1.2, linestyle=(0, (4, 3)))
+    axes.axhline(limit, color=GATE, linewidth=1.2, linestyle=(0, (4, 3)))
 
 
 def _categories(axes: Axes, names: Iterable[str]) -> None:
