@@ -18,7 +18,7 @@ Swap = Callable[[], AbstractContextManager[Any]]
 
 LONGEST_PROMPT = 512
 TIMED_ROUNDS = 5
-TIMED_STEPS = 8
+TIMED_STEPS = 16
 CONTINUED_TOKENS = 32
 
 
@@ -36,11 +36,13 @@ def swaps(host: Host, name: str, entries: Mapping[str, Entry]) -> dict[str, Swap
     return found
 
 
-def measure_speeds(host: Host, models: Mapping[str, Swap], passage: Tokens) -> dict[str, Any]:
+def measure_speeds(
+    host: Host, models: Mapping[str, Swap], passage: Tokens, rounds: int = TIMED_ROUNDS
+) -> dict[str, Any]:
     """Median tokens a second for one sequence. The rows take turns, after a round to warm up."""
     prompt, steps = _prompt(host, passage[None], TIMED_STEPS)
     seconds: dict[str, list[list[float]]] = {key: [] for key in models}
-    for _ in track(range(1 + TIMED_ROUNDS), "Timing"):
+    for _ in track(range(1 + rounds), "Timing"):
         for key, swap in models.items():
             with swap():
                 step, stamps = host.decoder(), [time.perf_counter()]
@@ -48,7 +50,7 @@ def measure_speeds(host: Host, models: Mapping[str, Swap], passage: Tokens) -> d
                     step(tokens)
                     stamps.append(time.perf_counter())
             seconds[key].append(np.diff(stamps).tolist())
-    timed = {key: np.array(rounds[1:]) for key, rounds in seconds.items()}
+    timed = {key: np.array(times[1:]) for key, times in seconds.items()}
     return {
         key: {
             "prompt_tokens": prompt.size,

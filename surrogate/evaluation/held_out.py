@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from ...runtime.errors import HdccError
+from .. import sharding
 from ..corpus import Article, corpus_digest, leave_out
 from ..hosts import Host
 from ..passages import Passages, draw_passages, write_articles
@@ -33,7 +35,9 @@ def scored_passages(
     articles = texts.scored
     if articles is None:
         seed = protocol.seed + SCORED_TEXT_SEED
-        articles = write_articles(host, protocol.passages, protocol.tokens, seed)
+        articles = sharding.led(
+            partial(write_articles, host, protocol.passages, protocol.tokens, seed)
+        )
     reasons = {
         "fitted": {sha for mesh in meshes for sha in mesh.articles},
         "excluded": texts.excluded,
@@ -56,7 +60,7 @@ def scored_passages(
     passages = draw_passages(host, usable, protocol.passages, protocol.tokens, protocol.seed)
     drawn, seen = set(passages.articles), set().union(*reasons.values())
     reused = sum(article.sha256 in drawn and article.is_among(seen) for article in usable)
-    unchecked = [mesh.label for mesh in meshes if not mesh.articles]
+    unchecked = [mesh.label for mesh in meshes if "articles" not in mesh.fitting]
     return passages, {
         "written_by_model": texts.scored is None,
         "sha256": corpus_digest(articles),

@@ -4,6 +4,7 @@ import os
 import platform
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
+from functools import partial
 from importlib.metadata import version
 from itertools import combinations
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
 from ...runtime.native import DISTRIBUTION
+from .. import sharding
 from ..corpus import Article, read_articles, read_manifest
 from ..hosts import Host, Window, load_host
 from ..patching import attached
@@ -59,15 +61,17 @@ def evaluate(
     entries = mesh_entries(loaded, name, given, rivals)
     everything = [mesh for entry in (given, *rivals) for mesh in entry]
     passages, account = scored_passages(loaded, texts, everything, protocol)
-    means, mean_account = training_means(loaded, texts, given, protocol)
+    means, mean_account = sharding.led(partial(training_means, loaded, texts, given, protocol))
     entries |= control_entries(loaded, means)
     scores = score(loaded, passages, {key: e.row for key, e in entries.items()}, protocol.positions)
     _check(entries, scores)
 
-    models = swaps(loaded, name, entries)
-    speeds = measure_speeds(loaded, models, passages.tokens[0]) if protocol.speed else {}
+    models = {k: swap for k, swap in swaps(loaded, name, entries).items() if "alone" not in k}
+    timing = partial(measure_speeds, loaded, models, passages.tokens[0])
+    speeds = sharding.led(timing) if protocol.speed else {}
     openings = passages.tokens[: protocol.continuations, : protocol.tokens // 2]
-    writers = {key: swap for key, swap in models.items() if not key.startswith(("alone", "skip"))}
+    writers = {key: swap for key, swap in models.items() if key != "skip"}
+    continuing = partial(continue_greedily, loaded, writers, openings)
     results = summarise(scores, protocol.seed)
     for key, entry in entries.items():
         results[key] |= _describe(loaded, entry, scores.rows[key]) | {"speed": speeds.get(key)}
@@ -76,7 +80,7 @@ def evaluate(
         "gate": _gate(protocol, results["joint"]),
         "results": results,
         "differences": [paired(scores, row, other, protocol.seed) for row, other in compared],
-        "continuations": continue_greedily(loaded, writers, openings) if len(openings) else [],
+        "continuations": sharding.led(continuing) if len(openings) else [],
         "protocol": asdict(protocol) | {"scored": protocol.positions, "resamples": RESAMPLES},
         "model": loaded.describe(),
         "text": {"path": path, "exclude": [os.fspath(path) for path in exclude]} | account,
@@ -139,4 +143,5 @@ def _environment() -> dict[str, Any]:
         "python": platform.python_version(),
         "platform": platform.platform(),
         "cpus": os.cpu_count(),
+        "processes": sharding.processes(),
     }

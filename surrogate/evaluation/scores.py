@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from ...compiler.ops import Array
 from ...runtime.errors import HdccError
+from .. import sharding
 from ..hosts import Host, Pass, Window
 from ..passages import Passages
 from ..progress import track
@@ -77,8 +78,10 @@ def score(host: Host, passages: Passages, rows: Rows, scored: int) -> Scores:
             host.check_window(step.window)
         if not row or any(b.window[0] <= a.window[1] for a, b in pairwise(row)):
             raise HdccError(f"the row {name!r} needs one or more windows that do not overlap")
-    batches = track(host.batches(count, tokens), "Scoring")
-    return Scores.merge([_score_batch(host, passages[batch], rows, scored) for batch in batches])
+    own = passages[sharding.share(count)]
+    batches = track(host.batches(len(own), tokens), "Scoring")
+    parts = [_score_batch(host, own[batch], rows, scored) for batch in batches]
+    return Scores.merge(sharding.gathered(parts))
 
 
 class _Native:

@@ -2,13 +2,17 @@
 
 import importlib.util
 import sys
+from pathlib import Path
 from typing import Any
 
+from safetensors import SafetensorError
+
 from ...runtime.errors import HdccError
-from .interface import Capture, Host, Pass, Window
+from .interface import STORED, Capture, Host, Pass, Window
 from .structure import Stack, find_stack, framework_of
 
 __all__ = [
+    "STORED",
     "Capture",
     "Host",
     "Pass",
@@ -45,20 +49,35 @@ def load_host(
     With no `dtype`, a small model runs in float32 and a large one as it is stored. `fast` keeps
     the residual in float32, and takes products in bfloat16 where the hardware gains by it.
     """
-    if dtype is not None and dtype not in DTYPES:
+    if dtype not in (None, STORED, *DTYPES):
         raise HdccError(f"there is no dtype {dtype!r}: choose from {', '.join(DTYPES)}")
+    _check_folder(model)
     implementation = _implementation(choose_host(host))
     try:
         return implementation.load(model, dtype, fast)
     except HdccError:
         raise
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, SafetensorError) as error:
         raise HdccError(f"cannot load the model {model}: {error}") from error
 
 
 def host_of(model: Any, tokenizer: Any, name: str | None = None) -> Host:
     """The host of a transformers or mlx-lm model that is already loaded."""
     return _implementation(framework_of(model))(model, tokenizer, name)
+
+
+def _check_folder(model: str) -> None:
+    """The frameworks explain these mistakes badly, and unpickle any file that they are given."""
+    path = Path(model)
+    if path.is_file():
+        raise HdccError(f"{model} is a file: a model is a folder, or a Hugging Face name")
+    if not path.exists() and (path.is_absolute() or model.startswith((".", "~"))):
+        raise HdccError(f"cannot load the model {model}: there is no such folder")
+    if (path / "hdcc.json").exists():
+        raise HdccError(
+            f"{model} is already patched: give the original model, and {path / 'meshes'}/*.hdc "
+            "as its meshes"
+        )
 
 
 def _implementation(host: str) -> type[Host]:

@@ -27,6 +27,8 @@ Weights = dict[str, Array]
 
 SMALL_MODEL = 2_000_000_000
 """Up to this many parameters, a model runs in float32 by default."""
+STORED = "auto"
+"""As a dtype: whatever the checkpoint has."""
 LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
 MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp", "feed_forward", "block_sparse_moe", "ffn")
@@ -38,6 +40,7 @@ class Host(ABC):
     kind: ClassVar[str]
     libraries: ClassVar[tuple[str, ...]]
     _stored: Sequence[int] = ()
+    """The checkpoint's bytes: of each block, and then of the whole model."""
     xp: Any
     """`torch` or `mlx.core`, for `ArrayOps`."""
 
@@ -117,6 +120,10 @@ class Host(ABC):
         """The size of a block's weights, not counting any widening since the checkpoint."""
         loaded = self._size(self.blocks[index])
         return min(loaded, self._stored[index]) if self._stored else loaded
+
+    def weight_bytes(self) -> int:
+        """The same for the whole model."""
+        return min([self._size(self.model), *self._stored[-1:]])
 
     def check_window(self, window: Window) -> None:
         if not 0 <= window[0] <= window[1] < self.depth:
@@ -255,9 +262,12 @@ class Host(ABC):
             for index, block in enumerate(originals):
                 self.blocks[index] = block
 
+    def _run_block(self, block: Any, states: Array, /, *args: Any, **kwargs: Any) -> Any:
+        return block(states, *args, **kwargs)
+
     @classmethod
     def _block_sizes(cls, model: Any) -> list[int]:
-        return [cls._size(block) for block in find_stack(model).blocks]
+        return [cls._size(block) for block in [*find_stack(model).blocks, model]]
 
     @staticmethod
     @abstractmethod
@@ -314,8 +324,8 @@ class Pass:
         with host._computing(states):
             states = host._enter(states)
             for index in range(host.depth)[start:stop]:
-                call = self._calls[index]
-                states = _states(host.blocks[index](states, *call.args[1:], **call.kwargs))
+                block, call = host.blocks[index], self._calls[index]
+                states = _states(host._run_block(block, states, *call.args[1:], **call.kwargs))
             return host._leave(states)
 
     def run_with_mlp(self, states: Array, start: int, stop: int) -> tuple[Array, Array]:

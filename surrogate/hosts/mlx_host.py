@@ -12,7 +12,7 @@ from mlx_lm.models.cache import make_prompt_cache
 from numpy.typing import NDArray
 
 from ...compiler.ops import Array
-from .interface import SMALL_MODEL, Host, Tokens, Weights
+from .interface import SMALL_MODEL, STORED, Host, Tokens, Weights
 
 SUMMED_AT_ONCE = 256
 
@@ -26,7 +26,8 @@ class MlxHost(Host):
     def load(cls, name: str, dtype: str | None, fast: bool) -> Self:
         model, tokenizer, *_ = mlx_lm.utils.load(name, lazy=True)
         stored = cls._block_sizes(model)
-        if dtype or mlx_lm.utils.get_total_parameters(model) <= SMALL_MODEL:
+        small = mlx_lm.utils.get_total_parameters(model) <= SMALL_MODEL
+        if dtype != STORED and (dtype or small):
             model.set_dtype(getattr(mx, dtype or "float32"))
         tree_map(mx.eval, model.parameters())  # one at a time, so that no second copy builds up
         host = cls(model, tokenizer, name, fast)

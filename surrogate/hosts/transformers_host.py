@@ -2,6 +2,8 @@
 
 import inspect
 import sys
+import tempfile
+import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
@@ -11,10 +13,12 @@ import numpy as np
 import torch
 import transformers
 from numpy.typing import NDArray
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from ...compiler.ops import Array
 from ...runtime.errors import HdccError
 from .interface import SMALL_MODEL, Host, Tokens, Weights
+from .offloading import placement
 
 
 class TransformersHost(Host):
@@ -38,16 +42,18 @@ class TransformersHost(Host):
         small = outline.num_parameters() <= SMALL_MODEL
         if fast:
             dtype = dtype or ("float32" if small and not _gains_by_bfloat16() else "bfloat16")
+        spill = tempfile.TemporaryDirectory(prefix="hdcc-")
         loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
             name,
             dtype=dtype or ("float32" if small else "auto"),
-            device_map="auto" if torch.cuda.is_available() or not small else None,
             output_loading_info=True,
+            **placement(small, spill.name),
         )
         model, loading = loaded
         if missing := sorted(loading["missing_keys"]):
             raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
         model.requires_grad_(False)
+        weakref.finalize(model, spill.cleanup)
         if fast:
             _widen_residual(model)
         host = cls(model, transformers.AutoTokenizer.from_pretrained(name), name, fast)
@@ -108,6 +114,15 @@ class TransformersHost(Host):
             return self.numpy(output.logits[:, -1])
 
         return step
+
+    def _run_block(self, block: Any, states: Array, /, *args: Any, **kwargs: Any) -> Any:
+        """An offloaded block runs again for its gradient. Otherwise the backward pass would hold
+        on to the weights of every block, which is what did not fit.
+        """
+        if not (states.requires_grad and any(weight.is_meta for weight in block.parameters())):
+            return block(states, *args, **kwargs)
+        with set_checkpoint_early_stop(False):  # accelerate frees weights after a whole call
+            return checkpoint(lambda x: block(x, *args, **kwargs), states, use_reentrant=False)
 
     @staticmethod
     def _size(block: Any) -> int:
