@@ -3,7 +3,18 @@
 #include <hdcc.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <time.h>
+
+/* NumPy asks for huge pages for its large arrays, so this does too. */
+static float *allocate_rows(size_t bytes) {
+  void *rows;
+  if (posix_memalign(&rows, 4096, bytes)) return NULL;
+#ifdef MADV_HUGEPAGE
+  if (bytes >= 1 << 22) madvise(rows, bytes, MADV_HUGEPAGE);
+#endif
+  return rows;
+}
 
 static double now(void) {
   struct timespec time;
@@ -18,7 +29,7 @@ int main(int count, char **arguments) {
     return 1;
   const hdcc_info *info = hdcc_describe(program);
   size_t bytes = (size_t)ftell(file), size = hdcc_workspace_size(program, NULL);
-  float *x = malloc(bytes), *y = malloc(bytes);
+  float *x = allocate_rows(bytes), *y = allocate_rows(bytes);
   void *state = malloc(info->state_size);
   hdcc_workspace *workspace;
   rewind(file);
