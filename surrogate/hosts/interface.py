@@ -125,6 +125,10 @@ class Host(ABC):
         """The same for the whole model."""
         return min([self._size(self.model), *self._stored[-1:]])
 
+    def running(self) -> AbstractContextManager[Any]:
+        """The setting in which to call `model` itself, as one loaded with `fast` needs."""
+        return self._computing(None)
+
     def check_window(self, window: Window) -> None:
         if not 0 <= window[0] <= window[1] < self.depth:
             raise HdccError(

@@ -5,7 +5,7 @@ import sys
 import tempfile
 import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
 from typing import Any, Self
 
@@ -106,9 +106,12 @@ class TransformersHost(Host):
         accepted = inspect.signature(self.model.forward).parameters
         keyword = "cache" if "cache" in accepted else "past_key_values"
         options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        attending: Any = (
+            _WideAttention if self._mixed and self.device.type == "cpu" else nullcontext
+        )
 
         def step(tokens: Tokens) -> NDArray[np.float32]:
-            with self._computing(None):
+            with self._computing(None), attending():
                 output = self.model(self.array(tokens), use_cache=True, **options)
             options[keyword] = output[keyword]
             return self.numpy(output.logits[:, -1])
@@ -166,6 +169,21 @@ class _StandIn(torch.nn.Module):
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._module, name)
+
+
+class _WideAttention(torch.overrides.TorchFunctionMode):
+    """On a CPU, one token's attention takes five times as long in bfloat16 as in float32."""
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call is not torch.nn.functional.scaled_dot_product_attention:
+            return call(*args, **kwargs or {})
+        options = {key: _widened(value) for key, value in (kwargs or {}).items()}
+        with torch.autocast("cpu", enabled=False):
+            return call(*map(_widened, args), **options)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
 
 
 def _gains_by_bfloat16() -> bool:

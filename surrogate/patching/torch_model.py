@@ -21,6 +21,9 @@ VARIANT = "hdcc"
 """The weights are `model.hdcc.safetensors`. Under the usual name, `from_pretrained` would open the
 folder too, and fill the missing blocks with random weights."""
 
+LARGEST_FILE = "2GB"
+"""An offloaded model's weights pass through memory one file at a time."""
+
 
 def name_of(model: Any) -> str | None:
     return vars(model).get("_hdcc_name", model.name_or_path) or None
@@ -83,7 +86,7 @@ def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack | 
 
 
 def save(model: Any, folder: Path, tokenizer: Any) -> None:
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, max_shard_size=LARGEST_FILE)
     if tokenizer is None and _has_tokenizer(model.name_or_path):
         tokenizer = load_tokenizer(model.name_or_path)
     if tokenizer is not None:
