@@ -9,11 +9,12 @@ import numpy as np
 
 from ...compiler import FloatProgram, Mesh
 from ...runtime.errors import HdccError
+from .. import sharding
 from ..evaluation import Replacement, Scores, score, summarise
 from ..hosts import Host, Window
 from ..passages import Passages
 from ..progress import track
-from .endpoints import endpoint_error
+from .endpoints import endpoint_squares
 from .recipes import FIGURES, Recipe, replacement
 from .reduced_rank import Regression, regression_moments
 from .store import Activations, Store
@@ -41,7 +42,8 @@ def default_rank(width: int) -> int:
 
 def quick_fits(train: Activations, ranks: Sequence[int]) -> dict[str, Mesh]:
     """The mean update, and reduced-rank regressions with a bias for the first token."""
-    survey, regression = Survey.of(train), Regression.solve(regression_moments(train))
+    survey = sharding.total(map(Survey.of, train.shares()))
+    regression = Regression.solve(sharding.total(map(regression_moments, train.shares())))
     mean = survey.mean_mesh()
     return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, survey, r) for r in ranks}
 
@@ -69,7 +71,9 @@ def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ())
         train = Activations(window, split.train, edges[window[0]], edges[window[1] + 1])
         meshes[window] = quick_fits(train, ranks)
         for name, mesh in meshes[window].items():
-            errors[window, name] = endpoint_error(mesh, train, split.scored)
+            parts = (endpoint_squares(mesh, part, split.scored) for part in train.shares())
+            error, update = sharding.total(parts)
+            errors[window, name] = float(np.sqrt(error / update)) if update else None
     figures = summarise(score_windows(host, split.validation, meshes, split.scored), split.seed)
 
     def entry(window: Window) -> dict[str, Any]:

@@ -11,6 +11,7 @@ import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache, partial
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -21,6 +22,7 @@ from numpy.typing import NDArray
 from ...compiler.ops import Array
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
+from .. import sharding
 from ..corpus import Article
 from ..hosts import Host, Pass, Window
 from ..passages import Passages, write_articles
@@ -29,6 +31,8 @@ from ..progress import track
 States = NDArray[np.float32]
 
 TOKENS_IN_A_FILE = 1024
+FILES_IN_A_PIECE = 4
+"""Sums are taken piece by piece, so processes that share whole pieces get the same sums."""
 SEAL_BYTES = 32
 
 
@@ -81,10 +85,17 @@ class Activations:
     def stream(self, most_tokens: int | None = None) -> Iterator[tuple[States, States]]:
         """`x` and the update `y - x`, a few passages at a time."""
         count = min(len(self), max(1, most_tokens // self.tokens)) if most_tokens else len(self)
-        step = 4 * self.x.per_file
+        step = FILES_IN_A_PIECE * self.x.per_file
         for start in range(0, count, step):
             x, y = self.read(range(start, min(start + step, count)))
             yield x, y - x
+
+    def shares(self) -> list["Activations"]:
+        """This process's part of the passages, if it has any, for `sharding.total`."""
+        files, step = _own_files(len(self.x.files)), self.x.per_file
+        passages = self.passages[files.start * step : files.stop * step]
+        x, y = (Boundary(edge.files[files], step, edge.shape) for edge in (self.x, self.y))
+        return [Activations(self.window, passages, x, y)] if len(passages) else []
 
 
 class Store:
@@ -114,47 +125,62 @@ class Store:
         if any(before[1] >= after[0] for before, after in pairwise(spans)):
             raise HdccError("upstream windows must come before the window, and must not overlap")
         first, after = window[0], window[1] + 1
-        native = self.boundaries(passages, [after] if upstream else [first, after])
-        inputs = self.boundaries(passages, [first], upstream) if upstream else native
-        return Activations(window, passages, inputs[first], native[after])
+        edges = self.boundaries(passages, [after] if upstream else [first, after])
+        edges |= self.boundaries(passages, [first], upstream) if upstream else {}
+        self._hand_to_leader(edges[first].files, edges[after].files)
+        return Activations(window, passages, edges[first], edges[after])
 
     def boundaries(
         self, passages: Passages, places: Iterable[int], upstream: Sequence[Any] = ()
     ) -> dict[int, Boundary]:
-        """The inputs of these blocks, from one pass over whatever is not yet on disk."""
+        """The inputs of these blocks, from one pass over whatever is not yet on disk.
+
+        Under `torchrun`, each process captures and holds only its own share.
+        """
         count, tokens = passages.tokens.shape
         per_file = max(1, TOKENS_IN_A_FILE // tokens)
         groups = [passages.tokens[start : start + per_file] for start in range(0, count, per_file)]
         altered = sorted((program.blocks, program.digest) for program in upstream)
-        names = [digest_of(self._model, group.tolist(), altered)[:32] for group in groups]
         places, shape = sorted(places), (tokens, self.host.width)
+        numbers = range(len(groups))
+        own = numbers[_own_files(len(groups))]
 
-        def path(name: str, place: int) -> Path:
-            return self.folder / f"{name}-{place}.states"
+        @cache
+        def name(number: int, programs: int) -> str:
+            return digest_of(self._model, groups[number].tolist(), altered[:programs])[:32]
 
-        lacking = sum(not path(name, place).exists() for name in names for place in places)
-        self._check_room(lacking * groups[0].size * self.host.width * 4)
-        for name, group in zip(names, track(groups, "Capturing"), strict=True):
-            if not (missing := [place for place in places if not self._holds(path(name, place))]):
+        def path(number: int, place: int) -> Path:
+            """Only the programs before a place count, so a later capture carries on from it."""
+            programs = sum(blocks[0] < place for blocks, _ in altered)
+            return self.folder / f"{name(number, programs)}-{place}.states"
+
+        lacking = sum(not path(n, place).exists() for n in own for place in places)
+        check_room(self.folder, lacking * groups[0].size * self.host.width * 4)
+        for n in track(own, "Capturing"):
+            if not (missing := [place for place in places if not self._holds(path(n, place))]):
                 continue
-            run = self.host.start(group)
-            start = next((p for p in range(missing[0], 0, -1) if self._holds(path(name, p))), 0)
+            run = self.host.start(groups[n])
+            start = next((p for p in range(missing[0], 0, -1) if self._holds(path(n, p))), 0)
             states = run.embedded
             if start:
-                kept = Boundary([path(name, start)], per_file, shape)
-                states = self.host.array(kept.read(range(len(group))))
+                kept = Boundary([path(n, start)], per_file, shape)
+                states = self.host.array(kept.read(range(len(groups[n]))))
             for place in missing:
                 states, start = _advanced(run, states, start, place, upstream), place
-                self._write(path(name, place), place, self.host.numpy(states))
-        return {p: Boundary([path(name, p) for name in names], per_file, shape) for p in places}
+                self._write(path(n, place), place, self.host.numpy(states))
+        return {p: Boundary([path(n, p) for n in numbers], per_file, shape) for p in places}
 
     def written(self, count: int, tokens: int, seed: int) -> list[Article]:
         """`write_articles`, kept like activations."""
         path = self.folder / f"{digest_of(self._model, count, tokens, seed)[:32]}.text"
-        if not self._holds(path):
-            articles = write_articles(self.host, count, tokens, seed)
-            self._seal(path, json.dumps([article.text for article in articles]).encode())
-        return [Article("", text) for text in json.loads(path.read_bytes()[:-SEAL_BYTES])]
+
+        def texts() -> Any:
+            if not self._holds(path):
+                articles = write_articles(self.host, count, tokens, seed)
+                self._seal(path, json.dumps([article.text for article in articles]).encode())
+            return json.loads(path.read_bytes()[:-SEAL_BYTES])
+
+        return [Article("", text) for text in sharding.led(texts)]
 
     def checkpoint(self, *identity: Any) -> Path:
         """Where the training that `identity` describes keeps its state."""
@@ -198,12 +224,29 @@ class Store:
         self._sound.add(path)
         self.captured += 1
 
-    def _check_room(self, needed: int) -> None:
-        if needed > (free := shutil.disk_usage(self.folder).free):
-            raise HdccError(
-                f"the activations need {needed / 1e9:.1f} GB, and {self.folder} has "
-                f"{free / 1e9:.1f} GB free: lower --passages, or give another --cache"
-            )
+    def _hand_to_leader(self, *boundaries: Sequence[Path]) -> None:
+        """Training draws from all of the text. Processes that share a folder send nothing."""
+        if sharding.processes() == 1:
+            return
+        own = [file for files in boundaries for file in files[_own_files(len(files))]]
+        owners = sharding.gathered([(file.name, sharding.rank()) for file in own])
+        lacking = sharding.led(lambda: [o for o in owners if not self._holds(self.folder / o[0])])
+        for name, owner in lacking:
+            data = sharding.led((self.folder / name).read_bytes, by=owner)
+            sharding.led(partial(self._seal, self.folder / name, data[:-SEAL_BYTES]))
+
+
+def check_room(folder: Path, needed: int) -> None:
+    if needed > (free := shutil.disk_usage(folder).free):
+        raise HdccError(
+            f"the activations need {needed / 1e9:.1f} GB, and {folder} has "
+            f"{free / 1e9:.1f} GB free: lower --passages, or work on another disk"
+        )
+
+
+def _own_files(count: int) -> slice:
+    pieces = sharding.share(-(-count // FILES_IN_A_PIECE))
+    return slice(pieces.start * FILES_IN_A_PIECE, pieces.stop * FILES_IN_A_PIECE)
 
 
 def _advanced(run: Pass, states: Array, start: int, stop: int, upstream: Sequence[Any]) -> Array:

@@ -72,6 +72,7 @@ def command(
     """Fit a mesh to a window of blocks. Run the same command again to resume one that stopped."""
     from ...compiler import read_mesh
     from ...surrogate import fitting as api
+    from ...surrogate import sharding
     from ...surrogate.hosts import load_host
 
     _check_output(output)
@@ -98,6 +99,11 @@ def command(
         split = api.split_text(
             store, source, count, tokens, scored=scored, validation=validation, seed=seed, mesh=mesh
         )
+        if sharding.processes() > 1:  # under torchrun, the others help to capture and then leave
+            for part in (split.train, split.validation):
+                store.capture(part, window)
+            if not sharding.disband():
+                return
         if mesh:
             mesh = replace(mesh, precision=mesh.precision | ({"budget": budget} if budget else {}))
             fitted = api.refine(store, split, mesh, recipe.training_for(True), window)
