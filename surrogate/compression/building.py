@@ -1,0 +1,154 @@
+"""From windows to compiled meshes: each fitted behind the earlier ones, then all tuned together."""
+
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from ...compiler import Compiled, Mesh, compile_mesh, read_mesh
+from ...runtime import HdccError, Program, load
+from ...runtime.files import replacing
+from .. import sharding
+from ..evaluation import score, summarise
+from ..fitting import Recipe, Split, Store, fit, replacement, tune
+from ..fitting.diagnosis import column_space, split_error
+from ..fitting.recipes import FIGURES
+from ..fitting.sizes import size_within
+from ..fitting.store import digest_of, opened_store
+from ..fitting.survey import Survey, recorded
+from ..hosts import Window
+from .request import Request
+from .selection import blocks_in
+from .stages import Stages
+
+Made = tuple[list[Mesh], dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class Built:
+    windows: Sequence[Window]
+    meshes: list[Mesh]
+    compiled: list[Compiled]
+    validation: dict[str, Any]
+    """The joint figures of `compiled`."""
+    report: dict[str, Any]
+
+    @property
+    def programs(self) -> list[Program]:
+        return _programs(self.compiled)
+
+    @property
+    def kl_bound(self) -> float:
+        """The top of the validation interval. One article gives no interval."""
+        return float((self.validation["kl_interval"] or [self.validation["kl"]])[-1])
+
+
+class Builder:
+    """Keeps each finished fit, so that neither a resumed run nor a longer set repeats it."""
+
+    def __init__(self, store: Store, split: Split, request: Request, stages: Stages) -> None:
+        self._store, self._split, self._request, self._stages = store, split, request, stages
+        texts = split.train.tokens.tolist(), split.validation.tokens.tolist()
+        self._text = digest_of(texts, split.describe())
+        sharding.led(self._check_budget)
+
+    def build(self, windows: Sequence[Window]) -> Built:
+        store, split, training = self._store, self._split, self._request.tuning
+        meshes: list[Mesh] = []
+        compiled: list[Compiled] = []
+        fits = []
+        for number, window in enumerate(windows, 1):
+            note = "blocks {}-{}, window {} of {}".format(*window, number, len(windows))
+            recipe = self._request.recipe(store.host.width, blocks_in([window]))
+            with self._stages.during("fitting", note):
+                upstream = _programs(compiled)
+                work = partial(self._fit, window, recipe, upstream)
+                (mesh,), report = self._once(work, repr(recipe), window, upstream)
+                compiled.append(compile_mesh(mesh))
+            meshes.append(mesh)
+            fits.append(report)
+
+        with self._stages.during("tuning", f"{training.steps} steps on output KL"):
+            identity = repr(training), [mesh.digest() for mesh in meshes]
+            work = partial(tune, store, split, meshes, training)
+            tuned, tuning = self._once(work, identity, windows[0], [])
+            versions = {"fitted": (meshes, compiled)}
+            try:
+                versions["tuned"] = tuned, [compile_mesh(mesh) for mesh in tuned]
+            except HdccError as error:
+                tuning["compile_error"] = str(error)
+            figures = self._validate({name: both[1] for name, both in versions.items()})
+        kept = min(figures, key=lambda name: figures[name]["kl"])
+        report = {"validation": figures, "kept": kept, "fits": fits, "tuning": tuning}
+        return Built(windows, *versions[kept], figures[kept], report)
+
+    def error_splits(self, built: Built) -> list[dict[str, Any]]:
+        """As `diagnose` has them, on the validation text as each mesh really receives it."""
+        programs, scored, found = built.programs, slice(-self._split.scored, None), []
+        for number, mesh in enumerate(built.meshes):
+            window, basis = built.windows[number], column_space(mesh)
+            text = self._store.capture(self._split.validation, window, programs[:number])
+            parts = (
+                split_error(mesh, basis, *pair, scored)
+                for own in text.shares()
+                for pair in own.stream()
+            )
+            split = sharding.total(parts).describe()
+            found.append({"blocks": list(window), "error_split": {"validation": split}})
+        return found
+
+    def _check_budget(self) -> None:
+        """Refuse a hopeless budget before the search. One passage shows the size of the record."""
+        host, request = self._store.host, self._request
+        with opened_store(host, None) as scratch:
+            train = scratch.capture(self._split.train[:1], (0, 0))
+            survey = Survey.of(train)
+            blank = recorded(survey.mean_mesh(), host, self._split, train, survey)
+        shortest = min((blocks_in([window]) for window in request.blocks), default=1)
+        recipe = request.recipe(host.width, shortest)
+        size_within(recipe.features[0], blank, recipe.budget or 0)
+
+    def _fit(self, window: Window, recipe: Recipe, upstream: list[Program]) -> Made:
+        fitted = fit(self._store, self._split, window, recipe, upstream)
+        if fitted.compiled is None:
+            reason = fitted.report["candidates"][fitted.report["chosen"]]["compile_error"]
+            raise HdccError(
+                "the mesh for blocks {}-{} does not compile: {}".format(*window, reason)
+            )
+        shared = ("model", "text", "activations")
+        return [fitted.mesh], {k: v for k, v in fitted.report.items() if k not in shared}
+
+    def _once(
+        self, work: Callable[[], Made], identity: Any, window: Window, upstream: list[Program]
+    ) -> Made:
+        """`work` trains on the activations of `window`, which every process helps to capture."""
+        before = [program.digest for program in upstream]
+        record = self._store.checkpoint("made", self._text, identity, window, before)
+
+        def make() -> None:
+            meshes, report = work()
+            for number, mesh in enumerate(meshes):
+                mesh.save(record.with_suffix(f".{number}.npz"))
+            with replacing(record) as file:
+                file.write(json.dumps([len(meshes), report]).encode())
+
+        def recall() -> Made:
+            count, report = json.loads(record.read_bytes())
+            return [read_mesh(record.with_suffix(f".{n}.npz")) for n in range(count)], report
+
+        if not sharding.led(record.exists):
+            for passages in (self._split.train, self._split.validation):
+                self._store.capture(passages, window, upstream)
+            sharding.led(make)
+        return sharding.led(recall)
+
+    def _validate(self, sets: dict[str, list[Compiled]]) -> dict[str, dict[str, Any]]:
+        host, split = self._store.host, self._split
+        rows = {name: [replacement(host, p) for p in _programs(c)] for name, c in sets.items()}
+        figures = summarise(score(host, split.validation, rows, split.scored), split.seed)
+        return {name: {key: row[key] for key in FIGURES} for name, row in figures.items()}
+
+
+def _programs(compiled: Sequence[Compiled]) -> list[Program]:
+    return [load(one.data) for one in compiled]

@@ -1,0 +1,141 @@
+"""What a compression will take, from the amounts of work and this machine's measured rates."""
+
+import math
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from ..evaluation import Protocol
+from ..fitting import endpoints, gated, outputs, recipes
+from ..fitting.sensitivity import SHORTLIST
+from ..hosts import Host
+from .request import Amounts, Request
+from .selection import blocks_in
+
+PROBE_TOKENS = 512
+WEIGHTS_PER_BYTE = 1.8
+"""Of a compiled mesh."""
+LIBRARY_BYTES = 1_000_000_000
+GUESSED_SHARE = 8
+"""With a KL limit, the estimate is for one block in so many."""
+
+
+@dataclass(frozen=True)
+class Rates:
+    """Seconds, on this machine as it is now."""
+
+    block: float
+    """For a token to pass one block."""
+    head: float
+    """For a position's log-probabilities."""
+    product: float
+    """For a multiply-add of training."""
+    solve: float
+    """For a multiply-add in float64."""
+
+    @classmethod
+    def measure(cls, host: Host) -> "Rates":
+        length = min(64, host.context or 64)
+        tokens = np.arange(PROBE_TOKENS // length * length).reshape(-1, length) % host.vocabulary
+        run, blocks = host.start(tokens), min(4, host.depth)
+        rows = run.embedded.reshape(-1, host.width)
+        positions = rows[host.chunks(len(rows))[0]]
+        side = min(host.width, 1024)
+        square = np.ones((side, side))
+        matrix = host.array(square)
+        return cls(
+            _least(lambda: host.numpy(run.run(run.embedded, host.depth - blocks)))
+            / (tokens.size * blocks),
+            _least(lambda: host.numpy(host.log_probabilities(positions))) / len(positions),
+            _least(lambda: host.numpy(host.product(matrix, matrix))) / side**3,
+            _least(lambda: square @ square) / side**3,
+        )
+
+
+@dataclass(frozen=True)
+class Shape:
+    """What the costs depend on, of a model."""
+
+    depth: int
+    width: int
+    vocabulary: int
+    weight_bytes: int
+
+    @classmethod
+    def of(cls, host: Host) -> "Shape":
+        return cls(host.depth, host.width, host.vocabulary, host.weight_bytes())
+
+
+def costs(
+    shape: Shape,
+    rates: Rates,
+    request: Request,
+    amounts: Amounts,
+    protocol: Protocol,
+    written: int,
+) -> dict[str, Any]:
+    """`written` passages come from the model itself. The factors were fitted to real runs."""
+    depth, d, tokens = shape.depth, shape.width, protocol.tokens
+    count = request.replace or blocks_in(request.blocks) or math.ceil(depth / GUESSED_SHARE)
+    windows = len(request.blocks) or count
+    suffix = depth - min((first for first, _ in request.blocks), default=(depth - count) // 3)
+    train, scanned = amounts.train * tokens, 0 if request.blocks else amounts.scanned * tokens
+    mesh_weights = WEIGHTS_PER_BYTE * (request.recipe(d, count).budget or 0)
+    short_head = rates.head * min(1, SHORTLIST / shape.vocabulary)
+
+    def scoring(rows: float, passages: int) -> float:
+        return (
+            rows * passages * (tokens * suffix * rates.block + protocol.positions * rates.head * 2)
+        )
+
+    def regression(on_tokens: float) -> float:
+        return (4 * on_tokens * d**2 + 20 * d**3) * rates.solve
+
+    sets = 0 if request.blocks else depth + amounts.sets * (count - 1)
+    fisher = min(train, gated.FISHER_TOKENS_PER_CHANNEL * d)
+    endpoint_tokens = request.effort * recipes.ENDPOINT_STEPS * endpoints.BATCH_TOKENS
+    tuned_tokens = request.tuning.steps * outputs.BATCH_TOKENS
+    stages = {
+        "writing": written * tokens * 1.2 * (depth * rates.block * 2 + rates.head * 2),
+        "selecting": scanned * depth * rates.block * 1.5
+        + min(sets, depth + 2 * count) * regression(scanned)
+        + scoring(sets, amounts.compared),
+        "fitting": train * (depth + suffix) * rates.block * 0.9
+        + windows * fisher * 3 * (suffix * rates.block + short_head)
+        + windows * 2 * regression(min(train, gated.REGRESSION_TOKENS_PER_CHANNEL * d))
+        + endpoint_tokens * (mesh_weights + windows * d * d) * rates.product * 4,
+        "tuning": tuned_tokens * (4 * suffix * rates.block + 4 * short_head)
+        + tuned_tokens * mesh_weights * rates.product * 20
+        + scoring(8, amounts.validation),
+        "evaluating": 3 * scoring(windows + 4, protocol.passages)
+        + (400 * depth * 64 * rates.block),
+    }
+    boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
+    training = 40 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
+    return {
+        "blocks": count,
+        "seconds": sum(stages.values()),
+        "stages": stages,
+        "memory_bytes": round(LIBRARY_BYTES + 2 * shape.weight_bytes + training + 200 * d * d),
+        "disk_bytes": round(4 * d * boundaries + 60 * mesh_weights + shape.weight_bytes),
+    }
+
+
+def in_words(estimate: dict[str, Any]) -> str:
+    minutes = estimate["seconds"] / 60
+    duration = f"{minutes / 60:.1f} hours" if minutes > 100 else f"{math.ceil(minutes)} min"
+    memory, disk = (estimate[key] / 1e9 for key in ("memory_bytes", "disk_bytes"))
+    return f"about {duration}, {memory:.1f} GB of memory and {disk:.1f} GB of disk"
+
+
+def _least(work: Callable[[], object]) -> float:
+    """The best of three tries, or of fewer if they are slow."""
+    taken: list[float] = []
+    while len(taken) < 3 and sum(taken) < 2:
+        began = time.perf_counter()
+        work()
+        taken.append(time.perf_counter() - began)
+    return min(taken)
