@@ -18,6 +18,7 @@ from .projection import SIDE_BITS, Part, Precision, Widths, quantise
 DEFAULT_MAX_DRIFT = 0.05
 UNCERTAINTY = 5
 """Other text can drift more than n measured tokens do, by this share over the root of n."""
+SAFETY_BYTES = 16_384
 INPUT_BITS = (46, 43, 40, 37, 34, 31, 28)
 """Input limits to try, until the loader can prove the program's ranges."""
 
@@ -128,23 +129,27 @@ class Search:
     def choose(self, record_size: int) -> tuple[Choice, Program, Drift]:
         request = self._request
         safe = request.max_drift / (1 + UNCERTAINTY / math.sqrt(self._sample.measured.sum()))
-        passing = None
-        least = math.inf
+        best: tuple[Choice, Program, Drift] | None = None
+        least, most_bytes, least_share = math.inf, request.budget - record_size, 0.0
         for choice in self._candidates():
             program = self._build(choice)
-            if len(program.data) + record_size > request.budget:
+            if len(program.data) > most_bytes or narrow_share(program) < least_share:
                 continue
             drift = measure_drift(program, self._sample)
             least = min(least, drift.worst)
+            if best is None and drift.worst <= request.max_drift:
+                # From here on it is only for safety, which may cost a little, and must pay.
+                size = len(program.data)
+                most_bytes = min(most_bytes, size + max(SAFETY_BYTES, size // 50))
+                least_share = narrow_share(program) - 0.1
+            elif best is None or drift.worst > max(safe, 0.8 * best[2].worst):
+                continue
+            best = choice, program, drift
             if drift.worst <= safe:
-                if passing is None or _mostly_narrow(program) or not _mostly_narrow(passing[1]):
-                    return choice, program, drift
-                break  # the margin is not worth giving up 8 bits for
-            if drift.worst <= request.max_drift and (not passing or _mostly_narrow(program)):
-                passing = choice, program, drift
-        if passing is None:
+                break
+        if best is None:
             raise HdccError(self._explain(least))
-        return passing
+        return best
 
     def _explain(self, least: float) -> str:
         request = self._request
@@ -210,10 +215,6 @@ def narrow_share(program: Program) -> float:
             operand = operations[op.arguments[0]]
             work[operand.parameters["bits"]] += op.width * operand.width
     return work[8] / max(1, work[8] + work[16])
-
-
-def _mostly_narrow(program: Program) -> bool:
-    return narrow_share(program) > 0.75
 
 
 def describe(choice: Choice) -> dict[str, dict[str, Any]]:

@@ -75,9 +75,13 @@ class FastEngine:
             source, target = _from_buffer(FLOATS, x), _from_buffer(FLOATS, out, True)
         except ValueError:  # strided, or read-only
             return None
-        workspace = self.take_workspace()
-        failed = _step(workspace, NULL if state is None else state, source, target, shape[0])
-        self.idle.append(workspace)
+        idle = self.idle
+        try:
+            workspace = idle.pop()
+        except IndexError:
+            workspace = self.take_workspace()
+        failed = _step(workspace, state, source, target, shape[0])
+        idle.append(workspace)
         return None if failed else out
 
     def run_rows(

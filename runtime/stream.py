@@ -13,7 +13,7 @@ from .native import ffi
 from .rows import FLOAT32, BadValue, Rows, as_rows, check_lengths, check_out, explain
 
 State = Any
-"""A `char *` to one sequence's state."""
+"""A pointer to one sequence's state."""
 
 STATE_TYPE = ffi.typeof("char[]")
 IN_USE = "this stream is already in use: give each thread, and each sequence, its own"
@@ -39,7 +39,7 @@ class Runner(ABC):
 
     def __call__(self, x: ArrayLike, out: Rows | None = None) -> Rows:
         """Run [tokens, width] or [batch, tokens, width] from a fresh state, giving float32."""
-        y = self.shortcut(None, x, out)
+        y = self.shortcut(ffi.NULL, x, out)
         return self._from_fresh(as_rows(x, self.width), out) if y is None else y
 
     def q24(self, u: ArrayLike, out: Rows | None = None) -> Rows:
