@@ -75,7 +75,7 @@ def compress(job: Job, folder: PathLike, overwrite: bool = False) -> dict[str, A
         origin = job.held_out or job.text
         evaluation["text"] |= {
             "path": origin and os.fspath(origin),
-            "exclude": list(map(os.fspath, job.exclude)),
+            "exclude": [os.fspath(path) for path in job.exclude],
         }
         report |= {"evaluation": evaluation, "stages": stages.seconds, "folder": os.fspath(folder)}
         sharding.led(partial(_publish, report, work))
@@ -177,7 +177,7 @@ def _freeze(job: Job, built: Built, draft: Path) -> dict[str, Any]:
     """Save the model, in the types that it came in, and say what was saved."""
     host = load_host(job.model, job.host, dtype=STORED)
     before = host.weight_bytes()
-    windows = [
+    windows: list[dict[str, Any]] = [
         {
             "blocks": [first, last],
             "artifact": f"meshes/{first}-{last}.hdc",
