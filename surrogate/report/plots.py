@@ -161,7 +161,7 @@ def _dot(axes: Axes, x: float, y: float, colour: str, width: int) -> None:
 
 
 def _shade(axes: Axes, first: int, last: int) -> None:
-    axes.axvspan(first - 0.5, last + 0.5, color=ACCENT, alpha=0.12, linewidth=0)
+    axes.axvspan(first - 0.45, last + 0.45, color=ACCENT, alpha=0.12, linewidth=0)
 
 
 def _gate(axes: Axes, limit: float) -> None:
