@@ -15,6 +15,7 @@ from ...runtime import HdccError, load
 from ..evaluation import Replacement, score, summarise
 from ..hosts import Host, Window
 from ..patching.windows import place
+from . import endpoints, outputs
 from .classic import Basis, bases, fit_classic
 from .gated import start_learner, start_regression, train_to_grids
 from .learner import Learner
@@ -28,7 +29,7 @@ from .texts import Split
 TRAINED = ("gated", "normalised")
 """The features that the default recipe fits. The others take the classic fit."""
 TRAINING_TOKENS, CLASSIC_TOKENS = 1 << 18, 1 << 15
-ENDPOINT_STEPS = 2000
+ENDPOINT_STEPS, MOST_PASSES = 2000, 16
 CLASSIC_RANK = 64
 FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
 
@@ -64,7 +65,14 @@ class Recipe:
         if not tuning and set(self.features) & set(TRAINED):
             return round(self.effort * TRAINING_TOKENS)
         steps = self.training_for(tuning).steps
-        return max(round(self.effort * CLASSIC_TOKENS), min(512 * steps, TRAINING_TOKENS))
+        return max(
+            round(self.effort * CLASSIC_TOKENS), min(outputs.BATCH_TOKENS * steps, TRAINING_TOKENS)
+        )
+
+    def endpoint_steps_for(self, tokens: int) -> int:
+        """Little text gets few steps, since more would only learn it by heart."""
+        usual = min(self.effort * ENDPOINT_STEPS, MOST_PASSES * tokens / endpoints.BATCH_TOKENS)
+        return math.ceil(usual) if self.endpoint_steps is None else self.endpoint_steps
 
     def training_for(self, trained: bool) -> Training:
         usual = math.ceil(self.effort * self.training.steps) if trained else 0
@@ -178,9 +186,8 @@ class _Fitter:
         self.store, self.split, self.recipe = store, split, recipe
         # One passage shows the size of the record, so a hopeless budget is refused at once.
         self.train = store.capture(split.train[:1], window, upstream)
-        self.plans = dict(
-            self._plan(*pair) for pair in product(recipe.features, recipe.ranks or [None])
-        )
+        ranks: Sequence[int | None] = [*recipe.ranks] or [None]
+        self.plans = dict(self._plan(*pair) for pair in product(recipe.features, ranks))
         self.train = store.capture(split.train, window, upstream)
         self.validation = store.capture(split.validation, window, upstream)
         self.survey = Survey.of(self.train)
@@ -218,8 +225,7 @@ class _Fitter:
         if size and features in CLASSIC:
             mesh, report = fit_classic(mesh, features, size.rank, self._bases, *texts)
         if size and features in TRAINED:
-            steps = recipe.endpoint_steps
-            steps = math.ceil(recipe.effort * ENDPOINT_STEPS) if steps is None else steps
+            steps = recipe.endpoint_steps_for(self.train.passages.tokens.size)
             start = self._regression
             learner = start_learner(store, mesh, self.survey, start, size, seed)
             report["endpoints"] = train_to_grids(

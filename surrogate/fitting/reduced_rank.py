@@ -56,7 +56,7 @@ class Regression:
         sizes = floored(variances**0.25, 0.05) / 0.7
         encoder, decoder = (
             (directions / sizes).T @ full,
-            np.linalg.solve(metric, directions * sizes),
+            np.linalg.solve(metric, directions * sizes).astype(float),
         )
         return cls(moments.mean[:d], moments.mean[d:], spreads, metric, encoder, decoder)
 

@@ -77,7 +77,7 @@ def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ())
     figures = summarise(score_windows(host, split.validation, meshes, split.scored), split.seed)
 
     def entry(window: Window) -> dict[str, Any]:
-        rows = {
+        rows: dict[str, dict[str, Any]] = {
             name: {key: figures[_row(window, name)][key] for key in FIGURES}
             | {"train_endpoint_error": errors.get((window, name), 1.0)}
             for name in ("skip", *meshes[window])

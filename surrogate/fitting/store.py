@@ -6,6 +6,7 @@ an interrupted capture resumes, and commands that share text or block boundaries
 
 import hashlib
 import json
+import re
 import shutil
 import tempfile
 from collections.abc import Collection, Iterable, Iterator, Sequence
@@ -34,6 +35,7 @@ TOKENS_IN_A_FILE = 1024
 FILES_IN_A_PIECE = 4
 """Sums are taken piece by piece, so processes that share whole pieces get the same sums."""
 SEAL_BYTES = 32
+OWN_FILE = re.compile(r"\.?[0-9a-f]{32}(-\d+\.states|\.text|\.checkpoint)(\.[0-9a-f]+)?")
 
 
 def digest_of(*things: Any) -> str:
@@ -54,7 +56,7 @@ class Boundary:
         for row, passage in zip(states, passages, strict=True):
             with self.files[passage // self.per_file].open("rb", buffering=0) as file:
                 file.seek(passage % self.per_file * row.nbytes)
-                if file.readinto(row) != row.nbytes:
+                if file.readinto(row.data) != row.nbytes:
                     raise HdccError(f"{file.name} changed while it was in use")
         return states
 
@@ -189,10 +191,13 @@ class Store:
         return path
 
     def finish(self, keep_activations: bool) -> None:
-        """Remove what this store used, once the result is saved."""
-        for path in self._checkpoints | (set() if keep_activations else self._sound):
+        """Once the result is saved: remove its checkpoints, or every file that a store made."""
+        for path in self._checkpoints:
             path.unlink(missing_ok=True)
         if not keep_activations:
+            for path in list(self.folder.glob("*")):  # those of abandoned runs too
+                if OWN_FILE.fullmatch(path.name):
+                    path.unlink(missing_ok=True)
             with suppress(OSError):  # it holds something else too
                 self.folder.rmdir()
 

@@ -16,7 +16,7 @@ import typer
 from ...compiler import FloatProgram, Mesh, compile_mesh, read_mesh
 from ...runtime import load
 from ...runtime.files import replacing
-from ...surrogate.corpus import leave_out, read_articles
+from ...surrogate.corpus import corpus_digest, leave_out, read_articles
 from ...surrogate.evaluation import Replacement, paired, score, summarise
 from ...surrogate.fitting import (
     Recipe,
@@ -183,6 +183,10 @@ def main(
         raise typer.BadParameter(f"there is no case {', '.join(unknown)}")
     keep_freed_memory()
     output.mkdir(parents=True, exist_ok=True)
+    texts = [corpus_digest(read_articles(path)) for path in (fit_text, score_text)]
+    if (note := output / "texts.json").exists() and json.loads(note.read_text()) != texts:
+        raise typer.BadParameter(f"{output} holds results for other text: give another folder")
+    kept_json(note, texts)
     results = {}
     for name in case or CASES:
         stem = output / f"{name}-effort-{effort:g}"

@@ -109,14 +109,14 @@ def command(
             fitted = api.refine(store, split, mesh, recipe.training_for(True), window)
         else:
             fitted = api.fit(store, split, window, recipe)
-    except api.GradientError as error:
+    except HdccError as error:
+        store.abandon(keep_activations=cache is not None)
+        if not isinstance(error, api.GradientError):
+            raise
         record = output.with_suffix(".gradient.json")
         with replacing(record) as file:
             file.write(json.dumps(error.record, indent=2).encode())
         raise HdccError(f"{error}\nThe sweep is in {record}") from None
-    except HdccError:
-        store.abandon(keep_activations=cache is not None)
-        raise
 
     report = fitted.report
     report["saved"] = api.save_and_replay(fitted.mesh, output)

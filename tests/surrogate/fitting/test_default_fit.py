@@ -87,6 +87,11 @@ def test_the_planned_size_keeps_the_budget(bench, features, width, budget):
     assert len(compile_mesh(learner.mesh()).data) <= budget
 
 
+def test_little_text_is_not_trained_on_again_and_again(bench):
+    fitted = fit(*bench(), (2, 3), Recipe(budget=16_000, steps=0))
+    assert sum(stage["steps"] for stage in chosen(fitted)["endpoints"]) == 16 * 96 * 32 // 2048
+
+
 def test_a_hopeless_budget_is_refused_before_the_capture(bench, tmp_path):
     store = Store(bench()[0].host, tmp_path)
     with pytest.raises(HdccError, match="needs a budget of at least"):

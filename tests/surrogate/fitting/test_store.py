@@ -30,11 +30,10 @@ def test_a_model_with_other_weights_under_the_same_name_shares_nothing(bench, ti
     assert store.reused == 0
 
 
-def test_finishing_removes_only_the_stores_own_files(bench, tmp_path):
+def test_finishing_removes_what_any_store_made_and_nothing_else(bench, tmp_path):
     (tmp_path / "notes.txt").write_text("mine")
-    store = Store(bench()[0].host, tmp_path)
-    store.capture(bench()[1].validation, (1, 2))
-    store.finish(keep_activations=False)
+    Store(bench()[0].host, tmp_path).capture(bench()[1].validation, (1, 2))
+    Store(bench()[0].host, tmp_path).finish(keep_activations=False)
     assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
 
 
