@@ -45,6 +45,8 @@ def read_arrays(
     path: PathLike, skip: Collection[str] = (), texts: Collection[str] = ()
 ) -> dict[str, NDArray[Any]]:
     """The named arrays of a file. In `.safetensors`, the `texts` may also be metadata."""
+    if Path(path).suffix.lower() == ".hdc":
+        raise HdccError(f"{path} is a compiled artifact; this needs the mesh that it came from")
     is_safetensors = Path(path).suffix.lower() == ".safetensors"
     try:
         return _read_safetensors(path, skip, texts) if is_safetensors else _read_npz(path, skip)

@@ -35,4 +35,4 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
 def refuse_to_overwrite(output: PathLike, *sources: PathLike | None) -> None:
     for source in sources:
         if source is not None and Path(output).exists() and Path(output).samefile(source):
-            raise HdccError(f"the output {output} is also an input: choose another name with -o")
+            raise HdccError(f"the output {output} is also an input: choose another name")

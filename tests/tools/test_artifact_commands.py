@@ -59,6 +59,7 @@ def test_expect_catches_another_reading_of_the_formula(hdcc, data, tmp_path):
     ("line", "message"),
     [
         ("compile absent.npz", "absent.npz"),
+        ("compile old.hdc -o new.hdc", "is a compiled artifact"),
         ("compile inputs.npy", "not a readable .npz"),
         ("compile causal.npz --inputs narrow.npy", "narrow.npy: the input has shape [4, 575]"),
         ("compile causal.npz --inputs nan.npy", "token 0, channel 0 is nan"),
