@@ -96,7 +96,7 @@ def costs(
 
     sets = 0 if request.blocks else depth + amounts.sets * (count - 1)
     fisher = min(train, gated.FISHER_TOKENS_PER_CHANNEL * d)
-    endpoint_tokens = request.effort * recipes.ENDPOINT_STEPS * endpoints.BATCH_TOKENS
+    endpoint_tokens = request.recipe(d, 1).endpoint_steps_for(train) * endpoints.BATCH_TOKENS
     tuned_tokens = request.tuning.steps * outputs.BATCH_TOKENS
     stages = {
         "writing": written * tokens * 1.2 * (depth * rates.block * 2 + rates.head * 2),

@@ -11,7 +11,7 @@ from .. import text_options as shared
 from ..eval_text import print_evaluation
 from ..terminal import JsonOption, print_json, print_table, say
 
-QUICK_EFFORT = 0.1
+QUICK_EFFORT = 0.0625
 HELD_OUT_PASSAGES = 64
 
 
