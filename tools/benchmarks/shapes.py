@@ -7,6 +7,7 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.features import FORMS
 from ...runtime.rows import Rows
+from ...surrogate.fitting.sizes import default_budget, size_within
 
 
 def random_mesh(width: int, features: str, rank: int, seed: int = 0) -> Mesh:
@@ -19,6 +20,17 @@ def random_mesh(width: int, features: str, rank: int, seed: int = 0) -> Mesh:
         if key != "A"
     }
     return Mesh(features, weights, 1.0)
+
+
+def default_fit_shape(width: int) -> Mesh:
+    """Random weights, with the shapes and bits that `hdcc fit` picks for its default budget."""
+    rng = np.random.default_rng(0)
+    size = size_within("gated", Mesh("bias", {"b": np.zeros(width)}, 1.0), default_budget(width))
+    weights = {key: rng.standard_normal(shape) / 10 for key, shape in size.shapes.items()}
+    for key, bits in size.bits.items():
+        top, shape = 2 ** (bits - 1) - 1, size.shapes[key]
+        weights[key] = rng.integers(-top, top + 1, shape) / (top * np.sqrt(shape[1] / 3))
+    return Mesh("gated", weights, 1.0, precision={"weight_bits": dict(size.bits), "on_grid": True})
 
 
 def gaussian_inputs(sequences: int, tokens: int, width: int, seed: int = 0) -> Rows:

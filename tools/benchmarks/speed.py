@@ -23,7 +23,7 @@ from ...surrogate.progress import track
 from ..terminal import print_json
 from . import costs
 from .peers import AVX2_PEERS, PEERS, TOKENS, Case, compare
-from .shapes import at_scale_one, gaussian_inputs, random_mesh, widened
+from .shapes import at_scale_one, default_fit_shape, gaussian_inputs, random_mesh, widened
 
 REFERENCE_SHAPES = [(5120, "causal", 64), (5120, "causal", 128), (5120, "linear", 1024)]
 TUNED_SHAPES = [(576, "causal", 64), (2048, "multiscale", 256), *REFERENCE_SHAPES]
@@ -51,11 +51,14 @@ def _random_case(shape: tuple[int, str, int], inputs: Any = None) -> Case:
 def _fitted_case() -> Case:
     mesh = read_mesh(str(files("hdcc.tools") / "examples" / "mesh.npz"))
     assert mesh.samples is not None
-    return Case(f"d {mesh.width}, default fit", *at_scale_one(mesh, mesh.samples))
+    return Case(f"d {mesh.width}, bundled fit", *at_scale_one(mesh, mesh.samples))
 
 
 def _against_peers(rounds: int) -> list[dict[str, Any]]:
-    cases = [*map(_random_case, TUNED_SHAPES + OTHER_SHAPES), _fitted_case()]
+    default = Case(
+        "d 576, default fit's shape", default_fit_shape(576), gaussian_inputs(3, 64, 576)
+    )
+    cases = [*map(_random_case, TUNED_SHAPES + OTHER_SHAPES), _fitted_case(), default]
     return [row for case in track(cases, "Peers") for row in compare(case, PEERS, rounds)]
 
 
