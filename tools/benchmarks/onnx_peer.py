@@ -139,15 +139,13 @@ class _Graph:
         return self.node("Reshape", x, self.fixed(shape, np.int64))
 
     def normalise(self, x: Node, reference: Node) -> Node:
-        rows, columns = (
-            self.shaped(reference[0], -1, *shape)
-            for shape in [(1, reference[1]), (reference[1], 1)]
-        )
-        squares = self.shaped(self.node("MatMul", rows, columns), -1, 1)
-        mean = self.node("Mul", squares, self.fixed(1 / reference[1]))
-        return self.node(
-            "Div", x[0], self.node("Sqrt", self.node("Add", mean, self.fixed(EPSILON)))
-        ), x[1]
+        """The fastest of the forms tried; ReduceL2, ReduceSumSquare and MatMul were slower."""
+        if x == reference:
+            unit = self.node("LpNormalization", x[0], axis=1, p=2)
+            return self.node("Mul", unit, self.fixed(x[1] ** 0.5)), x[1]
+        mean = self.node("ReduceMean", self.node("Mul", reference[0], reference[0]), axes=[1])
+        rms = self.node("Sqrt", self.node("Add", mean, self.fixed(EPSILON)))
+        return self.node("Div", x[0], rms), x[1]
 
     def zero_first(self, x: Node) -> Node:
         return self.node("Mul", x[0], self.later()), x[1]

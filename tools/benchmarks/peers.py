@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler import FloatProgram, Mesh, compile_mesh
+from ...compiler.features import CLASSIC
 from ...compiler.probes import drift_between
 from ...runtime import BoundCall, Program, load
 from ...runtime.rows import Rows
@@ -77,6 +78,7 @@ def compare(
         yield {
             "case": case.name,
             "tuned_on": case.tuned_on,
+            "fitted": case.mesh.features not in CLASSIC,
             "tokens": tokens,
             "microseconds": {name: seconds[name] * 1e6 for name in calls},
             "drift": drifts,
