@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..evaluation import Protocol
-from ..fitting import endpoints, gated, outputs, recipes
+from ..fitting import endpoints, gated, outputs
 from ..fitting.sensitivity import SHORTLIST
 from ..hosts import Host
 from .request import Amounts, Request
