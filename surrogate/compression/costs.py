@@ -12,6 +12,7 @@ from ..evaluation import Protocol
 from ..fitting import endpoints, gated, outputs
 from ..fitting.sensitivity import SHORTLIST
 from ..hosts import Host
+from ..hosts.interface import SMALL_MODEL
 from .request import Amounts, Request
 from .selection import blocks_in
 
@@ -115,11 +116,13 @@ def costs(
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
     training = 40 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
+    widened = 2 if shape.weight_bytes <= 2 * SMALL_MODEL else 1
+    weights = widened * shape.weight_bytes
     return {
         "blocks": count,
         "seconds": sum(stages.values()),
         "stages": stages,
-        "memory_bytes": round(LIBRARY_BYTES + 2 * shape.weight_bytes + training + 200 * d * d),
+        "memory_bytes": round(LIBRARY_BYTES + weights + training + 200 * d * d),
         "disk_bytes": round(4 * d * boundaries + 60 * mesh_weights + shape.weight_bytes),
     }
 
