@@ -14,7 +14,7 @@ from ..runtime import HdccError, InputError, load
 from ..runtime.artifact import encode
 from ..runtime.files import PathLike, replacing
 from ..runtime.native import DISTRIBUTION
-from ..runtime.rows import Rows, as_rows
+from ..runtime.rows import Rows, as_rows, as_sequences
 from ..runtime.verification import known_answer
 from .array_files import read_array
 from .calibration import observe
@@ -103,7 +103,7 @@ def _sequences(source: ArrayLike | PathLike, width: int, role: str) -> Rows:
         check_finite(rows)
     except InputError as error:
         raise InputError(f"{source if is_path else role}: {error}") from None
-    return rows.reshape((1, 1, *rows.shape)[-3:])
+    return as_sequences(rows)
 
 
 def _inputs(source: ArrayLike | PathLike, mesh: Mesh) -> Rows:

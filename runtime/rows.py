@@ -44,6 +44,11 @@ def as_rows(x: ArrayLike, width: int, integers: bool = False) -> Rows:
         return np.ascontiguousarray(given, FLOAT32)
 
 
+def as_sequences(rows: Rows) -> Rows:
+    """One token, one sequence or a batch, as [sequences, tokens, width]."""
+    return rows.reshape((1, 1, *rows.shape)[-3:])
+
+
 def check_out(out: Rows, x: Rows) -> None:
     kinds = ("int64",) if x.dtype == Q24 else FLOAT_NAMES
     if not isinstance(out, np.ndarray) or out.shape != x.shape or out.dtype.name not in kinds:

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from .errors import HdccError, InputError
 from .native import ffi
-from .rows import FLOAT32, BadValue, Rows, as_rows, check_lengths, check_out, explain
+from .rows import FLOAT32, BadValue, Rows, as_rows, as_sequences, check_lengths, check_out, explain
 
 State = Any
 """A pointer to one sequence's state."""
@@ -85,7 +85,7 @@ class Runner(ABC):
                 stream.lock.release()
 
     def _from_fresh(self, x: Rows, out: Rows | None) -> Rows:
-        batch, tokens, _ = (1, 1, *x.shape)[-3:]
+        batch, tokens, _ = as_sequences(x).shape
         size = len(self.fresh_state)
         memory = ffi.from_buffer(bytearray(self.fresh_state) * batch)
         return self._run([memory + i * size for i in range(batch)], x, [tokens] * batch, out)

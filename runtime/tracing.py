@@ -9,7 +9,7 @@ from . import arithmetic
 from .ir import Integers, Opcode, Operation
 from .literal import LiteralEngine
 from .program import Program, load
-from .rows import FLOAT32, Q24, Rows, to_q24
+from .rows import FLOAT32, Q24, Rows, as_sequences, to_q24
 from .stream import Stream
 
 CHUNK_WORDS = 1 << 21
@@ -46,7 +46,7 @@ class Tracer:
         assert isinstance(self.program.engine, LiteralEngine)
         self._engine = self.program.engine
         self._operations = program.artifact.operations
-        self._sequences = x.reshape((1, 1, *x.shape)[-3:])
+        self._sequences = as_sequences(x)
         self._counts = counts
         self.leading = x.shape[:-1] or (1,)
         """The axes before a token's: [tokens] or [batch, tokens]."""

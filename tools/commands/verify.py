@@ -5,7 +5,7 @@ import typer
 
 from ...runtime import HdccError, Program, load
 from ...runtime.files import refuse_to_overwrite, replacing
-from ...runtime.rows import Rows
+from ...runtime.rows import Rows, as_sequences
 from ..artifact_options import ArtifactArgument
 from ..row_files import Q24Option, read_rows
 from ..terminal import JsonOption, print_json, say
@@ -69,7 +69,7 @@ def _check_ours(program: Program, x: Rows | None, inputs: Path | None) -> Findin
     cases: list[tuple[str, Rows]] = list(worst_cases(program))
     if x is not None:
         program.q24(x) if x.dtype.kind == "i" else program(x)  # names the place of a bad value
-        sequences = x.reshape((1, 1, *x.shape)[-3:])
+        sequences = as_sequences(x)
         cases += [(f"{inputs}, sequence {i}", rows) for i, rows in enumerate(sequences)]
     verifier = Verifier(program.data)
     mismatches = [f"{name}: {found}" for name, rows in cases if (found := verifier.check(rows))]
