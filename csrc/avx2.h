@@ -2,13 +2,17 @@
 #include <immintrin.h>
 
 #define VECTOR_REGISTER "+x"
-#define TWICE _Pragma("GCC unroll 2")
 #define LANES 8
 #include "vector.h"
 
 #define HAS_MIN_MAX
 INLINE ints larger_ints(ints a, ints b) { return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
 INLINE ints smaller_ints(ints a, ints b) { return (ints)_mm256_min_epi32((__m256i)a, (__m256i)b); }
+
+#define HAS_CLAMP
+INLINE floats clamp(floats v, floats low, floats high) {
+  return _mm256_min_ps(_mm256_max_ps(v, low), high);
+}
 
 #define HAS_ROUND
 INLINE floats round_even(floats v) {

@@ -59,37 +59,39 @@ KERNEL void select_first(tile *t, const operation *op) {
     uint8_t **out = rows_of(t, op), **as = rows_of(t, left), **bs = rows_of(t, right); \
     const holding held[2] = {left->held, right->held};                                 \
     const floats to_q24 = to_q24_factor(t);                                            \
+    const limits bounds = limits_of(t, op);                                            \
     const size_t width = op->width;                                                    \
     for (uint32_t r = 0, count = t->count; r < count; r++) {                           \
       uint8_t *to = out[r];                                                            \
       const uint8_t *from[2] = {as[r], bs[r]};                                         \
       EACH_VECTOR(width, store(to, c, n, (ints)(result)););                            \
     }                                                                                  \
-    (void)held, (void)to_q24;                                                          \
+    (void)held, (void)to_q24, (void)bounds;                                            \
   } while (0)
 #define A load(from[0], c, n)
 #define B load(from[1], c, n)
 #define A_Q64 load_q64(from[0], c, n, held[0], to_q24)
 #define B_Q64 load_q64(from[1], c, n, held[1], to_q24)
 
-INLINE floats clip_q64(floats v, int bits) {
-  return (floats)(smaller_ints(unsigned_bits(v), (ints)power_of_two(bits)) | ((ints)v & INT32_MIN));
+INLINE ints finished(floats v, limits bounds) {
+  return bounds.ceiling ? clipped(v, bounds) : (ints)v;
 }
 
 KERNEL void add(tile *t, const operation *op) {
   if (op->held == HELD_Q32)
     MAP(A + B);
   else
-    MAP(A_Q64 + B_Q64);
+    MAP(finished(A_Q64 + B_Q64, bounds));
 }
 
 KERNEL void clip(tile *t, const operation *op) {
   const int bits = op->parameters[0];
   const ints bound = splat(1u << bits);
+  const limits own = {power_bits(bits) | 1u << 31, power_bits(bits)};
   if (op->arguments[0]->held == HELD_Q32)
     MAP(larger_ints(smaller_ints(A, bound), -bound));
   else
-    MAP(CONVERT(clip_q64(A_Q64, bits), ints));
+    MAP(clipped(A_Q64, own));
 }
 
 KERNEL void relu(tile *t, const operation *op) {
@@ -100,13 +102,20 @@ KERNEL void relu(tile *t, const operation *op) {
 }
 
 KERNEL void bind_rows(tile *t, const operation *op) {
-  MAP(round_even(A_Q64 * B_Q64 * power_of_two(-24)) + 0.0f);
+  MAP(finished(round_even(A_Q64 * B_Q64 * power_of_two(-24)) + 0.0f, bounds));
 }
 
-static uint64_t floor_square_root(uint64_t n) {
-  uint64_t root = (uint64_t)1 << (bit_length(n) + 1) / 2;
-  for (uint64_t next; (next = (root + n / root) / 2) < root;) root = next;
-  return root;
+/* Of 1 to 2^46. Halving a double's bits gives its root within 7%, and each step squares that. */
+INLINE int64_t floor_square_root(int64_t n) {
+  const double whole = (double)n;
+  double near;
+  uint64_t bits;
+  memcpy(&bits, &whole, sizeof bits);
+  bits = (bits >> 1) + ((uint64_t)1023 << 51);
+  memcpy(&near, &bits, sizeof near);
+  UNROLLED(step, 3) near = (near + whole / near) * 0.5;
+  int64_t root = (int64_t)(near + 0.5);
+  return root - (root * root > n);
 }
 
 /* The sum of a row's squares, each channel first rounded to units of 2^exponent: at most 2^12. */
@@ -123,31 +132,44 @@ INLINE uint64_t sum_of_squares(const uint8_t *row, size_t width, holding held, f
       ints rounded = (ints)exact_product_plus(v, factor, lift) - (ints)lift;
       sums += (words)(rounded * rounded);
     });
-    UNROLLED(i, LANES) total += sums[i];
+    total += sum_of_lanes(sums);
   }
   return total;
 }
 
-/* Float32 bits of 2^24 over the row's root mean square, or of zero for a row of zeros. */
-INLINE uint32_t reciprocal_rms(const tile *t, const operation *reference, uint32_t r) {
-  const uint8_t *row = rows_of(t, reference)[r];
+/* Float32 bits of 2^24 over each row's root mean square, or of zero for a row of zeros. Each stage
+ * is a loop of its own, so that one row's long chain of divisions overlaps the next row's. */
+INLINE void reciprocal_rms(const tile *t, const operation *op, holding held, uint32_t *factors) {
+  uint8_t **rows = rows_of(t, op);
   const floats to_q24 = to_q24_factor(t);
-  size_t width = reference->width;
-  bool raw = reference->held == HELD_RAW;
-  uint32_t peak = raw ? (uint32_t)((ints)round_even((floats)splat(t->peak[r]) * to_q24))[0]
-                      : peak_of(row, width, reference->held, to_q24);
-  if (!peak) return 0;
-  int exponent = (int)(peak >> 23) - 126 - 12;
-  uint64_t squares = raw ? sum_of_squares(row, width, HELD_RAW, to_q24, exponent)
-                         : sum_of_squares(row, width, reference->held, to_q24, exponent);
-  uint64_t root = floor_square_root((squares << 22) / width);
-  return float_bits((int64_t)((((uint64_t)1 << 46) + root / 2) / root), -11 - exponent);
+  const size_t width = op->width, count = t->count;
+  int exponents[TILE_ROWS];
+  uint64_t squares[TILE_ROWS];
+  for (size_t r = 0; r < count; r++) {
+    uint32_t peak = held == HELD_RAW
+                        ? (uint32_t)((ints)round_even((floats)splat(t->peak[r]) * to_q24))[0]
+                        : peak_of(rows[r], width, held, to_q24);
+    exponents[r] = peak ? (int)(peak >> 23) - 126 - 12 : 0;
+  }
+  for (size_t r = 0; r < count; r++)
+    squares[r] = sum_of_squares(rows[r], width, held, to_q24, exponents[r]);
+  for (size_t r = 0; r < count; r++) {
+    factors[r] = 0;
+    if (!squares[r]) continue;
+    int64_t root = floor_square_root((int64_t)((squares[r] << 22) / width));
+    factors[r] = float_bits((((int64_t)1 << 46) + root / 2) / root, -11 - exponents[r]);
+  }
 }
 
 KERNEL void normalise(tile *t, const operation *op) {
+  const operation *reference = op->arguments[1];
+  const floats most = power_of_two(NORMALISED_BITS);
   uint32_t factors[TILE_ROWS];
-  for (uint32_t r = 0; r < t->count; r++) factors[r] = reciprocal_rms(t, op->arguments[1], r);
-  MAP(clip_q64(round_even(A_Q64 * (floats)splat(factors[r])), NORMALISED_BITS) + 0.0f);
+  if (reference->held == HELD_RAW)
+    reciprocal_rms(t, reference, HELD_RAW, factors);
+  else
+    reciprocal_rms(t, reference, reference->held == HELD_Q32 ? HELD_Q32 : HELD_Q64, factors);
+  MAP(finished(clamp(round_even(A_Q64 * (floats)splat(factors[r])), -most, most) + 0.0f, bounds));
 }
 
 #undef MAP

@@ -22,7 +22,8 @@ typedef struct {
   const hdcc_program *program;
   uint32_t count;
   hdcc_formats formats;
-  bool fused; /* the last projection adds the input and writes the output */
+  bool fused;  /* the last projection adds the input and writes the output */
+  bool tapped; /* every value is wanted, so no operation applies a later one's clip */
   const uint8_t *input[TILE_ROWS];
   uint8_t *output[TILE_ROWS];
   uint8_t *state[TILE_ROWS];

@@ -12,7 +12,6 @@
 #define KERNEL_NAME "avx512-vnni"
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512dq,avx512vl,avx512vnni,fma")))
 #define VECTOR_REGISTER "+v"
-#define TWICE _Pragma("GCC unroll 2")
 #define LANES 16
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 4
@@ -34,6 +33,11 @@ INLINE ints dot_halves(ints sums, ints operand, ints weights) {
 INLINE ints larger_ints(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE ints smaller_ints(ints a, ints b) { return (ints)_mm512_min_epi32((__m512i)a, (__m512i)b); }
 
+#define HAS_CLAMP
+INLINE floats clamp(floats v, floats low, floats high) {
+  return _mm512_min_ps(_mm512_max_ps(v, low), high);
+}
+
 #define HAS_LARGER_MAGNITUDE
 INLINE ints larger_magnitude(ints peak, floats v) {
   return (ints)_mm512_maskz_range_ps(0xffff, (floats)peak, v, 11);
@@ -49,6 +53,12 @@ INLINE floats exact_product_plus(floats a, floats b, floats c) { return _mm512_f
 
 #define HAS_LARGEST_LANE
 INLINE uint32_t largest_lane(ints v) { return (uint32_t)_mm512_reduce_max_epi32((__m512i)v); }
+
+#define HAS_SUM_OF_LANES
+INLINE uint64_t sum_of_lanes(words v) {
+  return (uint64_t)_mm512_reduce_add_epi64(((__m512i)v & UINT32_MAX) +
+                                           _mm512_srli_epi64((__m512i)v, 32));
+}
 
 #define HAS_PARTIAL
 INLINE ints load_partial(const uint8_t *from, size_t lanes) {

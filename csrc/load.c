@@ -1,7 +1,13 @@
 /* From bytes to a program: the envelope, the memory, and the order of the loader's stages. */
+#ifndef _DEFAULT_SOURCE
+#define _DEFAULT_SOURCE /* madvise */
+#endif
 #include <errno.h>
 #include <stdio.h>
 #include <stdlib.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
 
 #include "engine.h"
 
@@ -9,8 +15,19 @@ static const uint8_t MAGIC[8] = {0x89, 'H', 'D', 'C', 'C', '\r', '\n', 0x1a};
 static const uint8_t STATE_MAGIC[4] = {'H', 'D', 'S', FORMAT_VERSION};
 static const hdcc_options DEFAULTS = {0};
 
+/* One token reads every weight once, so with small pages it also misses every page's translation.
+ * Huge ones are asked for only where rounding up to them adds less than half. */
 static void *allocate(const hdcc_options *options, size_t size) {
-  return options->allocate ? options->allocate(options->context, size) : malloc(size);
+  if (options->allocate) return options->allocate(options->context, size);
+#ifdef MADV_HUGEPAGE
+  const size_t page = 2 << 20, whole = round_up(size, page);
+  if (whole - size < size / 2) {
+    void *memory = aligned_alloc(page, whole);
+    if (memory) madvise(memory, whole, MADV_HUGEPAGE);
+    return memory;
+  }
+#endif
+  return malloc(size);
 }
 
 static void release(const hdcc_options *options, void *memory) {

@@ -8,15 +8,17 @@ typedef struct {
   uint32_t position;
 } span;
 
+INLINE void copy_lanes(uint8_t *to, const uint8_t *from, size_t width) {
+  EACH_VECTOR(width, store(to, c, n, load(from, c, n)););
+}
+
+/* Only a span's first rows come from the memory, and only its last go there. */
 INLINE void lag_span(span s, uint32_t tokens) {
-  for (size_t r = 0, slot = s.position % tokens; r < s.count; r++) {
-    uint8_t *kept = s.memory + 4 * s.width * slot, *to = s.out[r];
-    const uint8_t *from = s.in[r];
-    EACH_VECTOR(s.width, {
-      store(to, c, n, load(kept, c, n));
-      store(kept, c, n, load(from, c, n));
-    });
-    slot = slot + 1 == tokens ? 0 : slot + 1;
+  const size_t row_size = 4 * s.width, first = s.position % tokens;
+  for (size_t r = 0, slot = first; r < s.count; r++, slot = slot + 1 == tokens ? 0 : slot + 1) {
+    uint8_t *kept = s.memory + row_size * slot;
+    copy_lanes(s.out[r], r < tokens ? kept : s.in[r - tokens], s.width);
+    if (r + tokens >= s.count) copy_lanes(kept, s.in[r], s.width);
   }
 }
 
@@ -35,29 +37,37 @@ INLINE void decay_span(span s, int shift) {
   EACH_VECTOR(s.width, store(s.memory, c, n, load(before, c, n)););
 }
 
+/* Between turns of a loop, gcc keeps a vector that is wider than a register in memory. */
+typedef double half_doubles __attribute__((vector_size(4 * LANES)));
+typedef union {
+  doubles all;
+  half_doubles halves[2];
+} split_doubles;
+
 /* The memory is the mean and a remainder: the sum so far is mean * position + remainder. Each
  * token's mean is found from the one before the span, so that none waits for another's division.
- * Doubles give the nearest quotient except at an exact tie, which the remainder then settles. */
+ * A product with a reciprocal can miss a tie by a hair. Adding `snap` rounds it to a grid that is
+ * far coarser than that hair, yet finer than any other quotient's distance from a tie. */
 INLINE void prefix_mean_lanes(span s, const double *reciprocals, size_t c, size_t n) {
-  const double lift = 0x1.8p52;
+  const uint32_t count = s.position + (uint32_t)s.count;
+  const double snap = (double)((int64_t)3 << (50 - bit_length(count)));
   uint8_t *remainders = s.memory + 4 * s.width;
   const ints base = load(s.memory, c, n);
-  ints mean = base, remainder = load(remainders, c, n), count = splat(s.position);
-  words wrapped = (words)remainder;
-  doubles excess = CONVERT(remainder, doubles);
+  /* Adding 1.5 * 2^52 rounds to an integer, and leaves it in the low bits of the double. */
+  const doubles lift = CONVERT(base, doubles) + (0x1.8p52 - snap);
+  ints mean = base;
+  words wrapped = (words)load(remainders, c, n);
+  split_doubles excess = {CONVERT((ints)wrapped, doubles)};
+  half_doubles first = excess.halves[0], second = excess.halves[1];
   for (size_t r = 0; r < s.count; r++) {
     ints gap = load(s.in[r], c, n) - base;
-    excess += CONVERT(gap, doubles), wrapped += (words)gap, count += 1;
-    ints step = CONVERT(excess * reciprocals[r] + lift - lift, ints);
-    remainder = (ints)(wrapped - (words)step * (words)count);
-    mean = base + step;
-    ints odd_tie = (larger_ints(remainder, -remainder) * 2 == count) & -(mean & 1);
-    mean += odd_tie & (remainder >> 31 | 1);
-    remainder = choose(odd_tie, -remainder, remainder);
+    excess.all = CONVERT(gap, doubles), wrapped += (words)gap;
+    excess.halves[0] = first += excess.halves[0], excess.halves[1] = second += excess.halves[1];
+    mean = (ints)CONVERT((long_words)(excess.all * reciprocals[r] + snap + lift), words);
     store(s.out[r], c, n, mean);
   }
   store(s.memory, c, n, mean);
-  store(remainders, c, n, remainder);
+  store(remainders, c, n, (ints)(wrapped - (words)(mean - base) * count));
 }
 
 INLINE void prefix_mean_span(span s) {

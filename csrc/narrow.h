@@ -23,63 +23,87 @@ INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, spe
   }
 }
 
-/* Writes a row's elements at `exponent`, and returns the float32 bits of its centred peak.
- * For the input, `raw_peak` gets those of the row as it came. */
-INLINE uint32_t round_row(uint8_t *to, const uint8_t *row, const operation *op, holding held,
-                          floats to_q24, int exponent, spelling as, uint32_t *raw_peak) {
-  const uint8_t *channels = op->data;
+/* Tokens that share a pass over the channels. They are also so many streams from memory. */
+enum { NARROW_ROWS = BLOCK_ROWS < 4 ? 1 : 4 };
+
+/* Writes the elements of `rows` tokens at `exponent`, and the float32 bits of their centred peaks.
+ * For the input, `raw_peaks` gets those of the rows as they came. */
+INLINE void round_rows(const tile *t, const operation *op, size_t row, int rows, holding held,
+                       spelling as, int exponent, uint32_t *peaks, uint32_t *raw_peaks) {
+  const uint8_t *channels = op->data, *from[NARROW_ROWS];
+  uint8_t *to[NARROW_ROWS];
   const size_t width = op->width;
   /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits of the float32. */
   const floats lift = power_of_two(23) * 1.5f + (float)(as == AS_BYTES ? OPERAND_OFFSET : 0);
-  const floats factor = power_of_two(-exponent);
-  ints peak = {0}, raw = {0};
+  const floats factor = power_of_two(-exponent), to_q24 = to_q24_factor(t);
+  ints peak[NARROW_ROWS], raw[NARROW_ROWS];
+  UNROLLED(r, rows) {
+    from[r] = rows_of(t, op->arguments[0])[row + (size_t)r];
+    to[r] = rows_of(t, op)[row + (size_t)r] + sizeof(operand_header);
+    peak[r] = raw[r] = splat(0);
+  }
   EACH_VECTOR(width, {
-    ints given = in_register(load(row, c, n)), channel = in_register(load(channels, c, LANES));
-    floats v = held == HELD_Q32 ? CONVERT(given, floats) : (floats)given;
-    if (held == HELD_RAW) {
-      /* A CPU's own prefetching stops at the end of each page. */
-      if (raw_peak) __builtin_prefetch((const void *)((uintptr_t)row + 4 * c + 4096), 0, 2);
-      raw = larger_ints(raw, unsigned_bits(v));
-      v = round_even(v * to_q24);
+    const ints channel = in_register(load(channels, c, LANES));
+    const floats gain = (floats)((words)channel << 23), offset = (floats)(channel & ~0x1ff);
+    UNROLLED(r, rows) {
+      ints given = in_register(load(from[r], c, n));
+      floats v = held == HELD_Q32 ? CONVERT(given, floats) : (floats)given;
+      if (held == HELD_RAW) {
+        raw[r] = larger_ints(raw[r], unsigned_bits(v));
+        v = round_even(v * to_q24);
+      }
+      v = exact_product_plus(v, gain, offset);
+      peak[r] = larger_magnitude(peak[r], v);
+      store_elements(to[r], c, width, (ints)exact_product_plus(v, factor, lift), as);
     }
-    v = exact_product_plus(v, (floats)((words)channel << 23), (floats)(channel & ~0x1ff));
-    peak = larger_magnitude(peak, v);
-    store_elements(to, c, width, (ints)exact_product_plus(v, factor, lift), as);
   });
-  if (held == HELD_RAW && raw_peak) *raw_peak = largest_lane(raw);
-  return largest_lane(peak);
+  UNROLLED(r, rows) {
+    if (peaks) peaks[r] = largest_lane(peak[r]);
+    if (held == HELD_RAW && raw_peaks) raw_peaks[r] = largest_lane(raw[r]);
+  }
 }
 
 /* Escapes are rare, so one copy serves every type. */
-KERNEL void round_escaped(uint8_t *to, const uint8_t *row, const operation *op, const tile *t,
-                          int exponent) {
+KERNEL void round_escaped(const tile *t, const operation *op, size_t row, int exponent) {
   const holding held = op->arguments[0]->held;
   if (op->held == HELD_HALVES)
-    round_row(to, row, op, held, to_q24_factor(t), exponent, AS_HALVES, NULL);
+    round_rows(t, op, row, 1, held, AS_HALVES, exponent, NULL, NULL);
   else
-    round_row(to, row, op, held, to_q24_factor(t), exponent, AS_LIMBS, NULL);
+    round_rows(t, op, row, 1, held, AS_LIMBS, exponent, NULL, NULL);
 }
 
-/* A token's exponent is most often that of the one before. So one pass rounds at that exponent
- * while it finds the peak, and only a wrong guess takes a second. */
+/* Most tokens have the same exponent. So one pass rounds at a guess while it finds the peaks, and
+ * only the rows that prove it wrong take a second. */
 INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as) {
-  uint8_t **out = rows_of(t, op), **in = rows_of(t, op->arguments[0]);
-  const floats to_q24 = to_q24_factor(t);
   const int bits = op->parameters[0], escape = op->parameters[2];
   int guess = t->guesses[op->index];
-  for (uint32_t r = 0, count = t->count, limit = input_limit(t->program); r < count; r++) {
-    uint8_t *to = out[r] + sizeof(operand_header);
-    uint32_t peak;
+  for (size_t first = 0, rows, count = t->count; first < count; first += rows) {
+    uint32_t peaks[NARROW_ROWS];
+    rows = count - first < NARROW_ROWS ? 1 : NARROW_ROWS;
+    if (rows == 1)
+      round_rows(t, op, first, 1, held, as, guess, peaks, t->peak + first);
+    else
+      round_rows(t, op, first, NARROW_ROWS, held, as, guess, peaks, t->peak + first);
+    size_t missed[NARROW_ROWS], misses = 0;
     int exponent = guess;
-    bool escaped;
-    do {
-      peak = round_row(to, in[r], op, held, to_q24, guess = exponent, as, &t->peak[r]);
-      if (held == HELD_RAW && t->peak[r] > limit) return;
-      exponent = token_exponent(peak, bits);
-      escaped = escape >= 0 && exponent > escape;
-    } while (!escaped && exponent != guess);
-    if (escaped) round_escaped(to, in[r], op, t, exponent = token_exponent(peak, 16));
-    *(operand_header *)out[r] = (operand_header){exponent, escaped};
+    for (size_t r = first; r < first + rows; r++) {
+      if (held == HELD_RAW && t->peak[r] > input_limit(t->program)) return;
+      operand_header *header = (operand_header *)rows_of(t, op)[r];
+      int own = token_exponent(peaks[r - first], bits);
+      header->escaped = escape >= 0 && own > escape;
+      if (header->escaped) {
+        round_escaped(t, op, r, header->exponent = token_exponent(peaks[r - first], 16));
+        continue;
+      }
+      header->exponent = own;
+      missed[misses] = r; /* with no branch, which would be a coin's toss */
+      misses += own != guess;
+    }
+    for (size_t i = 0; i < misses; i++) {
+      exponent = ((const operand_header *)rows_of(t, op)[missed[i]])->exponent;
+      round_rows(t, op, missed[i], 1, held, as, exponent, NULL, NULL);
+    }
+    if (2 * misses > rows) guess = exponent;
   }
   t->guesses[op->index] = (uint8_t)guess;
 }

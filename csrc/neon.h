@@ -2,7 +2,6 @@
  * older compilers declare their intrinsics only under a command-line flag. */
 #include <arm_neon.h>
 
-#define TWICE _Pragma("GCC unroll 2")
 #define LANES 4
 #define VECTOR_REGISTER "+w"
 #define BLOCK_ROWS 4
@@ -29,6 +28,11 @@ INLINE ints dot_halves(ints sums, ints operand, ints weights) {
 #define HAS_MIN_MAX
 INLINE ints larger_ints(ints a, ints b) { return (ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE ints smaller_ints(ints a, ints b) { return (ints)vminq_s32((int32x4_t)a, (int32x4_t)b); }
+
+#define HAS_CLAMP
+INLINE floats clamp(floats v, floats low, floats high) {
+  return (floats)vminq_f32(vmaxq_f32((float32x4_t)v, (float32x4_t)low), (float32x4_t)high);
+}
 
 #define HAS_ROUND
 INLINE floats round_even(floats v) { return (floats)vrndnq_f32((float32x4_t)v); }

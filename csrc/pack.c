@@ -84,8 +84,8 @@ static bool runs_fit(const int16_t *weights, uint32_t depth, uint32_t run) {
 void hdcc_pack_row(const hdcc_program *program, operation *op, uint32_t row,
                    const int16_t *weights) {
   const kernel_set *kernels = program->kernels;
-  size_t across = kernels->panel_width;
-  while (across > kernels->lanes && row >= op->width - op->width % across) across /= 2;
+  size_t across = kernels->panel_width, padded = round_up(op->width, kernels->lanes);
+  while (row >= padded - padded % across) across /= 2;
   size_t step = 4 * across, depth = op->depth;
   uint8_t *lane = op->data + (row - row % across) * bytes_per_output(op) + 4 * (row % across);
   uint8_t *out = lane + 2 * step;

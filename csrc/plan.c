@@ -20,13 +20,65 @@ static size_t row_size(const operation *op) {
   return sizeof(operand_header) + elements * (op->parameters[2] < 0 ? 1 : LIMBS);
 }
 
-static void house_parts(const operation *joined) {
+static void keep_until(operation *op, uint32_t index) {
+  if (index > op->needed_until) op->needed_until = index;
+}
+
+static void find_readers(operation *begin, operation *end) {
+  for (operation *op = end; op-- > begin;) {
+    op->borrows = op->code == OP_INPUT || op->code == OP_CONSTANT ||
+                  (held_like_arguments(op) &&
+                   (op->code == OP_FIRST || (op->code == OP_GATHER && is_slice(op))));
+    keep_until(op, op == end - 1 ? MAX_OPERATIONS : op->index);
+    for (uint32_t i = 0; i < op->count; i++) {
+      op->arguments[i]->readers++;
+      keep_until(op->arguments[i], op->borrows ? op->needed_until : op->index);
+    }
+  }
+}
+
+static bool is_homeless(const operation *op) { return !op->borrows && !op->home; }
+
+static void house(operation *guest, operation *home, size_t at) {
+  guest->home = home;
+  guest->home_at = at;
+  guest->stride = 0;
+  keep_until(home, guest->needed_until);
+}
+
+static void house_parts(operation *joined) {
   for (size_t i = 0, at = 0; i < joined->count; at += 4 * joined->arguments[i++]->width) {
     operation *part = joined->arguments[i];
-    if (part->borrows || part->home || part->held != joined->held) continue;
-    part->home = joined;
-    part->home_at = at;
-    part->stride = 0;
+    if (is_homeless(part) && part->held == joined->held) house(part, joined, at);
+  }
+}
+
+static bool maps_channels(const operation *op) {
+  return op->code == OP_ADD || op->code == OP_CLIP || op->code == OP_RELU || op->code == OP_BIND ||
+         op->code == OP_NORMALISE || op->code == OP_PROJECT;
+}
+
+/* An operation overwrites an argument that nothing needs after it, which keeps a tile in cache. */
+static void work_in_place(operation *op) {
+  uint32_t end = op->code == OP_NORMALISE ? 1 : op->count;
+  for (uint32_t i = op->code == OP_PROJECT; i < end; i++)
+    if (is_homeless(op->arguments[i]) && op->arguments[i]->needed_until == op->index) {
+      house(op->arguments[i], op, 0);
+      return;
+    }
+}
+
+/* A clip, and a relu after it, are applied by what makes their argument, while it is in registers.
+ */
+static void absorb(operation *op) {
+  operation *source = op->arguments[0];
+  if (source->home != op || source->readers > 1) return;
+  if (op->code == OP_CLIP && source->held == HELD_Q64 && maps_channels(source) &&
+      source->code != OP_RELU) {
+    source->ceiling = power_bits(op->parameters[0]);
+    op->absorbed = true;
+  } else if (op->code == OP_RELU && source->code == OP_CLIP && source->absorbed) {
+    op->absorbed = source->arguments[0]->rectifies = true;
   }
 }
 
@@ -34,6 +86,7 @@ void hdcc_plan(hdcc_program *program) {
   operation *begin = program->operations, *end = begin + program->info.operations;
   for (operation *op = begin; op < end; op++)
     if (op->code == OP_PROJECT && op->parameters[0] > 8) op->arguments[0]->held = HELD_HALVES;
+  find_readers(begin, end);
 
   for (operation *op = begin; op < end; op++) {
     if (op->width > program->widest) program->widest = op->width;
@@ -41,12 +94,10 @@ void hdcc_plan(hdcc_program *program) {
       if (!program->first_stateful) program->first_stateful = op->index;
       program->last_stateful = op->index;
     }
-    op->borrows = op->code == OP_INPUT || op->code == OP_CONSTANT ||
-                  (held_like_arguments(op) &&
-                   (op->code == OP_FIRST || (op->code == OP_GATHER && is_slice(op))));
     /* An odd number of cache lines keeps a tile's rows out of each other's sets. */
     op->stride = op->borrows ? 0 : round_up(row_size(op), ALIGNMENT) | ALIGNMENT;
 
+    if (maps_channels(op)) work_in_place(op), absorb(op);
     if (op->code == OP_CONCATENATE) {
       house_parts(op);
     } else if (is_operand(op)) {

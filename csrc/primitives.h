@@ -9,6 +9,13 @@ INLINE ints in_register(ints v) {
   return v;
 }
 
+/* The same for an address. Otherwise gcc keeps each offset from it in a register of its own. */
+INLINE uint8_t *opaque(const uint8_t *address) {
+  uintptr_t number = (uintptr_t)address;
+  __asm__ volatile("" : "+r"(number));
+  return (uint8_t *)number;
+}
+
 #ifndef HAS_HALF_STEP
 /* dot_bytes, with the first or the second four of a token's eight bytes in every lane. */
 INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weights) {
@@ -19,6 +26,12 @@ INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weight
 #ifndef HAS_MIN_MAX
 INLINE ints larger_ints(ints a, ints b) { return choose(a > b, a, b); }
 INLINE ints smaller_ints(ints a, ints b) { return choose(a < b, a, b); }
+#endif
+
+#ifndef HAS_CLAMP
+INLINE floats clamp(floats v, floats low, floats high) {
+  return (floats)choose(v < low, (ints)low, choose(v > high, (ints)high, (ints)v));
+}
 #endif
 
 #ifndef HAS_LARGER_MAGNITUDE
@@ -45,6 +58,14 @@ INLINE uint32_t largest_lane(ints v) {
   int32_t largest = v[0];
   UNROLLED(i, LANES) largest = v[i] > largest ? v[i] : largest;
   return (uint32_t)largest;
+}
+#endif
+
+#ifndef HAS_SUM_OF_LANES
+INLINE uint64_t sum_of_lanes(words v) {
+  uint64_t total = 0;
+  UNROLLED(i, LANES) total += v[i];
+  return total;
 }
 #endif
 
@@ -79,15 +100,11 @@ INLINE void store(uint8_t *row, size_t c, size_t lanes, ints v) {
     memcpy(row + 4 * c, &v, sizeof v);
 }
 
-#ifndef TWICE
-#define TWICE /* a kernel file may have the loops over a row unrolled */
-#endif
-
 /* Runs the statements for each vector of a row, with `c` its first channel and `n` its lanes. */
 #define EACH_VECTOR(width, ...)                                \
   do {                                                         \
     const size_t end_ = (width), whole_ = end_ - end_ % LANES; \
-    TWICE for (size_t c = 0; c < whole_; c += LANES) {         \
+    for (size_t c = 0; c < whole_; c += LANES) {               \
       const size_t n = LANES;                                  \
       __VA_ARGS__                                              \
     }                                                          \
@@ -102,6 +119,20 @@ INLINE floats load_q64(const uint8_t *row, size_t c, size_t lanes, holding held,
   ints v = load(row, c, lanes);
   if (held == HELD_Q32) return CONVERT(v, floats);
   return held == HELD_RAW ? round_even((floats)v * to_q24) + 0.0f : (floats)v;
+}
+
+/* The clip that an operation applies to its q64 result, as float32 bits; zeros for none. */
+typedef struct {
+  uint32_t floor, ceiling;
+} limits;
+
+static inline limits limits_of(const tile *t, const operation *op) {
+  if (t->tapped) return (limits){0, 0};
+  return (limits){op->rectifies ? 0 : op->ceiling | 1u << 31, op->ceiling};
+}
+
+INLINE ints clipped(floats v, limits to) {
+  return CONVERT(clamp(v, (floats)splat(to.floor), (floats)splat(to.ceiling)), ints);
 }
 
 INLINE floats to_q24_factor(const tile *t) { return power_of_two(24 - t->program->info.exponent); }

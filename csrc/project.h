@@ -13,59 +13,63 @@ typedef struct {
   const uint8_t *addend, *input;
   uint8_t *output;
   uint32_t exponent_field; /* added to a float32's bits, it multiplies by 2^exponent */
-  uint32_t unit;           /* float32 bits */
 } token_rows;
 
 typedef struct {
   const uint8_t *operand; /* the first token's elements */
   size_t stride, depth, run, output_size, width;
   bool nibbles;
+  limits bounds;
+  uint32_t unit; /* float32 bits */
   token_rows tokens[TILE_ROWS];
 } projection;
 
 typedef ints block[BLOCK_ROWS][BLOCK_VECTORS];
-typedef floats trimmed_row[BLOCK_VECTORS];
+typedef floats trimmed_block[BLOCK_ROWS][BLOCK_VECTORS];
 
 #define EACH_SUM(r, v) \
   UNROLLED(r, rows)    \
     UNROLLED(v, vectors)
 
-/* A block's trimmed sums wait here, to be finished a row at a time between the next block's
- * steps. That work needs other execution units than the dot products, so the two overlap. */
-typedef struct {
-  trimmed_row *sums;
-  const token_rows *token, *end;
-  const uint8_t *panel;
-  size_t first;
-} backlog;
-
-/* Rescales one token's sums to Q24, adds the addend, and writes its output. */
-INLINE void finish_row(const projection *p, backlog *b, int vectors) {
-  const size_t n = vectors == 1 ? smaller(LANES, p->width - b->first) : LANES;
-  const uint8_t *addend = b->token->addend + 4 * b->first, *input = b->token->input + 4 * b->first;
-  uint8_t *output = b->token->output + 4 * b->first;
-  const ints exponent = splat(b->token->exponent_field);
-  const floats unit = (floats)splat(b->token->unit);
-  UNROLLED(v, vectors) {
-    size_t c = (size_t)v * LANES;
-    /* A zero scale turns into a power of two so small that the product still rounds to zero. */
-    floats scale = (floats)(load(b->panel, (size_t)vectors * LANES + c, LANES) + exponent);
-    floats result = round_even((*b->sums)[v] * scale) + (floats)load(addend, c, n);
-    store(output, c, n, (ints)exact_product_plus(result, unit, (floats)load(input, c, n)));
+/* Rescales a block's sums to Q24, adds the addends, and writes the outputs from `first` on, of `n`
+ * lanes each. Every load comes before any store: rows are often a multiple of 4 kB apart, and then
+ * a CPU takes a load for one from the place that it has just stored to, and waits. */
+INLINE void finish(trimmed_block values, const projection *p, const token_rows *tokens, int rows,
+                   int vectors, const uint8_t *scales, size_t first, size_t n) {
+  UNROLLED(r, rows) {
+    const uint8_t *addend = opaque(tokens[r].addend + 4 * first);
+    UNROLLED(v, vectors) {
+      /* A zero scale turns into a power of two so small that the product still rounds to zero. */
+      ints scale = load(scales, (size_t)v * LANES, LANES) + splat(tokens[r].exponent_field);
+      values[r][v] =
+          round_even(values[r][v] * (floats)scale) + (floats)load(addend, (size_t)v * LANES, n);
+    }
   }
-  b->sums++, b->token++;
+  if (p->bounds.ceiling) {
+    EACH_SUM(r, v) values[r][v] = (floats)clipped(values[r][v], p->bounds);
+  } else {
+    UNROLLED(r, rows) {
+      const uint8_t *input = opaque(tokens[r].input + 4 * first);
+      UNROLLED(v, vectors)
+        values[r][v] = exact_product_plus(values[r][v], (floats)splat(p->unit),
+                                          (floats)load(input, (size_t)v * LANES, n));
+    }
+  }
+  UNROLLED(r, rows) {
+    uint8_t *output = opaque(tokens[r].output + 4 * first);
+    UNROLLED(v, vectors) store(output, (size_t)v * LANES, n, (ints)values[r][v]);
+  }
 }
 
-/* Out of line, for where a copy in each sweep would cost more in size than a call does in time. */
-KERNEL void finish_rows(const projection *p, backlog b, int vectors) {
-  UNROLLED(halving, BLOCK_VECTORS > 2 ? 3 : 2)
-    while (vectors == BLOCK_VECTORS >> halving && b.token < b.end)
-      finish_row(p, &b, BLOCK_VECTORS >> halving);
-}
-
-INLINE void finish_backlog(const projection *p, backlog *b, int vectors) {
-  if (b->token < b->end) finish_rows(p, *b, vectors);
-  b->token = b->end;
+/* The same for a last panel, whose last vector is not full. */
+KERNEL void finish_ragged(trimmed_block values, const projection *p, const token_rows *tokens,
+                          size_t rows, const uint8_t *scales, size_t first) {
+  for (size_t r = 0; r < rows; r++)
+    EACH_VECTOR(p->width - first, {
+      trimmed_block one;
+      one[0][0] = values[r][c / LANES];
+      finish(one, p, tokens + r, 1, 1, scales + 4 * c, first + c, n);
+    });
 }
 
 /* Vector `v` of one half of a step of 8 channels. */
@@ -98,26 +102,19 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
   }
 }
 
-/* Also finishes the backlog. The loops are as gcc needs them to keep every sum in a register. */
-INLINE void multiply_bytes(block sums, const projection *p, backlog *b, int rows, int vectors,
-                           holding held, const uint8_t *operand, bool limbs, const uint8_t *panel) {
-  const size_t stride = limbs ? round_up(p->depth, ALIGNMENT) : p->stride;
+INLINE void multiply_bytes(block sums, const projection *p, int rows, int vectors, holding held,
+                           const uint8_t *operand, size_t stride, const uint8_t *panel) {
   const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + p->depth;
-  const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_BYTES ? 2 : 1);
-  /* Narrow panels come once or twice a sweep, and escapes seldom: not worth a second loop. */
-  const bool overlap = vectors == BLOCK_VECTORS && !limbs;
-  if (!overlap || p->depth <= 8 * (size_t)rows) finish_backlog(p, b, vectors);
   /* Sums start from what undoes OPERAND_OFFSET. */
-  EACH_SUM(r, v) sums[r][v] = in_register(load(panel, (size_t)v * LANES, LANES));
+  UNROLLED(r, rows) {
+    const uint8_t *starts = opaque(panel);
+    UNROLLED(v, vectors) sums[r][v] = load(starts, (size_t)v * LANES, LANES);
+  }
   EACH_SUM(r, v)
     if (rows == 1) sums[1][v] = splat(0);
-  for (; overlap && b->token < b->end; operand += 8, step += step_size) {
-    multiply_step(sums, rows, vectors, held, operand, stride, step);
-    finish_row(p, b, vectors);
-  }
   do {
     multiply_step(sums, rows, vectors, held, operand, stride, step);
-    step += step_size;
+    step += (size_t)vectors * VECTOR_SIZE * (held == HELD_BYTES ? 2 : 1);
   } while ((operand += 8) < end);
 #ifdef HAS_ROW_PAIRS
   EACH_SUM(r, v)
@@ -163,7 +160,7 @@ INLINE floats joined_runs(ints whole, ints upper, bool few_runs) {
 
 /* Each run is summed in 32 bits. The runs' sums are added twice over: whole, which wraps but keeps
  * the low bits, and without their low 16 bits, which cannot wrap. Together they give the total. */
-INLINE void multiply_runs(trimmed_row *trimmed, const projection *p, int rows, int vectors,
+INLINE void multiply_runs(trimmed_block trimmed, const projection *p, int rows, int vectors,
                           const uint8_t *operand, const uint8_t *panel) {
   const size_t stride = p->stride, depth = p->depth, run = p->run;
   block sums, whole, upper;
@@ -181,8 +178,10 @@ INLINE void multiply_runs(trimmed_row *trimmed, const projection *p, int rows, i
       upper[r][v] += sums[r][v] >> 16;
     }
   }
+  trimmed_block joined;
   for (int r = 0; r < rows; r++)
-    UNROLLED(v, vectors) trimmed[r][v] = joined_runs(whole[r][v], upper[r][v], depth <= 256 * run);
+    UNROLLED(v, vectors) joined[r][v] = joined_runs(whole[r][v], upper[r][v], depth <= 256 * run);
+  EACH_SUM(r, v) trimmed[r][v] = joined[r][v];
 }
 
 /* Takes `rows` tokens (0: one escaped token) across the panels of outputs `first` to `end - 1`. */
@@ -190,27 +189,27 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
                          const uint8_t *panel, size_t first, size_t end) {
   const uint8_t *operand = p->operand + row * p->stride;
   const size_t across = (size_t)vectors * LANES;
-  trimmed_row trimmed[BLOCK_ROWS];
-  backlog b = {trimmed, p->tokens, p->tokens, panel, first};
+  const int tokens = rows ? rows : 1;
   for (; first < end; first += across, panel += across * p->output_size) {
     block sums;
+    trimmed_block trimmed, spilled;
     if (held == HELD_HALVES) {
       multiply_runs(trimmed, p, rows, vectors, operand, panel);
     } else if (rows) {
-      multiply_bytes(sums, p, &b, rows, vectors, held, operand, false, panel);
+      multiply_bytes(sums, p, rows, vectors, held, operand, p->stride, panel);
       EACH_SUM(r, v) trimmed[r][v] = CONVERT(sums[r][v], floats);
     } else {
-      multiply_bytes(sums, p, &b, LIMBS, vectors, held, operand, true, panel);
+      multiply_bytes(sums, p, LIMBS, vectors, held, operand, round_up(p->depth, ALIGNMENT), panel);
       UNROLLED(v, vectors) trimmed[0][v] = joined_limbs(sums, v);
     }
-    b = (backlog){trimmed, p->tokens + row, p->tokens + row + (rows ? rows : 1), panel, first};
-    while (held == HELD_HALVES && b.token < b.end) finish_row(p, &b, vectors);
+    if (first + across <= p->width) {
+      finish(trimmed, p, p->tokens + row, tokens, vectors, panel + 4 * across, first, LANES);
+      continue;
+    }
+    UNROLLED(r, tokens)
+      UNROLLED(v, vectors) spilled[r][v] = trimmed[r][v];
+    finish_ragged(spilled, p, p->tokens + row, (size_t)tokens, panel + 4 * across, first);
   }
-  if (held == HELD_HALVES) return;
-  if (rows && vectors == BLOCK_VECTORS)
-    while (b.token < b.end) finish_row(p, &b, vectors);
-  else
-    finish_backlog(p, &b, vectors);
 }
 
 /* To keep the library small, the others leave narrow panels to the sweep of one token. */
@@ -221,7 +220,7 @@ INLINE void sweep_rows(const projection *p, size_t row, int rows, holding held,
   UNROLLED(halving, BLOCK_VECTORS > 2 ? 3 : 2) {
     const int vectors = BLOCK_VECTORS >> halving;
     if (halving && !takes_narrow_panels((size_t)rows)) return;
-    size_t stop = vectors > 1 ? end - (end - first) % ((size_t)vectors * LANES) : end;
+    size_t stop = end - (end - first) % ((size_t)vectors * LANES);
     sweep_panels(p, row, rows, vectors, held, weights + first * p->output_size, first, stop);
     first = stop;
   }
@@ -265,6 +264,8 @@ KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t
   p.output_size = bytes_per_output(op);
   p.width = op->width;
   p.nibbles = op->weights == HELD_NIBBLES;
+  p.bounds = limits_of(t, op);
+  p.unit = power_bits(fused ? t->program->info.exponent - 24 : 0);
   uint64_t escaped = (uint64_t)1 << t->count; /* the top bit ends the last run of plain tokens */
   for (size_t r = 0; r < t->count; r++) {
     const operand_header *header = (const operand_header *)rows_of(t, operand)[r];
@@ -273,11 +274,11 @@ KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t
         .input = fused ? rows_of(t, t->program->operations)[r] : t->zeros,
         .output = fused ? t->output[r] : rows_of(t, op)[r],
         .exponent_field = (uint32_t)header->exponent << 23,
-        .unit = power_bits(fused ? t->program->info.exponent - 24 : 0),
     };
     escaped |= (uint64_t)(header->escaped && op->weights != HELD_HALVES) << r;
   }
 
+  end = (uint32_t)round_up(end, LANES);
   sweep *const *sweeps = SWEEPS_FOR[op->weights];
   size_t stretch = round_up(STRETCH / p.output_size + 1, PANEL_WIDTH);
   for (size_t first = begin; first < end; first += stretch) {

@@ -48,6 +48,7 @@ hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *inpu
   tile *t = workspace->tiles[0];
   t->formats = (hdcc_formats){HDCC_Q24, HDCC_Q24, 0};
   t->fused = false;
+  t->tapped = true;
   hdcc_sequence s = {
       .state = state, .input = input, .input_stride = program->info.width * sizeof *input};
   s.output = state; /* never written: nothing is emitted */
@@ -57,13 +58,14 @@ hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *inpu
     t->count = 0;
     hdcc_fill_tile(t, &s, first, smaller(TILE_ROWS, tokens - first));
     hdcc_admit_tile(t);
-    hdcc_run_operations(t, 0, program->info.operations, NULL);
     for (uint32_t i = 0; i < program->info.operations; i++) {
       const operation *op = &program->operations[i];
+      hdcc_run_operations(t, i, i + 1, NULL); /* a later one may overwrite it */
       if (values[i]) read_out(t, op, values[i] + first * (op->width + is_operand(op)));
     }
   }
   set_float_environment(&callers);
+  t->tapped = false;
   write_u32((uint8_t *)state + STATE_POSITION_AT, position + (uint32_t)tokens);
   return HDCC_OK;
 }

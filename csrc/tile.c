@@ -57,6 +57,7 @@ void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threa
   const hdcc_program *program = t->program;
   for (uint32_t i = begin; i < end; i++) {
     const operation *op = &program->operations[i];
+    if (op->absorbed && !t->tapped) continue;
     if (op->code == OP_PROJECT)
       project(t, op, threads);
     else if (op->code != OP_INPUT && op->code != OP_CONSTANT && i != program->screen)

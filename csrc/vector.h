@@ -16,6 +16,7 @@ typedef float floats __attribute__((vector_size(4 * LANES)));
 typedef int32_t ints __attribute__((vector_size(4 * LANES)));
 typedef uint32_t words __attribute__((vector_size(4 * LANES))); /* for sums that may wrap */
 typedef double doubles __attribute__((vector_size(8 * LANES)));
+typedef uint64_t long_words __attribute__((vector_size(8 * LANES)));
 typedef uint16_t halves __attribute__((vector_size(2 * LANES)));
 typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
