@@ -3,7 +3,6 @@
 For one token, checking arguments in Python can take longer than the mesh does.
 """
 
-import threading
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -33,7 +32,7 @@ class BoundCall:
         plain = as_rows(x, runner.width) is x and x.ndim == 2 and not np.may_share_memory(x, y)
         check_out(y, x)
         links = runner.links if isinstance(runner, Chain) else [Link(runner, 0, 0)]
-        self._lock = stream.lock if stream else threading.Lock()
+        self._permit = stream.permit if stream else [None]
         self._buffers = [x, *(np.empty(x.shape, Q24) for _ in links[1:]), y]
         calls: list[Callable[[], int]] = []
         self._run: Callable[[], int] = partial(
@@ -52,13 +51,15 @@ class BoundCall:
             self._run = calls[0]
 
     def __call__(self) -> Rows:
-        lock = self._lock
-        if not lock.acquire(False):
-            raise HdccError(IN_USE)
+        permit = self._permit
+        try:
+            permit.pop()
+        except IndexError:
+            raise HdccError(IN_USE) from None
         try:
             failed = self._run()
         finally:
-            lock.release()
+            permit.append(None)
         return self.target(self.x, self.y) if failed else self.y  # The long way names the fault.
 
 
