@@ -38,6 +38,7 @@ typedef struct {
 struct kernel_set {
   const char *name;
   uint32_t lanes, panel_width, operand_offset;
+  bool has_sevens; /* a faster dot product, of unsigned operands and weights of at most 7 bits */
   /* Sets the rows of the input and their peaks, and runs the program's `screen`. */
   void (*admit)(tile *t);
   void (*operate)(tile *t, const operation *op);
@@ -71,9 +72,9 @@ static inline uint32_t input_limit(const hdcc_program *program) {
  */
 static inline size_t bytes_per_output(const operation *op) {
   size_t depth = op->depth;
-  return 8 + (op->weights == HELD_NIBBLES ? depth / 2
-              : op->weights == HELD_BYTES ? depth
-                                          : depth * 2);
+  return 8 + (op->weights == HELD_NIBBLES  ? depth / 2
+              : op->weights == HELD_HALVES ? depth * 2
+                                           : depth);
 }
 
 static inline void spin_once(void) {

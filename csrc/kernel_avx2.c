@@ -10,18 +10,33 @@
 #define OPERAND_OFFSET 0
 #include "avx2.h"
 
+/* Assembly, or the compiler reorders the sums, copies them, and runs out of registers. */
 INLINE ints dot_halves(ints sums, ints operand, ints weights) {
-  sums += (ints)_mm256_madd_epi16((__m256i)operand, (__m256i)weights);
-  __asm__("" : "+x"(sums)); /* or the compiler reorders the sums, and runs out of registers */
+  __asm__("vpaddd %1, %0, %0"
+          : "+x"(sums)
+          : "x"(_mm256_madd_epi16((__m256i)operand, (__m256i)weights)));
   return sums;
 }
 
-/* vpmaddubsw saturates at 16 bits. With the weight's sign moved to the operand, a pair of
- * products is at most 2 * 128 * 127, which fits. */
+/* vpmaddubsw saturates at 16 bits, which two products of 255 and -64 just fit. */
+#define HAS_SEVENS 1
+INLINE ints dot_sevens(ints sums, ints operand, ints weights) {
+  return dot_halves(sums, (ints)_mm256_maddubs_epi16((__m256i)operand, (__m256i)weights),
+                    splat(0x00010001));
+}
+
+/* Weights of 8 bits take an instruction more: with their sign moved to the operand, two products
+ * are at most 2 * 128 * 127. */
 INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
-  __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8((__m256i)weights),
-                                       _mm256_sign_epi8((__m256i)operand, (__m256i)weights));
-  return dot_halves(sums, (ints)pairs, splat(0x00010001));
+  return dot_sevens(sums, (ints)_mm256_abs_epi8((__m256i)weights),
+                    (ints)_mm256_sign_epi8((__m256i)operand, (__m256i)weights));
+}
+
+/* The low or the high nibble of each byte, with its sign extended. */
+INLINE ints from_nibbles(ints both, int high) {
+  const __m128i values = _mm_setr_epi8(0, 1, 2, 3, 4, 5, 6, 7, -8, -7, -6, -5, -4, -3, -2, -1);
+  return (ints)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(values),
+                                   (__m256i)((high ? both >> 4 : both) & 0x0f0f0f0f));
 }
 
 #include "kernels.h"

@@ -31,4 +31,4 @@ static void operate(tile *t, const operation *op) {
 }
 
 __attribute__((visibility("hidden"))) const kernel_set KERNEL_SET = {
-    KERNEL_NAME, LANES, PANEL_WIDTH, OPERAND_OFFSET, admit, operate, project, emit};
+    KERNEL_NAME, LANES, PANEL_WIDTH, OPERAND_OFFSET, HAS_SEVENS, admit, operate, project, emit};

@@ -9,7 +9,8 @@ static inline int token_exponent(uint32_t peak, int bits) {
 typedef enum { AS_BYTES, AS_HALVES, AS_LIMBS } spelling;
 
 /* `lifted` has each element in its low bits. */
-INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, spelling as) {
+INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, spelling as,
+                           uint32_t offset) {
   if (as == AS_BYTES) {
     store_low_bytes(to + c, lifted);
   } else if (as == AS_HALVES) {
@@ -18,7 +19,7 @@ INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, spe
   } else {
     UNROLLED(limb, LIMBS) {
       ints part = lifted >> LIMB_BITS * (LIMBS - 1 - limb) & (limb ? (1 << LIMB_BITS) - 1 : 255);
-      store_low_bytes(to + (size_t)limb * round_up(width, ALIGNMENT) + c, part + OPERAND_OFFSET);
+      store_low_bytes(to + (size_t)limb * round_up(width, ALIGNMENT) + c, part + splat(offset));
     }
   }
 }
@@ -33,8 +34,9 @@ INLINE void round_rows(const tile *t, const operation *op, size_t row, int rows,
   const uint8_t *channels = op->data, *from[NARROW_ROWS];
   uint8_t *to[NARROW_ROWS];
   const size_t width = op->width;
+  const uint32_t offset = op->offset;
   /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits of the float32. */
-  const floats lift = power_of_two(23) * 1.5f + (float)(as == AS_BYTES ? OPERAND_OFFSET : 0);
+  const floats lift = power_of_two(23) * 1.5f + (float)(as == AS_BYTES ? offset : 0);
   const floats factor = power_of_two(-exponent), to_q24 = to_q24_factor(t);
   ints peak[NARROW_ROWS], raw[NARROW_ROWS];
   UNROLLED(r, rows) {
@@ -44,7 +46,7 @@ INLINE void round_rows(const tile *t, const operation *op, size_t row, int rows,
   }
   EACH_VECTOR(width, {
     const ints channel = in_register(load(channels, c, LANES));
-    const floats gain = (floats)((words)channel << 23), offset = (floats)(channel & ~0x1ff);
+    const floats gain = (floats)((words)channel << 23), less_centre = (floats)(channel & ~0x1ff);
     UNROLLED(r, rows) {
       ints given = in_register(load(from[r], c, n));
       floats v = held == HELD_Q32 ? CONVERT(given, floats) : (floats)given;
@@ -52,9 +54,9 @@ INLINE void round_rows(const tile *t, const operation *op, size_t row, int rows,
         raw[r] = larger_ints(raw[r], unsigned_bits(v));
         v = round_even(v * to_q24);
       }
-      v = exact_product_plus(v, gain, offset);
+      v = exact_product_plus(v, gain, less_centre);
       peak[r] = larger_magnitude(peak[r], v);
-      store_elements(to[r], c, width, (ints)exact_product_plus(v, factor, lift), as);
+      store_elements(to[r], c, width, (ints)exact_product_plus(v, factor, lift), as, offset);
     }
   });
   UNROLLED(r, rows) {

@@ -106,9 +106,9 @@ void hdcc_pack_row(const hdcc_program *program, operation *op, uint32_t row,
       if (!nibbles) write_u32(out + step, high);
       for (size_t i = 0; i < 8; i++) total += weights[c + i];
     }
-    /* Kernels read a nibble as the top of a byte, which is 16 times its value. */
-    if (nibbles) total *= 16, exponent -= 4;
+    /* Most kernels read a nibble as the top of a byte, which is 16 times its value. */
+    if (nibbles && !kernels->has_sevens) total *= 16, exponent -= 4;
   }
-  write_u32(lane, (uint32_t)-total * kernels->operand_offset);
+  write_u32(lane, (uint32_t)-total * op->arguments[0]->offset);
   write_u32(lane + step, float_bits(op->blob[row], exponent));
 }

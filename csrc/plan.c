@@ -82,13 +82,26 @@ static void absorb(operation *op) {
   }
 }
 
+static bool takes_sevens(const hdcc_program *program, const operation *operand) {
+  return program->kernels->has_sevens && operand->weight_bits <= 7;
+}
+
+static holding holding_of_weights(const hdcc_program *program, const operation *op) {
+  const operation *operand = op->arguments[0];
+  if (operand->held == HELD_HALVES) return HELD_HALVES;
+  if (takes_sevens(program, operand)) return op->parameters[0] <= 4 ? HELD_NIBBLES : HELD_SEVENS;
+  return op->parameters[0] <= 4 && !program->kernels->has_sevens ? HELD_NIBBLES : HELD_BYTES;
+}
+
 void hdcc_plan(hdcc_program *program) {
   operation *begin = program->operations, *end = begin + program->info.operations;
   for (operation *op = begin; op < end; op++)
-    if (op->code == OP_PROJECT && op->parameters[0] > 8) op->arguments[0]->held = HELD_HALVES;
+    if (op->code == OP_PROJECT && (uint32_t)op->parameters[0] > op->arguments[0]->weight_bits)
+      op->arguments[0]->weight_bits = (uint32_t)op->parameters[0];
   find_readers(begin, end);
 
   for (operation *op = begin; op < end; op++) {
+    if (op->weight_bits > 8) op->held = HELD_HALVES;
     if (op->width > program->widest) program->widest = op->width;
     if (op->state_at) {
       if (!program->first_stateful) program->first_stateful = op->index;
@@ -102,11 +115,11 @@ void hdcc_plan(hdcc_program *program) {
       house_parts(op);
     } else if (is_operand(op)) {
       op->depth = (uint32_t)round_up(op->width, 8);
+      op->offset = takes_sevens(program, op) ? 128 : program->kernels->operand_offset;
       if (op->arguments[0] == begin && !program->screen) program->screen = op->index;
     } else if (op->code == OP_PROJECT) {
       op->depth = op->arguments[0]->depth;
-      op->weights = op->arguments[0]->held;
-      if (op->weights == HELD_BYTES && op->parameters[0] <= 4) op->weights = HELD_NIBBLES;
+      op->weights = holding_of_weights(program, op);
       op->run = MAX_WIDTH;
     }
   }

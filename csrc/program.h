@@ -70,6 +70,7 @@ typedef enum {
   HELD_Q32,    /* int32 */
   HELD_BYTES,  /* an operand, or 8-bit weights */
   HELD_HALVES, /* an operand or weights, as int16 */
+  HELD_SEVENS, /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
   HELD_NIBBLES /* weights of at most 4 bits, two to a byte */
 } holding;
 
@@ -96,7 +97,9 @@ typedef struct operation {
   size_t stride;                  /* bytes from row to row in a tile */
   holding weights;                /* project */
   uint32_t depth;                 /* narrow and project: the operand's padded width */
-  uint32_t run;                   /* project, 16 bits: so many products always fit in 32 bits */
+  uint32_t weight_bits;           /* narrow: the most that any of its projections has */
+  uint32_t offset; /* narrow: added to each byte, for an instruction that wants it unsigned */
+  uint32_t run;    /* project, 16 bits: so many products always fit in 32 bits */
 } operation;
 
 typedef struct kernel_set kernel_set;

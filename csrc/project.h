@@ -18,7 +18,7 @@ typedef struct {
 typedef struct {
   const uint8_t *operand; /* the first token's elements */
   size_t stride, depth, run, output_size, width;
-  bool nibbles;
+  holding weights;
   limits bounds;
   uint32_t unit; /* float32 bits */
   token_rows tokens[TILE_ROWS];
@@ -74,9 +74,8 @@ KERNEL void finish_ragged(trimmed_block values, const projection *p, const token
 
 /* Vector `v` of one half of a step of 8 channels. */
 INLINE ints byte_weights(const uint8_t *step, holding held, int vectors, int v, int half) {
-  if (held == HELD_BYTES) return load(step, (size_t)(half * vectors + v) * LANES, LANES);
-  words both = (words)load(step, (size_t)v * LANES, LANES);
-  return (ints)((half ? both : both << 4) & 0xf0f0f0f0);
+  if (held == HELD_NIBBLES) return from_nibbles(load(step, (size_t)v * LANES, LANES), half);
+  return load(step, (size_t)(half * vectors + v) * LANES, LANES);
 }
 
 INLINE void multiply_step(block sums, int rows, int vectors, holding held, const uint8_t *operand,
@@ -94,18 +93,22 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
 #endif
   UNROLLED(half, 2) {
     ints weights[BLOCK_VECTORS];
-    UNROLLED(v, vectors) weights[v] = byte_weights(step, held, vectors, v, half);
+    UNROLLED(v, vectors) weights[v] = in_register(byte_weights(step, held, vectors, v, half));
     /* A lone token has a row of sums for each half, which hides the instruction's latency. */
     ints(*to)[BLOCK_VECTORS] = rows == 1 ? sums + half : sums;
-    EACH_SUM(r, v)
-      to[r][v] = dot_half_step(to[r][v], operand + (size_t)r * stride, half, weights[v]);
+    EACH_SUM(r, v) {
+      const uint8_t *eight = operand + (size_t)r * stride;
+      to[r][v] = HAS_SEVENS && held != HELD_BYTES
+                     ? dot_sevens(to[r][v], splat(read_u32(eight + 4 * half)), weights[v])
+                     : dot_half_step(to[r][v], eight, half, weights[v]);
+    }
   }
 }
 
 INLINE void multiply_bytes(block sums, const projection *p, int rows, int vectors, holding held,
                            const uint8_t *operand, size_t stride, const uint8_t *panel) {
   const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + p->depth;
-  /* Sums start from what undoes OPERAND_OFFSET. */
+  /* Sums start from what undoes the operand's offset. */
   UNROLLED(r, rows) {
     const uint8_t *starts = opaque(panel);
     UNROLLED(v, vectors) sums[r][v] = load(starts, (size_t)v * LANES, LANES);
@@ -114,7 +117,7 @@ INLINE void multiply_bytes(block sums, const projection *p, int rows, int vector
     if (rows == 1) sums[1][v] = splat(0);
   do {
     multiply_step(sums, rows, vectors, held, operand, stride, step);
-    step += (size_t)vectors * VECTOR_SIZE * (held == HELD_BYTES ? 2 : 1);
+    step += (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
   } while ((operand += 8) < end);
 #ifdef HAS_ROW_PAIRS
   EACH_SUM(r, v)
@@ -242,13 +245,21 @@ typedef void sweep(const projection *p, size_t row, const uint8_t *weights, size
 SWEEPS(bytes, HELD_BYTES)
 SWEEPS(nibbles, HELD_NIBBLES)
 SWEEPS(halves, HELD_HALVES)
-SWEEP(any_escaped, 0, p->nibbles ? HELD_NIBBLES : HELD_BYTES)
+#if HAS_SEVENS
+SWEEPS(sevens, HELD_SEVENS)
+#endif
+SWEEP(any_escaped, 0,
+      p->weights == HELD_NIBBLES || (HAS_SEVENS && p->weights == HELD_SEVENS) ? p->weights
+                                                                              : HELD_BYTES)
 
 #define MOST(name) (MOST_ROWS > 2 ? name##_most : name##_two) /* so that no copy is kept */
 enum { ONE_TOKEN = 3, SWEEP_SIZES = 5 };
 static const size_t SWEEP_ROWS[SWEEP_SIZES] = {BLOCK_ROWS, MOST_ROWS, 2, 1, 0};
 static sweep *const SWEEPS_FOR[][SWEEP_SIZES] = {
     [HELD_BYTES] = {bytes_full, MOST(bytes), bytes_two, bytes_one, any_escaped},
+#if HAS_SEVENS
+    [HELD_SEVENS] = {sevens_full, MOST(sevens), sevens_two, sevens_one, any_escaped},
+#endif
     [HELD_NIBBLES] = {nibbles_full, MOST(nibbles), nibbles_two, nibbles_one, any_escaped},
     [HELD_HALVES] = {halves_full, MOST(halves), halves_two, halves_one, NULL},
 };
@@ -263,7 +274,7 @@ KERNEL void project(const tile *t, const operation *op, uint32_t begin, uint32_t
   p.run = op->run;
   p.output_size = bytes_per_output(op);
   p.width = op->width;
-  p.nibbles = op->weights == HELD_NIBBLES;
+  p.weights = op->weights;
   p.bounds = limits_of(t, op);
   p.unit = power_bits(fused ? t->program->info.exponent - 24 : 0);
   uint64_t escaped = (uint64_t)1 << t->count; /* the top bit ends the last run of plain tokens */

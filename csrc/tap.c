@@ -2,13 +2,13 @@
 #include "engine.h"
 #include "float_environment.h"
 
-static int64_t operand_element(const tile *t, const operation *op, const uint8_t *row, size_t c) {
+static int64_t operand_element(const operation *op, const uint8_t *row, size_t c) {
   const uint8_t *elements = row + sizeof(operand_header);
   if (op->held == HELD_HALVES) return (int16_t)read_u16(elements + 2 * c);
   int64_t value = 0;
   for (size_t limb = 0; limb < (((const operand_header *)row)->escaped ? LIMBS : 1); limb++) {
     uint8_t byte = elements[limb * round_up(op->width, ALIGNMENT) + c];
-    value = value * (1 << LIMB_BITS) + (int8_t)(byte - t->program->kernels->operand_offset);
+    value = value * (1 << LIMB_BITS) + (int8_t)(byte - op->offset);
   }
   return value;
 }
@@ -27,7 +27,7 @@ static void read_out(const tile *t, const operation *op, int64_t *out) {
   for (uint32_t r = 0; r < t->count; r++) {
     const uint8_t *row = rows_of(t, op)[r];
     for (size_t c = 0; c < op->width; c++)
-      *out++ = is_operand(op)         ? operand_element(t, op, row, c)
+      *out++ = is_operand(op)         ? operand_element(op, row, c)
                : op->held == HELD_Q32 ? (int32_t)read_u32(row + 4 * c)
                                       : integer(read_u32(row + 4 * c), exponent);
     if (is_operand(op)) *out++ = ((const operand_header *)row)->exponent;
