@@ -1,5 +1,6 @@
 """Both engines against Python's exact integers, where roundings and sums go wrong."""
 
+import hashlib
 from fractions import Fraction
 
 import numpy as np
@@ -75,9 +76,30 @@ def test_prefix_means_are_true_division_of_either_sign(build):
     assert update(build(20, CLIP, (Opcode.PREFIX_MEAN, (1,), {}, {})), u) == expected
 
 
+@pytest.mark.parametrize("position", [40, 1000, 2**16 - 9, 10**6 + 1, 2**28 - 12, 2**30 - 30])
+def test_prefix_means_far_into_a_stream_tell_ties_from_their_neighbours(build, position):
+    """Each sum is made to land on a tie, or one unit to either side of it."""
+    rng, width = np.random.default_rng(position), 48
+    program = build(width, CLIP, (Opcode.PREFIX_MEAN, (1,), {}, {}))
+    means = rng.integers(-(2**22), 2**22, width)
+    state = np.array([position, *means, *np.full(width, position // 2)], "<i4").tobytes()
+    state = program.fresh_state[:20] + state
+    stream = program.stream(state + hashlib.sha256(state).digest())
+    counts = position + np.arange(25)[:, None]
+    moves = rng.integers(0, 2**22 // position + 1, (25, width))
+    sums = (means + moves) * counts + counts // 2 + rng.integers(-1, 2, (25, width))
+    sums[0] = means * position + position // 2
+    u = np.diff(sums, axis=0)
+    expected = [
+        [round(Fraction(n, position + t)) for n in row] for t, row in enumerate(sums.tolist())
+    ]
+    assert update(stream, u) == expected[1:]
+
+
 @pytest.mark.parametrize("tokens", [1, 31])
 @pytest.mark.parametrize(
-    ("weight_bits", "operand_bits", "escape"), [(8, 8, -1), (4, 8, -1), (8, 8, 0), (16, 16, -1)]
+    ("weight_bits", "operand_bits", "escape"),
+    [(8, 8, -1), (7, 8, -1), (4, 8, -1), (8, 8, 0), (7, 8, 0), (4, 8, 0), (16, 16, -1)],
 )
 def test_extreme_operands_of_both_signs_never_saturate(
     build, tokens, weight_bits, operand_bits, escape

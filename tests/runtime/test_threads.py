@@ -47,6 +47,14 @@ def test_one_stream_in_two_threads_is_an_error(causal, real_inputs):
     assert stream.position == sum(taken)
 
 
+def test_many_threads_fork_one_idle_stream(causal, real_inputs):
+    stream, x = load(causal).stream(), real_inputs[0]
+    stream(x[:9])
+    with ThreadPoolExecutor(8) as pool:
+        forks = list(pool.map(lambda _: stream.copy()(x[9:]), range(400)))
+    assert np.array_equal(forks, [stream(x[9:])] * 400)
+
+
 @pytest.mark.parametrize("tokens", [1, 7, 25, 131])
 def test_the_pool_changes_no_bit(large, tokens):
     x = gaussian_inputs(1, tokens, 4100, seed=1)[0]
