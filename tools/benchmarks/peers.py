@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler import FloatProgram, Mesh, compile_mesh
+from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
 from ...compiler.features import CLASSIC
 from ...compiler.probes import drift_between
 from ...runtime import BoundCall, Program, load
@@ -58,12 +58,20 @@ def _drift(mesh: Mesh, call: Callable[[], Rows], x: Rows, passage: Rows) -> floa
     return drift_between((y.astype(np.float64) - given)[None], update[None]).worst
 
 
+def wide(case: Case) -> Compiled:
+    return compile_mesh(replace(case.mesh, precision={}))
+
+
+def seven_bits(case: Case) -> Compiled:
+    return compile_mesh(case.mesh, case.inputs[:-1], weight_bits=7)
+
+
 def compare(
-    case: Case, peers: dict[str, Maker], rounds: int, wide: bool = True
+    case: Case, peers: dict[str, Maker], rounds: int, **variants: Callable[[Case], Compiled]
 ) -> Iterator[dict[str, Any]]:
+    """`variants` are other ways to compile the mesh, timed beside the default."""
     programs = {"hdcc": load(compile_mesh(case.mesh, case.inputs[:-1]).data)}
-    if wide:
-        programs["hdcc wide"] = load(compile_mesh(replace(case.mesh, precision={})).data)
+    programs |= {f"hdcc {name}": load(make(case).data) for name, make in variants.items()}
     for tokens in TOKENS:
         x = lengthened(case.inputs[-1], tokens)
         calls = {name: hdcc_call(program, x) for name, program in programs.items()}

@@ -1,11 +1,12 @@
 """Random meshes and inputs of any shape, with a scale of 1."""
 
 from dataclasses import replace
+from itertools import cycle
 
 import numpy as np
 
 from ...compiler import Mesh
-from ...compiler.features import FORMS
+from ...compiler.features import CLASSIC, FORMS
 from ...runtime.rows import Rows
 from ...surrogate.fitting.sizes import default_budget, size_within
 
@@ -20,6 +21,20 @@ def random_mesh(width: int, features: str, rank: int, seed: int = 0) -> Mesh:
         if key != "A"
     }
     return Mesh(features, weights, 1.0)
+
+
+def drawn_shapes(count: int, seed: int) -> list[tuple[int, str, int]]:
+    """Widths and ranks are even in the logarithm. A rank is at most half the width."""
+    rng = np.random.default_rng(seed)
+
+    def draw(low: int, high: int, step: int) -> int:
+        return step * round(low * (high / low) ** rng.random() / step)
+
+    widths = sorted(draw(576, 5120, 64) for _ in range(count))
+    return [
+        (width, features, draw(64, min(1024, width // 2), 8))
+        for width, features in zip(widths, cycle(CLASSIC))
+    ]
 
 
 def default_fit_shape(width: int) -> Mesh:

@@ -22,8 +22,15 @@ from ...runtime import kernel_sets
 from ...surrogate.progress import track
 from ..terminal import print_json
 from . import costs
-from .peers import AVX2_PEERS, PEERS, TOKENS, Case, compare
-from .shapes import at_scale_one, default_fit_shape, gaussian_inputs, random_mesh, widened
+from .peers import AVX2_PEERS, PEERS, TOKENS, Case, compare, seven_bits, wide
+from .shapes import (
+    at_scale_one,
+    default_fit_shape,
+    drawn_shapes,
+    gaussian_inputs,
+    random_mesh,
+    widened,
+)
 
 REFERENCE_SHAPES = [(5120, "causal", 64), (5120, "causal", 128), (5120, "linear", 1024)]
 TUNED_SHAPES = [(576, "causal", 64), (2048, "multiscale", 256), *REFERENCE_SHAPES]
@@ -34,6 +41,7 @@ OTHER_SHAPES = [
     (3584, "causal", 160),
     (4096, "linear", 768),
 ]
+DRAWN_SHAPES = 12
 HELD_TO_AVX2 = {
     "HDCC_ISA": "avx2",
     "ATEN_CPU_CAPABILITY": "avx2",
@@ -59,7 +67,14 @@ def _against_peers(rounds: int) -> list[dict[str, Any]]:
         "d 576, default fit's shape", default_fit_shape(576), gaussian_inputs(3, 64, 576)
     )
     cases = [*map(_random_case, TUNED_SHAPES + OTHER_SHAPES), _fitted_case(), default]
-    return [row for case in track(cases, "Peers") for row in compare(case, PEERS, rounds)]
+    return [
+        row for case in track(cases, "Peers") for row in compare(case, PEERS, rounds, wide=wide)
+    ]
+
+
+def _drawn(rounds: int, seed: int) -> list[dict[str, Any]]:
+    shapes = track(drawn_shapes(DRAWN_SHAPES, seed), "Drawn shapes")
+    return [row for shape in shapes for row in compare(_random_case(shape), PEERS, rounds)]
 
 
 def _held_to_avx2() -> Any:
@@ -105,14 +120,16 @@ def main(
     docs: Annotated[Path, typer.Option(help="Where the page and its plot go.")] = Path("docs"),
     data: Annotated[Path, typer.Option(help="Holds a real mesh and inputs.")] = Path("tests/data"),
     rounds: int = 9,
-    part: Annotated[str | None, typer.Option(help="Only print peers, avx2 or costs.")] = None,
+    seed: Annotated[int, typer.Option(help="Of the shapes drawn at random.")] = 1,
+    part: Annotated[str | None, typer.Option(help="Print only: peers, drawn, avx2, costs.")] = None,
 ) -> None:
     parts: dict[str, Any] = {
         "peers": lambda: _against_peers(rounds),
+        "drawn": lambda: _drawn(rounds, seed),
         "avx2": lambda: [
             row
             for shape in TUNED_SHAPES
-            for row in compare(_random_case(shape), AVX2_PEERS, rounds, wide=False)
+            for row in compare(_random_case(shape), AVX2_PEERS, rounds, seven=seven_bits)
         ],
         "costs": lambda: _other_costs(data),
     }
@@ -126,6 +143,7 @@ def main(
         (files(__package__) / "performance.md.jinja").read_text()
     ).render(
         rows=rows,
+        drawn=parts["drawn"](),
         avx2=_held_to_avx2(),
         costs=parts["costs"](),
         streams=costs.STREAMS,
