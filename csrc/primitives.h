@@ -25,7 +25,6 @@ INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weight
 
 #ifndef HAS_SEVENS
 #define HAS_SEVENS 0
-#define dot_sevens dot_bytes
 /* The low or the high nibble of each byte, as the top of a byte. */
 INLINE ints from_nibbles(ints both, int high) {
   return (ints)((high ? (words)both : (words)both << 4) & 0xf0f0f0f0);

@@ -78,6 +78,14 @@ INLINE ints byte_weights(const uint8_t *step, holding held, int vectors, int v, 
   return load(step, (size_t)(half * vectors + v) * LANES, LANES);
 }
 
+INLINE ints dot(ints sums, const uint8_t *eight, int half, ints weights, holding held) {
+#if HAS_SEVENS
+  if (held != HELD_BYTES) return dot_sevens(sums, splat(read_u32(eight + 4 * half)), weights);
+#endif
+  (void)held;
+  return dot_half_step(sums, eight, half, weights);
+}
+
 INLINE void multiply_step(block sums, int rows, int vectors, holding held, const uint8_t *operand,
                           size_t stride, const uint8_t *step) {
 #ifdef HAS_ROW_PAIRS
@@ -96,12 +104,7 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
     UNROLLED(v, vectors) weights[v] = in_register(byte_weights(step, held, vectors, v, half));
     /* A lone token has a row of sums for each half, which hides the instruction's latency. */
     ints(*to)[BLOCK_VECTORS] = rows == 1 ? sums + half : sums;
-    EACH_SUM(r, v) {
-      const uint8_t *eight = operand + (size_t)r * stride;
-      to[r][v] = HAS_SEVENS && held != HELD_BYTES
-                     ? dot_sevens(to[r][v], splat(read_u32(eight + 4 * half)), weights[v])
-                     : dot_half_step(to[r][v], eight, half, weights[v]);
-    }
+    EACH_SUM(r, v) to[r][v] = dot(to[r][v], operand + (size_t)r * stride, half, weights[v], held);
   }
 }
 
