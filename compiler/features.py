@@ -77,10 +77,14 @@ MEMORY_SHIFTS = (1, 2, 3, 5)
 """A gated mesh's memory channels, in equal parts, forget over about 2, 4, 8 and 32 tokens."""
 
 
-def _encoded(ops: Ops, w: Weights, u: Value) -> Value:
+def encoded(ops: Ops, w: Weights, u: Value) -> Value:
     """`clip(E u / rms(u) - c)`. Dividing after the projection saves a pass over `u`."""
     z = ops.normalise(ops.affine("E", u, w["E"], 0 * w["c"]), u)
     return ops.clip(ops.add(z, ops.constant(z, -w["c"])))
+
+
+def gates_of(ops: Ops, gate: Value, value: Value) -> Value:
+    return ops.clip(ops.bind(ops.relu(gate), value))
 
 
 def _decoded(ops: Ops, w: Weights, z: Value) -> Value:
@@ -88,15 +92,15 @@ def _decoded(ops: Ops, w: Weights, z: Value) -> Value:
 
 
 def _normalised_update(ops: Ops, w: Weights, u: Value) -> Value:
-    return _decoded(ops, w, _encoded(ops, w, u))
+    return _decoded(ops, w, encoded(ops, w, u))
 
 
 def _gated_update(ops: Ops, w: Weights, u: Value) -> Value:
-    z = _encoded(ops, w, u)
+    z = encoded(ops, w, u)
     unit = ops.normalise(z, z)
     gate, value, kept = (ops.clip(ops.affine(key, unit, w[key], w[key.lower()])) for key in "GVM")
     kept = ops.zero_first(kept)
-    features = [ops.clip(ops.bind(ops.relu(gate), value))]
+    features = [gates_of(ops, gate, value)]
     for part, shift in enumerate(MEMORY_SHIFTS):
         start, stop = (len(w["m"]) * n // len(MEMORY_SHIFTS) for n in (part, part + 1))
         if start < stop:

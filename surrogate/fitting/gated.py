@@ -9,6 +9,7 @@ from .descent import Schedule
 from .endpoints import train_on_endpoints
 from .learner import ACTIVATION_UNIT, Learner
 from .moments import floored
+from .neurons import copied_gates
 from .reduced_rank import Regression, regression_moments
 from .sensitivity import fisher_moments, metric_of
 from .sizes import Size
@@ -16,6 +17,8 @@ from .store import Activations, Store
 from .survey import Survey, token_sizes, with_weights
 
 ENDPOINT_RATE = 0.11
+COPIED_RATE_SHARE = 0.25
+"""Gates copied from the model move more slowly, or the first steps would wipe them out."""
 QUANTISED_SHARE = 0.25
 """Of the endpoint steps: the last ones, which are taken on the grids."""
 FISHER_TOKENS_PER_CHANNEL = 12
@@ -31,7 +34,13 @@ def start_regression(train: Activations, store: Store, seed: int) -> Regression:
 
 
 def start_learner(
-    store: Store, blank: Mesh, survey: Survey, start: Regression, size: Size, seed: int
+    store: Store,
+    train: Activations,
+    blank: Mesh,
+    survey: Survey,
+    start: Regression,
+    size: Size,
+    seed: int,
 ) -> Learner:
     """The regression, and gates that as yet add little to it."""
     mesh, random = start.mesh(blank, survey, size.rank), np.random.default_rng([seed, 4])
@@ -40,13 +49,18 @@ def start_learner(
         for key, shape in size.shapes.items()
         if key not in mesh.weights
     }
+    units: dict[str, Any] = dict.fromkeys(size.shapes, ACTIVATION_UNIT)
     if added:
         added["C"] *= 0.1
+        copies = copied_gates(store.host, mesh, train, start.metric, len(added["G"]))
+        for key, rows in copies.items():
+            added[key][: len(rows)] = rows
+            units[key] = np.full((len(added[key]), 1)[: rows.ndim], ACTIVATION_UNIT)
+            units[key][: len(rows)] *= COPIED_RATE_SHARE
         mesh = with_weights(mesh, "gated", **mesh.weights, **added)
     # Every weight moves in steps that change standardised inputs and weighted outputs alike.
     outputs = floored(token_sizes(np.linalg.inv(start.metric)), 1e-3) * np.sqrt(blank.width)
     outputs *= ACTIVATION_UNIT / blank.scale
-    units: dict[str, Any] = dict.fromkeys(mesh.weights, ACTIVATION_UNIT)
     units |= {"E": ACTIVATION_UNIT / start.input_spreads, "D": outputs[:, None]}
     return Learner(store.host, mesh, units | {"b": outputs, "b_first": outputs})
 

@@ -162,7 +162,9 @@ def _through(host: Host, program: Any, x: Array) -> Array:
     return host.array(program(host.numpy(x)))
 
 
-def windows_of(host: Host, meshes: Sequence[Mesh], given: Sequence[Window] | None) -> list[Window]:
+def windows_of(
+    host: Host, meshes: Sequence[Mesh], given: Sequence[Window] | None, name: str | None = None
+) -> list[Window]:
     """Refuses what `attach` would."""
     if not given and not all(mesh.blocks for mesh in meshes):
         raise HdccError("the mesh does not record its blocks: give --blocks")
@@ -170,7 +172,7 @@ def windows_of(host: Host, meshes: Sequence[Mesh], given: Sequence[Window] | Non
         [FloatProgram(mesh) for mesh in meshes],
         width=host.width,
         depth=host.depth,
-        name=host.name,
+        name=name or host.name,
         blocks=given,
         fingerprint=fingerprint_of(host),
     )
@@ -227,7 +229,7 @@ class _Fitter:
         if size and features in TRAINED:
             steps = recipe.endpoint_steps_for(self.train.passages.tokens.size)
             start = self._regression
-            learner = start_learner(store, mesh, self.survey, start, size, seed)
+            learner = start_learner(store, self.train, mesh, self.survey, start, size, seed)
             report["endpoints"] = train_to_grids(
                 learner, self.train, start, size, steps, store, seed
             )

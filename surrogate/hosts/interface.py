@@ -6,7 +6,7 @@ for the blocks, which record their arguments. After that any block can be called
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from importlib.metadata import version
@@ -32,6 +32,16 @@ STORED = "auto"
 LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
 MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp", "feed_forward", "block_sparse_moe", "ffn")
+NEURON_INPUTS = (
+    "gate_proj up_proj",
+    "w1 w3",
+    "gate_up_proj",
+    "up_proj",
+    "c_fc",
+    "fc1",
+    "dense_h_to_4h",
+)
+"""The layers of an MLP that feed its activation, and what that multiplies."""
 
 
 class Host(ABC):
@@ -191,6 +201,29 @@ class Host(ABC):
         with self._watching(self.blocks[index], name, outputs):
             yield lambda: self._leave(_states(outputs[-1])).reshape(-1, self.width)
 
+    def has_neurons(self, index: int) -> bool:
+        return bool(self._neuron_inputs(index)[1])
+
+    @contextmanager
+    def watching_neurons(self, index: int) -> Iterator[Callable[[], list[Array]]]:
+        """Gives a function that returns what last entered the activation of block `index`'s MLP,
+        [n, neurons]; and if the MLP is gated, what that multiplied.
+        """
+        mlp, names = self._neuron_inputs(index)
+        outputs: dict[str, list[Any]] = {name: [] for name in names}
+
+        def taken() -> list[Array]:
+            found = [self._leave(each.pop()) for each in outputs.values()]
+            if names == ["gate_up_proj"]:
+                half = found[0].shape[-1] // 2
+                found = [found[0][..., :half], found[0][..., half:]]
+            return [rows.reshape(-1, rows.shape[-1]) for rows in found]
+
+        with ExitStack() as stack:
+            for name in names:
+                stack.enter_context(self._watching(mlp, name, outputs[name]))
+            yield taken
+
     def logits(self, final: Array, vocabulary: Array | None = None) -> Array:
         """The model's own final norm and head, on the last block's output: [n, width] to [n, V].
 
@@ -249,6 +282,14 @@ class Host(ABC):
         self._residual = self.xp.float32 if self.fast else inputs[0].dtype
         self.width: int = inputs[0].shape[-1]
         self.dtype = str(self._residual).rpartition(".")[2]
+
+    def _neuron_inputs(self, index: int) -> tuple[Any, list[str]]:
+        block = self.blocks[index]
+        for owner in [*(getattr(block, name, None) for name in MLP_OUTPUTS), block]:
+            for names in map(str.split, NEURON_INPUTS):
+                if all(callable(getattr(owner, name, None)) for name in names):
+                    return owner, names
+        return block, []
 
     def _as_output(self, index: int, states: Array) -> Any:
         extras = self._extras[index]
