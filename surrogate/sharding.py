@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from ..runtime.errors import HdccError
+from ..runtime.extras import missing
 
 Item = TypeVar("Item")
 
@@ -31,9 +32,7 @@ def joined() -> Iterator[None]:
     try:
         import torch.distributed as distributed
     except ImportError:
-        raise HdccError(
-            'sharding needs torch. In the source folder, run: pip install ".[transformers]"'
-        ) from None
+        raise missing("sharding", "transformers") from None
     _take_own_gpus()
     with ExitStack() as stack:
         distributed.init_process_group("gloo", timeout=PATIENCE)

@@ -8,6 +8,7 @@ from typing import Any
 from safetensors import SafetensorError
 
 from ...runtime.errors import HdccError
+from ...runtime.extras import missing
 from .interface import STORED, Capture, Host, Pass, Window
 from .structure import Stack, find_stack, framework_of
 
@@ -37,8 +38,7 @@ def choose_host(host: str | None = None) -> str:
     for name in wanted:
         if all(importlib.util.find_spec(module) for module in _NEEDS[name]):
             return name
-    commands = " or ".join(f'pip install ".[{name}]"' for name in wanted)
-    raise HdccError(f"this needs {' or '.join(wanted)}. In hdcc's source folder, run: {commands}")
+    raise missing("running a model", *wanted)
 
 
 def load_host(

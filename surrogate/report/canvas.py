@@ -2,6 +2,7 @@
 
 import base64
 import io
+import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -12,7 +13,9 @@ try:
     from matplotlib.axes import Axes
     from matplotlib.figure import Figure
 except ModuleNotFoundError as error:
-    raise HdccError("the HTML report needs matplotlib: pip install matplotlib") from error
+    raise HdccError(
+        f"the HTML report needs matplotlib. Run: {sys.executable} -m pip install matplotlib"
+    ) from error
 
 __all__ = ["FAINT", "INK", "Axes", "picture", "ticker"]
 

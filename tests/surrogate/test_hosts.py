@@ -1,3 +1,5 @@
+import re
+import shlex
 import sys
 
 import numpy as np
@@ -125,8 +127,14 @@ def test_a_model_offloaded_to_disk_gives_the_same_logits(tiny_host, tiny_folder,
 
 def test_a_missing_extra_gives_the_command_to_run(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlx_lm", None)
-    with pytest.raises(HdccError, match=r'run: pip install "\.\[mlx\]"$'):
+    with pytest.raises(HdccError, match="needs the mlx extra") as refusal:
         choose_host("mlx")
+    words = shlex.split(str(refusal.value).partition("Run: ")[2])
+    assert words[:4] == [sys.executable, "-m", "pip", "install"]
+    assert {re.match(r"[\w-]+", word)[0] for word in words[4:]} - {"mlx"} == {
+        "mlx-lm",
+        "matplotlib",
+    }
     assert choose_host() == "transformers"
 
 

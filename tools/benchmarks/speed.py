@@ -11,26 +11,32 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Annotated, Any
 
-import cpuinfo
 import jinja2
 import numpy as np
 import typer
-from matplotlib.figure import Figure
 
 from ...compiler import read_mesh
 from ...runtime import kernel_sets
+from ...runtime.extras import missing
 from ...surrogate.progress import track
 from ..terminal import print_json
-from . import costs
-from .peers import AVX2_PEERS, PEERS, TOKENS, Case, compare, seven_bits, wide
-from .shapes import (
-    at_scale_one,
-    default_fit_shape,
-    drawn_shapes,
-    gaussian_inputs,
-    random_mesh,
-    widened,
-)
+
+try:
+    import cpuinfo
+    from matplotlib.figure import Figure
+
+    from . import costs
+    from .peers import AVX2_PEERS, PEERS, TOKENS, Case, compare, seven_bits, wide
+    from .shapes import (
+        at_scale_one,
+        default_fit_shape,
+        drawn_shapes,
+        gaussian_inputs,
+        random_mesh,
+        widened,
+    )
+except ModuleNotFoundError:
+    sys.exit(f"hdcc: {missing('this benchmark', 'bench')}")
 
 REFERENCE_SHAPES = [(5120, "causal", 64), (5120, "causal", 128), (5120, "linear", 1024)]
 TUNED_SHAPES = [(576, "causal", 64), (2048, "multiscale", 256), *REFERENCE_SHAPES]
