@@ -29,7 +29,7 @@ def test_figures_are_those_of_the_model_with_its_blocks_deleted(tiny_host, tiny_
     passages = draw_passages(host, read_articles(tiny_text), 6, 64)
     figures = summarise(score(host, passages, {"skip": SKIP}, scored=8))["skip"]
 
-    ids = torch.tensor(passages.tokens)
+    ids = torch.tensor(passages.tokens, device=host.device)
     native = host.model(ids, use_cache=False).logits[:, 56:].double().log_softmax(-1)
     del host.blocks[2:4]
     cut = host.model(ids, use_cache=False).logits[:, 56:].double().log_softmax(-1)

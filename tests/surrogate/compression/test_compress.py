@@ -43,7 +43,8 @@ def test_the_folder_is_the_model_that_was_scored(finished, job, host_name):
     native = load_host(job(host_name, replace=1).model, host_name)
     tokens = np.array(report["evaluation"]["positions"]["tokens"])
     small = host_of(model, load_tokenizer(folder))
-    logs = [host.log_softmax(host._forward(tokens)) for host in (native, small)]
+    logits = [host.numpy(host._forward(tokens)) for host in (native, small)]
+    logs = [native.log_softmax(native.array(each)) for each in logits]
     kl = native.numpy(native.divergence(*logs))[:, 8:].mean()
     results = report["evaluation"]["results"]
     assert results["joint"]["kl"] == pytest.approx(kl, rel=1e-3)
