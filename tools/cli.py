@@ -10,6 +10,7 @@ import typer
 
 from ..runtime.errors import HdccError
 from . import commands
+from .parsing import Command
 from .terminal import inert
 
 SHARDED = ("scan", "fit", "eval", "compress")
@@ -26,7 +27,7 @@ def build() -> typer.Typer:
     )
     for found in pkgutil.iter_modules(commands.__path__):
         module = importlib.import_module(f"{commands.__name__}.{found.name}")
-        app.command(found.name, cls=getattr(module, "Command", None))(module.command)
+        app.command(found.name, cls=getattr(module, "Command", Command))(module.command)
     app.callback()(_join_other_processes)
     return app
 

@@ -36,6 +36,9 @@ ExcludeOption = Annotated[
         help="Leave out the articles in an earlier --json report, or in a list of hashes.",
     ),
 ]
+NameOption = Annotated[
+    str | None, typer.Option("--name", help="The model that MODEL is a copy or a quantisation of.")
+]
 SeedOption = Annotated[int, typer.Option("--seed", min=0, help="Seed of every random choice.")]
 HostOption = Annotated[
     str | None,

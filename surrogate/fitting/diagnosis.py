@@ -79,11 +79,16 @@ def ladder_ranks(width: int, own: int) -> list[int]:
 
 
 def diagnose(
-    store: Store, split: Split, mesh: Mesh, window: Window | None = None, ranks: Sequence[int] = ()
+    store: Store,
+    split: Split,
+    mesh: Mesh,
+    window: Window | None = None,
+    ranks: Sequence[int] = (),
+    name: str | None = None,
 ) -> dict[str, Any]:
     """Figures are of the validation text. The ladder's bases come from the training text alone."""
     host, began = store.host, time.monotonic()
-    window = windows_of(host, [mesh], window and [window])[0]
+    window = windows_of(host, [mesh], window and [window], name)[0]
     Recipe(ranks=ranks).check(host, window)
     basis = column_space(mesh)
     ranks = sorted(set(ranks)) or ladder_ranks(host.width, basis.shape[1])

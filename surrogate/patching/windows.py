@@ -186,7 +186,7 @@ def _check_model(window: Window, name: str | None, fingerprint: Sequence[float] 
         raise HdccError(
             f"the mesh for {window} was fitted to {fitted}, and this model is {name}. "
             "If it is a copy or a quantisation of that model, say so: "
-            f"name={fitted!r} in Python, or --name in hdcc eval"
+            f"name={fitted!r} in Python, or --name in hdcc eval and diagnose"
         )
 
 

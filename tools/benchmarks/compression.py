@@ -37,7 +37,7 @@ from .quality import MEDIUM, SMALL, TOKENS, kept_json
 
 Figures = dict[str, Any]
 
-GPT2, GPT2_LADDER = "openai-community/gpt2", (1, 3, 6, 12)
+GPT2, GPT2_LADDER = "openai-community/gpt2", (1, 3, 6, 9, 12)
 GHOSTED_SCAN_PASSAGES, GHOSTED_FINALISTS = 512, 3
 SPEED_ROUNDS = 15
 MARKER = "<!-- python -m hdcc.tools.benchmarks.compression writes the rest of this page -->"
@@ -116,13 +116,13 @@ def speeds(folder: Path) -> Figures:
 
 def cases(output: Path, fit_text: Path, score_text: Path) -> dict[str, Callable[[], Figures]]:
     texts = "--text", fit_text, "--held-out", score_text
-    many, eighth = ("--held-out-passages", 128), ("--effort", 0.125)
+    many = "--held-out-passages", 128
     found: dict[str, Callable[[], Figures]] = {
         "small": partial(compressed, SMALL, output / "small", "--replace", 4, *texts, *many),
         "ghosted": partial(against_ghosted, output / "small", fit_text),
         "speed": partial(speeds, output / "small"),
         "quick": partial(compressed, SMALL, output / "quick", "--replace", 4, "--quick"),
-        "medium": partial(compressed, MEDIUM, output / "medium", "--replace", 2, *eighth, *texts),
+        "medium": partial(compressed, MEDIUM, output / "medium", "--replace", 2, *texts, *many),
     }
     for count in GPT2_LADDER:
         name = f"gpt2-{count}"

@@ -19,6 +19,7 @@ def command(
     blocks: Annotated[
         str | None, typer.Option(metavar="FIRST-LAST", help="The window, if the mesh records none.")
     ] = None,
+    name: shared.NameOption = None,
     text: shared.TextOption = None,
     passages: fitting.TrainPassagesOption = None,
     validation: fitting.ValidationOption = None,
@@ -48,7 +49,7 @@ def command(
         split = split_text(
             store, source, count, tokens, scored=scored, validation=validation, seed=seed, mesh=mesh
         )
-        report = diagnose(store, split, mesh, window, wanted)
+        report = diagnose(store, split, mesh, window, wanted, name)
     (print_json if as_json else _print)(report)
     write_page(report)
 

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import typer
-from typer.core import TyperCommand
 
+from .. import parsing
 from .. import text_options as shared
 from ..artifact_options import ThreadsOption
 from ..eval_text import print_evaluation
@@ -17,7 +17,7 @@ BETWEEN_PATHS = "\0"
 MISSED_GATE = 3
 
 
-class Command(TyperCommand):
+class Command(parsing.Command):
     """Lets one `--against` take several paths."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
@@ -66,9 +66,7 @@ def command(
         list[str] | None,
         typer.Option(metavar="FIRST-LAST", help="Each mesh's window, if the meshes record none."),
     ] = None,
-    name: Annotated[
-        str | None, typer.Option(help="The model that MODEL is a copy or a quantisation of.")
-    ] = None,
+    name: shared.NameOption = None,
     engine: Annotated[str, typer.Option(metavar="fast|literal", help="What runs meshes.")] = "fast",
     threads: ThreadsOption = 1,
     seed: shared.SeedOption = 0,

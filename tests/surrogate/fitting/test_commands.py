@@ -67,6 +67,7 @@ def test_a_failed_gradient_check_is_recorded_and_saves_no_mesh(hdcc, tmp_path, m
         (["--blocks", "2", "--scored", 17], "cannot score 17"),
         (["--blocks", "2", "--rate", "nan"], "--rate"),
         (["--blocks", "2", "-o", "absent/m.npz"], "no folder"),
+        (["--blocks", "2", "--text", __file__], "--text takes one path"),
     ],
 )
 def test_bad_requests_are_refused_and_leave_nothing(hdcc, tiny_text, tmp_path, arguments, message):

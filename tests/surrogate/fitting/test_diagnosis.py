@@ -28,6 +28,14 @@ def test_a_wrong_projector_fails_the_check(tiny_mesh):
         split_error(tiny_mesh(), np.eye(64)[:, :8], x, update).describe()
 
 
+def test_a_renamed_copy_is_diagnosed_once_it_is_named(bench, tiny_mesh):
+    store, split = bench("transformers")
+    mesh = tiny_mesh(model="someone/original")
+    with pytest.raises(HdccError, match="--name"):
+        diagnose(store, split, mesh, ranks=[2])
+    assert diagnose(store, split, mesh, ranks=[2], name="someone/original")["mesh"]["kl"] > 0
+
+
 def test_the_ladder_descends_to_the_native_model(bench, tiny_mesh, host_name):
     report = diagnose(*bench(host_name), tiny_mesh(), ranks=[2, 16, 64])
     residuals = [rung["endpoint_error"] for rung in report["ladder"]]
