@@ -124,10 +124,10 @@ class _Study:
         gram, linear, helpful = self._feature_sums(gates, values, pairs=True)
         gram = gram - linear @ self.inverse @ linear.T
         sizes = np.sqrt(floored(np.abs(gram.diagonal()), 1e-4))[:, None]
-        gram, helpful, kept = gram / sizes / sizes.T, helpful / sizes, np.arange(len(gates))
+        likeness, pulls, kept = gram / sizes / sizes.T, helpful / sizes, np.arange(len(gates))
         for share in SHORTLISTS[1:]:
-            inverse = np.linalg.inv(gram[np.ix_(kept, kept)] + CHOICE_RIDGE * np.eye(len(kept)))
-            losses = np.square(inverse @ helpful[kept]).sum(1) / inverse.diagonal()
+            inverse = np.linalg.inv(likeness[np.ix_(kept, kept)] + CHOICE_RIDGE * np.eye(len(kept)))
+            losses = np.square(inverse @ pulls[kept]).sum(1) / inverse.diagonal()
             kept = kept[np.argsort(-losses, kind="stable")[: round(share * count)]]
         return kept
 

@@ -28,7 +28,7 @@ def drawn_shapes(count: int, seed: int) -> list[tuple[int, str, int]]:
     rng = np.random.default_rng(seed)
 
     def draw(low: int, high: int, step: int) -> int:
-        return step * round(low * (high / low) ** rng.random() / step)
+        return step * round(float(low * (high / low) ** rng.random()) / step)
 
     widths = sorted(draw(576, 5120, 64) for _ in range(count))
     return [
