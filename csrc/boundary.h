@@ -28,17 +28,38 @@ INLINE void store_half(uint8_t *row, size_t c, size_t lanes, hdcc_format format,
   memcpy(row + 2 * c, &packed, 2 * lanes);
 }
 
-/* A Q24 input at this program's scale. One that is too large becomes 2^62. */
-static inline int64_t read_q24(const uint8_t *row, size_t c, int shift, uint32_t input_bits) {
-  const int64_t huge = (int64_t)1 << Q64_BITS;
-  int64_t n;
-  memcpy(&n, row + 8 * c, sizeof n);
-  if (n < -huge || n > huge) return huge;
-  if (shift < 0) n = shift < -Q64_BITS ? 0 : rounding_shift(n, -shift);
-  if (shift <= 0 || !n) return magnitude(n) > (int64_t)1 << input_bits ? huge : n;
-  if (shift > (int)input_bits || magnitude(n) > (int64_t)1 << ((int)input_bits - shift))
-    return huge;
-  return n * ((int64_t)1 << shift);
+/* Takes Q24 input to this program's scale. */
+typedef struct {
+  int down, up;
+  uint64_t almost_half, odd, most;
+} rescaling;
+
+static inline rescaling rescaling_of(const tile *t) {
+  const int shift = t->formats.input_shift,
+            size = shift < -63 || shift > 63 ? 63 : (int)magnitude(shift);
+  const int down = shift < 0 ? size : 0, up = shift < 0 ? 0 : size;
+  return (rescaling){down, up, down ? ((uint64_t)1 << (down - 1)) - 1 : 0, down > 0,
+                     (uint64_t)1 << t->program->info.input_bits >> up};
+}
+
+/* One that is too large becomes 2^62. With no branch, compilers make vectors of the loop. */
+INLINE void load_q24(int64_t u[LANES], const uint8_t *row, size_t c, size_t lanes, rescaling by) {
+  const uint64_t huge = (uint64_t)1 << Q64_BITS;
+  uint64_t given[LANES] = {0};
+  memcpy(given, row + 8 * c, 8 * lanes);
+  for (int i = 0; i < LANES; i++) {
+    uint64_t n = given[i];
+    uint64_t rounded =
+        (uint64_t)((int64_t)(n + by.almost_half + (n >> by.down & by.odd)) >> by.down);
+    bool fits = (n + huge <= 2 * huge) & (rounded + by.most <= 2 * by.most);
+    u[i] = (int64_t)(fits ? rounded << by.up : huge);
+  }
+}
+
+INLINE floats trimmed_lanes(const int64_t n[LANES]) {
+  float each[LANES];
+  for (int i = 0; i < LANES; i++) each[i] = (float)n[i];
+  return (floats)load((const uint8_t *)each, 0, LANES);
 }
 
 KERNEL void stage(const tile *t, uint8_t *to, const uint8_t *from) {
@@ -48,13 +69,13 @@ KERNEL void stage(const tile *t, uint8_t *to, const uint8_t *from) {
     EACH_VECTOR(width, store(to, c, n, (ints)load_half(from, c, n, format)););
     return;
   }
-  const int shift = t->formats.input_shift;
-  const uint32_t input_bits = t->program->info.input_bits;
-  const float from_q24 = from_q24_factor(t)[0];
-  for (size_t c = 0; c < width; c++) {
-    float x = (float)read_q24(from, c, shift, input_bits) * from_q24;
-    memcpy(to + 4 * c, &x, sizeof x);
-  }
+  const rescaling by = rescaling_of(t);
+  const floats from_q24 = from_q24_factor(t);
+  EACH_VECTOR(width, {
+    int64_t u[LANES];
+    load_q24(u, from, c, n, by);
+    store(to, c, n, (ints)(trimmed_lanes(u) * from_q24));
+  });
 }
 
 KERNEL void admit(tile *t) {
@@ -72,44 +93,48 @@ KERNEL void admit(tile *t) {
   if (program->screen) narrow(t, &program->operations[program->screen]);
 }
 
-/* With Q24 at either end, the output is the exact sum of the input and the update. */
-INLINE void emit_sum(const tile *t, uint32_t r, size_t c, size_t lanes, int64_t sums[LANES]) {
-  const operation *update = last_operation(t->program);
-  const floats to_q24 = to_q24_factor(t);
-  ints change = load(rows_of(t, update)[r], c, lanes);
-  floats input = load_q64(rows_of(t, t->program->operations)[r], c, lanes, HELD_RAW, to_q24);
-  for (size_t i = 0; i < lanes; i++) {
-    sums[i] = update->held == HELD_Q32 ? change[i] : (int64_t)((floats)change)[i];
-    sums[i] += t->formats.input == HDCC_Q24 ? read_q24(t->input[r], c + i, t->formats.input_shift,
-                                                       t->program->info.input_bits)
-                                            : (int64_t)input[i];
-  }
-}
-
-INLINE void emit_vector(const tile *t, uint32_t r, size_t c, size_t lanes) {
-  const operation *update = last_operation(t->program);
-  floats y = {0};
-  if (t->formats.input == HDCC_Q24 || t->formats.output == HDCC_Q24) {
-    int64_t sums[LANES];
-    emit_sum(t, r, c, lanes, sums);
-    if (t->formats.output == HDCC_Q24) {
-      memcpy(t->output[r] + 8 * c, sums, 8 * lanes);
-      return;
-    }
-    for (size_t i = 0; i < lanes; i++) y[i] = (float)sums[i];
-    y *= from_q24_factor(t);
-  } else {
-    y = exact_product_plus(load_q64(rows_of(t, update)[r], c, lanes, update->held, y),
-                           from_q24_factor(t),
-                           (floats)load(rows_of(t, t->program->operations)[r], c, lanes));
-  }
-  if (t->formats.output == HDCC_FLOAT32)
-    store(t->output[r], c, lanes, (ints)y);
+INLINE void add_lanes(int64_t sums[LANES], ints v, holding held) {
+  int32_t whole[LANES];
+  float trimmed[LANES];
+  memcpy(whole, &v, sizeof v), memcpy(trimmed, &v, sizeof v);
+  if (held == HELD_Q32)
+    for (int i = 0; i < LANES; i++) sums[i] += whole[i];
   else
-    store_half(t->output[r], c, lanes, t->formats.output, y);
+    for (int i = 0; i < LANES; i++) sums[i] += (int64_t)trimmed[i];
 }
 
+/* With Q24 at either end, the output is the exact sum of the input and the update. */
 KERNEL void emit(const tile *t) {
-  const size_t width = t->program->info.width;
-  for (uint32_t r = 0; r < t->count; r++) EACH_VECTOR(width, emit_vector(t, r, c, n););
+  const operation *update = last_operation(t->program);
+  const hdcc_formats formats = t->formats;
+  const holding held = update->held;
+  const rescaling by = rescaling_of(t);
+  const floats to_q24 = to_q24_factor(t), from_q24 = from_q24_factor(t);
+  for (uint32_t r = 0; r < t->count; r++) {
+    const uint8_t *change = rows_of(t, update)[r], *x = rows_of(t, t->program->operations)[r],
+                  *u = t->input[r];
+    uint8_t *to = t->output[r];
+    EACH_VECTOR(update->width, {
+      floats y;
+      int64_t sums[LANES];
+      if (formats.input != HDCC_Q24 && formats.output != HDCC_Q24) {
+        y = exact_product_plus(load_q64(change, c, n, held, to_q24), from_q24,
+                               (floats)load(x, c, n));
+      } else {
+        if (formats.input == HDCC_Q24)
+          load_q24(sums, u, c, n, by);
+        else
+          memset(sums, 0, sizeof sums),
+              add_lanes(sums, (ints)load_q64(x, c, n, HELD_RAW, to_q24), HELD_Q64);
+        add_lanes(sums, load(change, c, n), held);
+        y = formats.output == HDCC_Q24 ? (floats){0} : trimmed_lanes(sums) * from_q24;
+      }
+      if (formats.output == HDCC_Q24)
+        memcpy(to + 8 * c, sums, 8 * n);
+      else if (formats.output == HDCC_FLOAT32)
+        store(to, c, n, (ints)y);
+      else
+        store_half(to, c, n, formats.output, y);
+    });
+  }
 }
