@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..evaluation import Protocol
-from ..fitting import endpoints, gated, outputs
+from ..fitting import endpoints, gated, neurons, outputs
 from ..fitting.sensitivity import SHORTLIST
 from ..hosts import Host
 from ..hosts.interface import SMALL_MODEL
@@ -97,6 +97,7 @@ def costs(
 
     sets = 0 if request.blocks else depth + amounts.sets * (count - 1)
     fisher = min(train, gated.FISHER_TOKENS_PER_CHANNEL * d)
+    copying = min(train, neurons.tokens_for(d))
     endpoint_tokens = request.recipe(d, 1).endpoint_steps_for(train) * endpoints.BATCH_TOKENS
     tuned_tokens = request.tuning.steps * outputs.BATCH_TOKENS
     stages = {
@@ -107,6 +108,7 @@ def costs(
         "fitting": train * (depth + suffix) * rates.block * 0.9
         + windows * fisher * 3 * (suffix * rates.block + short_head)
         + windows * 2 * regression(min(train, gated.REGRESSION_TOKENS_PER_CHANNEL * d))
+        + count * copying * 5 * rates.block
         + endpoint_tokens * (mesh_weights + windows * d * d) * rates.product * 4,
         "tuning": tuned_tokens * (4 * suffix * rates.block + 4 * short_head)
         + tuned_tokens * mesh_weights * rates.product * 20
@@ -115,8 +117,9 @@ def costs(
         + (400 * depth * 64 * rates.block),
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
-    training = 40 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
-    widened = 2 if shape.weight_bytes <= 2 * SMALL_MODEL else 1
+    training = 75 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
+    # A small model is evaluated in float32, and made so from the copy that it is stored as.
+    widened = 2.7 if shape.weight_bytes <= 2 * SMALL_MODEL else 1
     weights = widened * shape.weight_bytes
     return {
         "blocks": count,

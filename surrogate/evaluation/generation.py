@@ -18,7 +18,7 @@ Swap = Callable[[], AbstractContextManager[Any]]
 
 LONGEST_PROMPT = 512
 TIMED_ROUNDS = 5
-TIMED_STEPS = 16
+TIMED_STEPS = 8
 CONTINUED_TOKENS = 32
 
 

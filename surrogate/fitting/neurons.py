@@ -43,6 +43,10 @@ class _Piece:
     """Of each token's weight."""
 
 
+def tokens_for(width: int) -> int:
+    return min(TOKENS_PER_CHANNEL * width, MOST_TOKENS)
+
+
 def copied_gates(
     host: Host, linear: Mesh, train: Activations, metric: Floats, count: int
 ) -> dict[str, Singles]:
@@ -67,7 +71,7 @@ class _Study:
         self.host, self.train, self.scale = host, train, linear.scale
         self.weights = {key: host.array(weight) for key, weight in linear.weights.items()}
         self.metric = host.array(metric)
-        self.tokens = min(TOKENS_PER_CHANNEL * host.width, MOST_TOKENS)
+        self.tokens = tokens_for(host.width)
         rank = len(linear.weights["E"])
         self.gram = np.zeros((rank + 1, rank + 1))
         self.rows = self.piece_count = 0
