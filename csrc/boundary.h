@@ -121,11 +121,12 @@ KERNEL void emit(const tile *t) {
         y = exact_product_plus(load_q64(change, c, n, held, to_q24), from_q24,
                                (floats)load(x, c, n));
       } else {
-        if (formats.input == HDCC_Q24)
+        if (formats.input == HDCC_Q24) {
           load_q24(sums, u, c, n, by);
-        else
-          memset(sums, 0, sizeof sums),
-              add_lanes(sums, (ints)load_q64(x, c, n, HELD_RAW, to_q24), HELD_Q64);
+        } else {
+          memset(sums, 0, sizeof sums);
+          add_lanes(sums, (ints)load_q64(x, c, n, HELD_RAW, to_q24), HELD_Q64);
+        }
         add_lanes(sums, load(change, c, n), held);
         y = formats.output == HDCC_Q24 ? (floats){0} : trimmed_lanes(sums) * from_q24;
       }

@@ -24,8 +24,10 @@ static void keep_until(operation *op, uint32_t index) {
   if (index > op->needed_until) op->needed_until = index;
 }
 
+/* Backwards, since a value that borrows rows keeps them in use for as long as it is read. */
 static void find_readers(operation *begin, operation *end) {
-  for (operation *op = end; op-- > begin;) {
+  for (size_t index = (size_t)(end - begin); index--;) {
+    operation *op = begin + index;
     op->borrows = op->code == OP_INPUT || op->code == OP_CONSTANT ||
                   (held_like_arguments(op) &&
                    (op->code == OP_FIRST || (op->code == OP_GATHER && is_slice(op))));
@@ -68,8 +70,7 @@ static void work_in_place(operation *op) {
     }
 }
 
-/* A clip, and a relu after it, are applied by what makes their argument, while it is in registers.
- */
+/* A clip, and a relu after it, are applied to their argument while it is still in registers. */
 static void absorb(operation *op) {
   operation *source = op->arguments[0];
   if (source->home != op || source->readers > 1) return;
@@ -110,7 +111,10 @@ void hdcc_plan(hdcc_program *program) {
     /* An odd number of cache lines keeps a tile's rows out of each other's sets. */
     op->stride = op->borrows ? 0 : round_up(row_size(op), ALIGNMENT) | ALIGNMENT;
 
-    if (maps_channels(op)) work_in_place(op), absorb(op);
+    if (maps_channels(op)) {
+      work_in_place(op);
+      absorb(op);
+    }
     if (op->code == OP_CONCATENATE) {
       house_parts(op);
     } else if (is_operand(op)) {

@@ -90,16 +90,17 @@ typedef struct operation {
   bool borrows;                 /* its rows point into other values */
   const struct operation *home; /* a later value, whose rows its own are written into */
   size_t home_at;
-  uint32_t readers, needed_until; /* the last operation to read anything in its rows */
-  uint32_t ceiling;               /* float32 bits of the bound of a clip that it applies, or 0 */
-  bool rectifies;                 /* it applies the relu after that clip, too */
-  bool absorbed;                  /* a clip or relu that an earlier operation applies */
-  size_t stride;                  /* bytes from row to row in a tile */
-  holding weights;                /* project */
-  uint32_t depth;                 /* narrow and project: the operand's padded width */
-  uint32_t weight_bits;           /* narrow: the most that any of its projections has */
-  uint32_t offset; /* narrow: added to each byte, for an instruction that wants it unsigned */
-  uint32_t run;    /* project, 16 bits: so many products always fit in 32 bits */
+  uint32_t readers;
+  uint32_t needed_until; /* the last operation to read anything in its rows */
+  uint32_t ceiling;      /* float32 bits of the bound of a clip that it applies, or 0 */
+  bool rectifies;        /* it applies the relu after that clip, too */
+  bool absorbed;         /* a clip or relu that an earlier operation applies */
+  size_t stride;         /* bytes from row to row in a tile */
+  holding weights;       /* project */
+  uint32_t depth;        /* narrow and project: the operand's padded width */
+  uint32_t weight_bits;  /* narrow: the most that any of its projections has */
+  uint32_t offset;       /* narrow: added to each byte, for an instruction that wants it unsigned */
+  uint32_t run;          /* project, 16 bits: so many products always fit in 32 bits */
 } operation;
 
 typedef struct kernel_set kernel_set;
