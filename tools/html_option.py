@@ -33,6 +33,9 @@ def page_writer(path: Path | None, *inputs: Path | None) -> Callable[[dict[str, 
     except OSError as error:
         raise HdccError(f"cannot write {path} in the folder {folder}: {error.strerror}") from None
     from ..surrogate import sharding
+    from ..surrogate.hosts import choose_host
+
+    choose_host()  # its extra also brings the plotting library
     from ..surrogate.report import write_report
 
     def write(report: dict[str, Any]) -> None:

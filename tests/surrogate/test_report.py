@@ -183,6 +183,15 @@ def test_a_missing_matplotlib_is_named_first(hdcc, tmp_path, monkeypatch):
         hdcc("eval", "--html", tmp_path / "page.html", model=tmp_path / "no model")
 
 
+def test_with_no_extra_at_all_one_command_installs_everything(hdcc, tmp_path, monkeypatch):
+    for name in [name for name in sys.modules if name.startswith("hdcc.surrogate.report")]:
+        monkeypatch.delitem(sys.modules, name)
+    for name in ("matplotlib", "transformers", "mlx_lm"):
+        monkeypatch.setitem(sys.modules, name, None)
+    with pytest.raises(HdccError, match=r"pip install .*transformers.*matplotlib"):
+        hdcc("eval", "--html", tmp_path / "page.html", model=tmp_path / "no model")
+
+
 def test_sizes_have_three_figures():
     sizes = {0: "0 B", 999: "999 B", 108_632: "109 kB", 999_999: "1 MB", 54 * 10**9: "54 GB"}
     assert {count: plots.size(count) for count in sizes} == sizes

@@ -75,6 +75,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Replace blocks with fitted meshes, and save the model. Run it again to resume."""
+    from ...surrogate.hosts import choose_host
+
+    choose_host(host)  # its extra also brings the plotting library that the next import needs
     from ...surrogate.compression import Job, Request, compress, estimate
     from ...surrogate.compression.costs import in_words
     from ...surrogate.evaluation import Protocol
