@@ -108,7 +108,7 @@ def costs(
         "fitting": train * (depth + suffix) * rates.block * 0.9
         + windows * fisher * 3 * (suffix * rates.block + short_head)
         + windows * 2 * regression(min(train, gated.REGRESSION_TOKENS_PER_CHANNEL * d))
-        + count * copying * 5 * rates.block
+        + count * (copying * 5 * rates.block + 30 * d**3 * rates.solve)
         + endpoint_tokens * (mesh_weights + windows * d * d) * rates.product * 4,
         "tuning": tuned_tokens * (4 * suffix * rates.block + 4 * short_head)
         + tuned_tokens * mesh_weights * rates.product * 20

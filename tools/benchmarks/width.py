@@ -23,6 +23,7 @@ from ...surrogate.fitting import Recipe, Source, Store, fit, split_text
 from ...surrogate.fitting.descent import descend
 from ...surrogate.fitting.endpoints import train_on_endpoints
 from ...surrogate.fitting.gradient_check import check_gradient
+from ...surrogate.fitting.neurons import copied_gates
 from ...surrogate.fitting.outputs import train_on_outputs
 from ...surrogate.fitting.reduced_rank import Regression, regression_moments
 from ...surrogate.fitting.sensitivity import fisher_moments, metric_of
@@ -39,6 +40,7 @@ PARTS: dict[str, Any] = {
     "regression sums": regression_moments,
     "metric": metric_of,
     "regression solve": Regression.solve,
+    "copying neurons": copied_gates,
     "endpoint training": train_on_endpoints,
     "output training": train_on_outputs,
     "its gradient check": check_gradient,
