@@ -15,13 +15,13 @@ static const uint8_t MAGIC[8] = {0x89, 'H', 'D', 'C', 'C', '\r', '\n', 0x1a};
 static const uint8_t STATE_MAGIC[4] = {'H', 'D', 'S', FORMAT_VERSION};
 static const hdcc_options DEFAULTS = {0};
 
-/* One token reads every weight once, so with small pages it also misses every page's translation.
- * Huge ones are asked for only where rounding up to them adds less than half. */
+/* One token reads every weight once. In small pages it misses each one's translation, and weights
+ * that would just fit the L2 cache collide in it, by the luck of where the pages lie. */
 static void *allocate(const hdcc_options *options, size_t size) {
   if (options->allocate) return options->allocate(options->context, size);
 #ifdef MADV_HUGEPAGE
   const size_t page = 2 << 20, whole = round_up(size, page);
-  if (whole - size < size / 2) {
+  if (size >= page / 4) {
     void *memory = aligned_alloc(page, whole);
     if (memory) madvise(memory, whole, MADV_HUGEPAGE);
     return memory;
