@@ -5,7 +5,7 @@ INLINE void copy_row(uint8_t *to, holding wanted, const uint8_t *from, const ope
   size_t width = source->width;
   holding held = source->held;
   if (held == wanted)
-    EACH_VECTOR(width, store(to, c, n, load(from, c, n)););
+    copy_lanes(to, from, width);
   else
     EACH_VECTOR(width, store(to, c, n, (ints)load_q64(from, c, n, held, to_q24)););
 }

@@ -8,10 +8,6 @@ typedef struct {
   uint32_t position;
 } span;
 
-INLINE void copy_lanes(uint8_t *to, const uint8_t *from, size_t width) {
-  EACH_VECTOR(width, store(to, c, n, load(from, c, n)););
-}
-
 /* Only a span's first rows come from the memory, and only its last go there. */
 INLINE void lag_span(span s, uint32_t tokens) {
   const size_t row_size = 4 * s.width, first = s.position % tokens;
@@ -34,7 +30,7 @@ INLINE void decay_span(span s, int shift) {
     });
     before = to;
   }
-  EACH_VECTOR(s.width, store(s.memory, c, n, load(before, c, n)););
+  copy_lanes(s.memory, before, s.width);
 }
 
 /* Between turns of a loop, gcc keeps a vector that is wider than a register in memory. */

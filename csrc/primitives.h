@@ -122,6 +122,10 @@ INLINE void store(uint8_t *row, size_t c, size_t lanes, ints v) {
     }                                                          \
   } while (0)
 
+INLINE void copy_lanes(uint8_t *to, const uint8_t *from, size_t width) {
+  EACH_VECTOR(width, store(to, c, n, load(from, c, n)););
+}
+
 /* Reads any value as q64. Zero is never negative: its sign would show in the output. */
 INLINE floats load_q64(const uint8_t *row, size_t c, size_t lanes, holding held, floats to_q24) {
   ints v = load(row, c, lanes);
