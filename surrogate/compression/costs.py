@@ -118,7 +118,7 @@ def costs(
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
     training = 75 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
-    # A small model is evaluated in float32, and made so from the copy that it is stored as.
+    # A small model is evaluated in float32.
     widened = 2.7 if shape.weight_bytes <= 2 * SMALL_MODEL else 1
     weights = widened * shape.weight_bytes
     return {

@@ -1,11 +1,13 @@
 """Gates that start as copies of the replaced blocks' neurons."""
 
 import numpy as np
+import pytest
 from hdcc.compiler.arrays import ArrayOps
 from hdcc.compiler.features import encoded
 from hdcc.surrogate.fitting import Recipe, Source, Store, fit, gated, split_text
 from hdcc.surrogate.fitting.neurons import copied_gates
 from hdcc.surrogate.fitting.survey import Survey
+from hdcc.surrogate.hosts import host_of
 
 
 def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, family, host_name):
@@ -34,6 +36,31 @@ def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, f
     for each in likeness:
         assert each[np.arange(20), sources].min() > 0.7
     assert len(true) == (1 if family == "gpt2" else 2)
+
+
+@pytest.mark.parametrize(
+    ("model_type", "last_layer"),
+    [("phi3", "mlp.down_proj"), ("opt", "fc2"), ("gpt_neox", "mlp.dense_4h_to_h")],
+)
+def test_other_kinds_of_mlp_give_their_neurons(tiny_host, model_type, last_layer):
+    """The activation of what is watched must be what the MLP's last layer receives."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+    from transformers.activations import ACT2FN
+
+    sizes = {"hidden_size": 64, "word_embed_proj_dim": 64, "intermediate_size": 96, "ffn_dim": 96}
+    sizes |= {"vocab_size": 128, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = AutoConfig.for_model(model_type, pad_token_id=0, eos_token_id=2, **sizes)
+    torch.manual_seed(0)
+    host = host_of(AutoModelForCausalLM.from_config(config).eval(), tiny_host().tokenizer, "tiny")
+    received, layer = [], host.blocks[1].get_submodule(last_layer)
+    layer.register_forward_pre_hook(lambda _, given: received.append(given[0]))
+    with host.watching_neurons(1) as inputs:
+        host.final_states(np.arange(4, 20).reshape(2, 8))
+    gate, *value = inputs()
+    activation = ACT2FN[getattr(config, "hidden_act", None) or config.activation_function]
+    made = activation(gate) * (value[0] if value else 1)
+    torch.testing.assert_close(made, received[-1].reshape(16, 96))
 
 
 def test_copies_train_to_a_closer_mesh_than_random_gates(bench, monkeypatch):
