@@ -3,7 +3,7 @@
 from .bound import BoundCall
 from .chain import Chain
 from .errors import ArtifactError, HdccError, InputError
-from .native import kernel_sets
+from .fast.native import kernel_sets
 from .program import Program, load
 from .stream import Stream
 

@@ -13,8 +13,8 @@ import numpy as np
 
 from .chain import Chain, Link
 from .errors import HdccError, InputError
-from .fast import FastEngine, describe_call
-from .native import ffi, lib
+from .fast.engine import FastEngine, describe_call
+from .fast.native import ffi, lib
 from .rows import Q24, Rows, as_rows, check_out
 from .stream import IN_USE, Runner, Stream
 

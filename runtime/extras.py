@@ -7,7 +7,7 @@ from importlib.metadata import requires
 from packaging.requirements import Requirement
 
 from .errors import HdccError
-from .native import DISTRIBUTION
+from .fast.native import DISTRIBUTION
 
 
 def missing(what: str, *extras: str) -> HdccError:

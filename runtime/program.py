@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from . import artifact
 from .errors import ArtifactError, HdccError
-from .fast import FastEngine
+from .fast.engine import FastEngine
+from .fast.native import ffi, lib, message, text, validate
 from .files import PathLike, replacing
-from .ir import Integers
-from .native import ffi, lib, message, text, validate
+from .format import artifact
+from .format.ir import Integers
 from .rows import Rows
 from .stream import Runner, State
 
@@ -68,7 +68,7 @@ class Program(Runner):
             self.engine = fast = FastEngine(self._handle, self.artifact, threads)
             self.shortcut = fast.shortcut  # type: ignore[method-assign]
         else:
-            from .literal import LiteralEngine
+            from .literal.engine import LiteralEngine
 
             self.engine = LiteralEngine(self.artifact, [proof.bits for proof in self.proofs()])
 

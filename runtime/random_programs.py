@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from .artifact import Artifact, encode
 from .errors import ArtifactError
-from .ir import MUTED, NO_ESCAPE, Opcode, Operation, to_planes
+from .format.artifact import Artifact, encode
+from .format.ir import MUTED, NO_ESCAPE, Opcode, Operation, to_planes
 from .program import Program, load
 from .rows import FLOAT32, Rows
 

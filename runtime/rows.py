@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from .artifact import Artifact
 from .errors import InputError
+from .format.artifact import Artifact
 
 Rows = NDArray[Any]
 

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import HdccError, InputError
-from .native import ffi
+from .fast.native import ffi
 from .rows import FLOAT32, BadValue, Rows, as_rows, as_sequences, check_lengths, check_out, explain
 
 State = Any

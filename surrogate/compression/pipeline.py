@@ -17,9 +17,9 @@ from ..evaluation import Protocol, evaluate
 from ..fitting import Store, split_text
 from ..fitting.store import check_room, digest_of
 from ..hosts import STORED, Host, load_host
-from ..passages import draw_passages
 from ..patching import attach, fingerprint, save_model
 from ..report import write_report
+from ..text.passages import draw_passages
 from .building import Builder, Built
 from .costs import Rates, Shape, costs, in_words
 from .limit import most_within

@@ -13,6 +13,7 @@ from itertools import pairwise, product
 from typing import Any, NamedTuple
 
 from ...compiler import FloatProgram
+from ...compiler.progress import track
 from ...runtime.files import replacing
 from .. import sharding
 from ..evaluation import Replacement, score
@@ -20,7 +21,6 @@ from ..fitting import Split, Store, replacement
 from ..fitting.scanning import quick_fits
 from ..fitting.store import Activations
 from ..hosts import Window
-from ..progress import track
 from .request import Amounts
 
 Windows = tuple[Window, ...]

@@ -6,8 +6,8 @@ from typing import Self
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
-from ..corpus import Article, leave_out, split_articles
 from ..fitting import Source
+from ..text.corpus import Article, leave_out, split_articles
 
 HELD_OUT_SHARE = 0.15
 

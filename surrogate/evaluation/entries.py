@@ -12,12 +12,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler import FloatProgram
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..hosts import Host, Window
-from ..passages import Passages
 from ..patching import fingerprint
 from ..patching.windows import open_mesh, place, runs
+from ..text.passages import Passages
 from .protocol import Protocol
 from .scores import Replacement
 

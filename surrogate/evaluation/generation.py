@@ -8,10 +8,10 @@ from typing import Any
 
 import numpy as np
 
+from ...compiler.progress import track
 from ..hosts import Host
 from ..hosts.interface import Tokens
 from ..patching import patched
-from ..progress import track
 from .entries import Entry
 
 Swap = Callable[[], AbstractContextManager[Any]]

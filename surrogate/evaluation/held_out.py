@@ -7,9 +7,9 @@ from typing import Any
 
 from ...runtime.errors import HdccError
 from .. import sharding
-from ..corpus import Article, corpus_digest, leave_out
 from ..hosts import Host
-from ..passages import Passages, draw_passages, write_articles
+from ..text.corpus import Article, corpus_digest, leave_out
+from ..text.passages import Passages, draw_passages, write_articles
 from .entries import Given, Means, mean_updates
 from .protocol import Protocol
 

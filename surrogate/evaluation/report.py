@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 
 from ...runtime.errors import HdccError
+from ...runtime.fast.native import DISTRIBUTION
 from ...runtime.files import PathLike
-from ...runtime.native import DISTRIBUTION
 from .. import sharding
-from ..corpus import Article, read_articles, read_manifest
 from ..hosts import Host, Window, load_host
 from ..patching import attached
+from ..text.corpus import Article, read_articles, read_manifest
 from .entries import Entry, control_entries, mesh_entries, open_set
 from .generation import continue_greedily, measure_speeds, swaps
 from .held_out import Texts, scored_passages, training_means

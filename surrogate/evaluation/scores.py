@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
+from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
 from ..hosts import Host, Pass, Window
-from ..passages import Passages
-from ..progress import track
+from ..text.passages import Passages
 
 
 class Replacement(NamedTuple):

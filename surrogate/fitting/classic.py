@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
-from ...compiler.arrays import ArrayOps
-from ...compiler.features import CLASSIC
-from ..progress import track
+from ...compiler.graph.arrays import ArrayOps
+from ...compiler.mesh.features import CLASSIC
+from ...compiler.progress import track
 from .endpoints import endpoint_error
 from .moments import Floats, Moments, floored, principal, ridge_solve
 from .store import Activations

@@ -5,7 +5,7 @@ import numpy as np
 from ...runtime.errors import HdccError
 from ..evaluation import Replacement
 from ..hosts import Host, Window
-from ..passages import Passages
+from ..text.passages import Passages
 from .moments import Moments, ridge_solve
 from .store import Activations, Store
 

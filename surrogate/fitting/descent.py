@@ -13,11 +13,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
+from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ...runtime.files import replacing
 from ..hosts import Host
-from ..progress import track
 from .learner import Latent
 
 MOMENTUM, MEMORY = 0.9, 0.99

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 
 from ...compiler import FloatProgram, Mesh
-from ...compiler.arrays import ArrayOps
-from ...compiler.ops import Array
+from ...compiler.graph.arrays import ArrayOps
+from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..evaluation import Replacement, score, summarise
 from ..hosts import Host, Window

@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
-from ...compiler.arrays import ArrayOps
-from ...compiler.features import FORMS
-from ...compiler.ops import Array
+from ...compiler.graph.arrays import ArrayOps
+from ...compiler.graph.ops import Array
+from ...compiler.mesh.features import FORMS
 from .descent import Schedule, batch_at, descend
 from .learner import Latent, Learner
 from .moments import Floats

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from itertools import pairwise
 from typing import Any
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..hosts import Host
 from .descent import norm_of

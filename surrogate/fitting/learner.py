@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
-from ...compiler.arrays import ArrayOps
-from ...compiler.features import FORMS
-from ...compiler.ops import Array
-from ...runtime.ir import MAX_GAIN
+from ...compiler.graph.arrays import ArrayOps
+from ...compiler.graph.ops import Array
+from ...compiler.mesh.features import FORMS
+from ...runtime.format.ir import MAX_GAIN
 from ..hosts import Host
 from .moments import Floats, floored
 from .survey import token_sizes, with_weights

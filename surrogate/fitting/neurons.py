@@ -12,11 +12,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler import Mesh
-from ...compiler.arrays import ArrayOps
-from ...compiler.features import encoded, gates_of
-from ...compiler.ops import Array
+from ...compiler.graph.arrays import ArrayOps
+from ...compiler.graph.ops import Array
+from ...compiler.mesh.features import encoded, gates_of
+from ...compiler.progress import track
 from ..hosts import Host
-from ..progress import track
 from .moments import Floats, floored
 from .reduced_rank import token_weights
 from .store import Activations

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..hosts import Host, Pass, Window
 from .descent import Schedule, batch_at, descend

@@ -9,8 +9,8 @@ from itertools import pairwise, product
 from typing import Any
 
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
-from ...compiler.features import CLASSIC, FORMS
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
+from ...compiler.mesh.features import CLASSIC, FORMS
 from ...runtime import HdccError, load
 from ..evaluation import Replacement, score, summarise
 from ..hosts import Host, Window

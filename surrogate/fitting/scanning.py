@@ -8,12 +8,12 @@ from typing import Any
 import numpy as np
 
 from ...compiler import FloatProgram, Mesh
+from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
 from ..evaluation import Replacement, Scores, score, summarise
 from ..hosts import Host, Window
-from ..passages import Passages
-from ..progress import track
+from ..text.passages import Passages
 from .endpoints import endpoint_squares
 from .recipes import FIGURES, Recipe, replacement
 from .reduced_rank import Regression, regression_moments

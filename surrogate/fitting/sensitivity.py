@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
+from ...compiler.progress import track
 from ..hosts import Host, Pass
-from ..passages import Passages
-from ..progress import track
+from ..text.passages import Passages
 from .learner import Latent
 from .moments import Floats, Moments, floored, power
 from .store import Activations

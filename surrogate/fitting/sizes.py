@@ -8,10 +8,10 @@ from dataclasses import dataclass
 import msgpack
 
 from ...compiler import Mesh
-from ...compiler.features import CLASSIC, FORMS, Shapes
-from ...compiler.pipeline import RECORD_ALLOWANCE
+from ...compiler.mesh.features import CLASSIC, FORMS, Shapes
+from ...compiler.mesh.pipeline import RECORD_ALLOWANCE
 from ...runtime.errors import HdccError
-from ...runtime.ir import MAX_WIDTH
+from ...runtime.format.ir import MAX_WIDTH
 
 GATED_BITS = {"E": 5, "G": 4, "V": 4, "M": 4, "C": 4, "D": 5}
 ENDS_SHARE = 0.46

@@ -20,14 +20,14 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
+from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
 from .. import sharding
-from ..corpus import Article
 from ..hosts import Host, Pass, Window
-from ..passages import Passages, write_articles
-from ..progress import track
+from ..text.corpus import Article
+from ..text.passages import Passages, write_articles
 
 States = NDArray[np.float32]
 

@@ -7,7 +7,7 @@ from typing import Any
 from ...compiler import Mesh
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
-from ..corpus import (
+from ..text.corpus import (
     SHORT_HASH,
     Article,
     corpus_digest,
@@ -17,7 +17,7 @@ from ..corpus import (
     shuffled,
     split_articles,
 )
-from ..passages import Passages, draw_passages
+from ..text.passages import Passages, draw_passages
 from .store import Store
 
 VALIDATION_SHARE = 0.1

@@ -82,9 +82,9 @@ def _check_folder(model: str) -> None:
 
 def _implementation(host: str) -> type[Host]:
     if host == "mlx":
-        from .mlx_host import MlxHost
+        from .mlx.host import MlxHost
 
         return MlxHost
-    from .transformers_host import TransformersHost
+    from .transformers.host import TransformersHost
 
     return TransformersHost

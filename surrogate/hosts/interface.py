@@ -16,7 +16,7 @@ from typing import Any, ClassVar, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.ops import Array
+from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from .structure import find_stack
 

@@ -63,7 +63,7 @@ def attached(model: Any) -> list[Window]:
 
 def adapter(host: str) -> Any:
     """The module that does a host's share of the work. Only its own framework is imported."""
-    return importlib.import_module(".mlx_model" if host == "mlx" else ".torch_model", __package__)
+    return importlib.import_module(f"..hosts.{host}.model", __package__)
 
 
 def _swap(

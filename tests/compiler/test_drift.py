@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hdcc.compiler import FloatProgram, Mesh, compile_mesh, read_mesh
-from hdcc.compiler.features import FORMS
+from hdcc.compiler.mesh.features import FORMS
 from hdcc.runtime import HdccError, load
-from hdcc.runtime.ir import Opcode
-from hdcc.runtime.verification import Verifier
+from hdcc.runtime.format.ir import Opcode
+from hdcc.runtime.verify.differences import Verifier
 from hdcc.tools.benchmarks.shapes import gaussian_inputs, random_mesh, widened
 
 MESHES = ["bias", "linear", "causal", "multiscale", "causal-two-stage"]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from hdcc.runtime import ArtifactError
 from hdcc.runtime.random_programs import random_inputs, random_program
-from hdcc.runtime.verification import Verifier, worst_cases
+from hdcc.runtime.verify.differences import Verifier, worst_cases
 
 from .hostile import crafted
 from .toolchains import HERE, Build, run

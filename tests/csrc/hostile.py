@@ -4,9 +4,9 @@ import hashlib
 import struct
 
 import numpy as np
-from hdcc.runtime.artifact import HEADER, OPERATION
-from hdcc.runtime.ir import Opcode
-from hdcc.runtime.native import lib
+from hdcc.runtime.fast.native import lib
+from hdcc.runtime.format.artifact import HEADER, OPERATION
+from hdcc.runtime.format.ir import Opcode
 
 from .write_vectors import Draft
 

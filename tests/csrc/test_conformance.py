@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 from hdcc.runtime import kernel_sets
-from hdcc.runtime.native import PREFIX
+from hdcc.runtime.fast.native import PREFIX
 
 from .toolchains import (
     HERE,

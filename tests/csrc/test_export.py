@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime import HdccError, kernel_sets, load
-from hdcc.runtime.artifact import encode
+from hdcc.runtime.format.artifact import encode
 from hdcc.runtime.random_programs import random_program
-from hdcc.tools.cli import build
-from hdcc.tools.exporting import export, name_for
+from hdcc.tools.cli.app import build
+from hdcc.tools.export.c_folder import export, name_for
 from typer.testing import CliRunner
 
 from .toolchains import CSRC, ROOT, WARNINGS, need, run

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime import load
-from hdcc.runtime.native import DISTRIBUTION, PREFIX, lib, message, text
+from hdcc.runtime.fast.native import DISTRIBUTION, PREFIX, lib, message, text
 
 from .toolchains import CSRC, ROOT, WARNINGS, need, run
 

@@ -2,7 +2,7 @@
 
 import pytest
 from hdcc.runtime import kernel_sets
-from hdcc.runtime.ir import Opcode
+from hdcc.runtime.format.ir import Opcode
 
 from .fuzzing import compare_engines, fuzz, sanitized
 from .toolchains import conform, run

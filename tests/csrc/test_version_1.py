@@ -5,7 +5,7 @@ import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import load
 from hdcc.runtime.program import ENGINES
-from hdcc.runtime.verification import known_answer
+from hdcc.runtime.verify.differences import known_answer
 
 from .toolchains import HERE
 

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
-from hdcc.runtime.ir import MUTED, NO_ESCAPE, Opcode, to_planes
+from hdcc.runtime.format.ir import MUTED, NO_ESCAPE, Opcode, to_planes
 from hdcc.runtime.random_programs import Builder, random_inputs
 
 from .vector_format import TYPES, Case, comment

@@ -6,8 +6,8 @@ from fractions import Fraction
 import numpy as np
 import pytest
 from hdcc.runtime import kernel_sets, load
-from hdcc.runtime.artifact import Artifact, encode
-from hdcc.runtime.ir import Opcode, Operation, to_planes
+from hdcc.runtime.format.artifact import Artifact, encode
+from hdcc.runtime.format.ir import Opcode, Operation, to_planes
 
 
 @pytest.fixture(params=["literal", *kernel_sets()])

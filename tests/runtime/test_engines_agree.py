@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import Chain, kernel_sets, load
-from hdcc.runtime.ir import Opcode
+from hdcc.runtime.format.ir import Opcode
 from hdcc.runtime.random_programs import random_inputs, random_program
 from hdcc.runtime.rows import to_q24
-from hdcc.runtime.verification import Verifier, worst_cases
+from hdcc.runtime.verify.differences import Verifier, worst_cases
 
 
 def same(a, b):

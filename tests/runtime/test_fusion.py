@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from hdcc.runtime import kernel_sets, load
-from hdcc.runtime.ir import Opcode, to_planes
+from hdcc.runtime.format.ir import Opcode, to_planes
 from hdcc.runtime.random_programs import Builder
 
 

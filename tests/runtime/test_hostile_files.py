@@ -10,9 +10,9 @@ import msgpack
 import numpy as np
 import pytest
 from hdcc.runtime import ArtifactError, InputError, load
-from hdcc.runtime.artifact import MAX_FILE_SIZE, encode
-from hdcc.runtime.ir import Opcode
-from hdcc.runtime.native import message
+from hdcc.runtime.fast.native import message
+from hdcc.runtime.format.artifact import MAX_FILE_SIZE, encode
+from hdcc.runtime.format.ir import Opcode
 from hdcc.runtime.program import ENGINES
 
 from ..csrc.hostile import crafted, sealed, sound

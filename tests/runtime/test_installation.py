@@ -9,7 +9,7 @@ from pathlib import Path
 import hdcc.runtime
 import pytest
 from hdcc.runtime import HdccError, kernel_sets, load
-from hdcc.runtime.native import PREFIX
+from hdcc.runtime.fast.native import PREFIX
 
 ROOT = Path(__file__).parents[2]
 RUN = """
@@ -42,7 +42,7 @@ def test_the_literal_engine_runs_where_no_cache_can_be_written(python, artifact,
     """Files stand where the cache folders would go, which stops even root."""
     package = tmp_path / "site" / "hdcc" / "runtime"
     package.mkdir(parents=True)
-    for source in Path(hdcc.runtime.__file__).parent.glob("*.py"):
+    for source in Path(hdcc.runtime.__file__).parent.rglob("*.py"):
         shutil.copy(source, package)
     for blocked in (package / "__pycache__", package.parent / "__init__.py", tmp_path / "home"):
         blocked.touch()

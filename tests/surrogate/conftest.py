@@ -7,7 +7,7 @@ from functools import cache
 
 import numpy as np
 import pytest
-from hdcc.compiler.mesh import Mesh
+from hdcc.compiler.mesh.definition import Mesh
 from hdcc.surrogate.hosts import load_host
 
 WIDTH, DEPTH, CONTEXT = 64, 6, 256

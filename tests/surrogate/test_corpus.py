@@ -4,8 +4,14 @@ import textwrap
 import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
-from hdcc.surrogate.corpus import Article, leave_out, read_articles, read_manifest, split_articles
-from hdcc.surrogate.passages import draw_passages, sample, write_articles
+from hdcc.surrogate.text.corpus import (
+    Article,
+    leave_out,
+    read_articles,
+    read_manifest,
+    split_articles,
+)
+from hdcc.surrogate.text.passages import draw_passages, sample, write_articles
 
 ARTICLES = {"Tea": ["Café au lait.", "Чай\u2028and 茶。"], "Rain": ["It fell.", "It stopped."]}
 LINES = [
@@ -145,7 +151,7 @@ def test_passages_spread_over_articles_and_never_overlap(tiny_host, tiny_text):
 
 
 def test_a_long_passage_spans_sections_of_plain_text(tiny_host, tmp_path, monkeypatch):
-    monkeypatch.setattr("hdcc.surrogate.corpus.SHORTEST_SECTION", 20)
+    monkeypatch.setattr("hdcc.surrogate.text.corpus.SHORTEST_SECTION", 20)
     sections = read_articles(written(tmp_path / "a.txt", prose(40)))
     passages = draw_passages(tiny_host("gpt2"), sections, 3, 256)
     assert [bytes(row).decode() in prose(40) for row in passages.tokens.tolist()] == [True] * 3

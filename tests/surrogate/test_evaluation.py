@@ -9,8 +9,8 @@ import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import Protocol, attach, evaluate, read_articles
-from hdcc.surrogate.corpus import SHORT_HASH
-from hdcc.tools.cli import build
+from hdcc.surrogate.text.corpus import SHORT_HASH
+from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
 QUICK = Protocol(passages=8, tokens=16, continuations=0, speed=False)

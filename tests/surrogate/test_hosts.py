@@ -4,8 +4,8 @@ import sys
 
 import numpy as np
 import pytest
-from hdcc.compiler.arrays import ArrayOps
-from hdcc.compiler.features import FORMS
+from hdcc.compiler.graph.arrays import ArrayOps
+from hdcc.compiler.mesh.features import FORMS
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate.hosts import choose_host, host_of, load_host
 

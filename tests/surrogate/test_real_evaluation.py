@@ -4,7 +4,7 @@ import numpy as np
 from hdcc.compiler import compile_mesh
 from hdcc.runtime import load
 from hdcc.surrogate.hosts import load_host
-from hdcc.surrogate.passages import draw_passages, write_articles
+from hdcc.surrogate.text.passages import draw_passages, write_articles
 
 DATA = Path(__file__).parent.parent / "data"
 

@@ -3,9 +3,9 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
-from hdcc.surrogate.corpus import read_articles
 from hdcc.surrogate.evaluation import Replacement, Scores, paired, score, summarise
-from hdcc.surrogate.passages import draw_passages
+from hdcc.surrogate.text.corpus import read_articles
+from hdcc.surrogate.text.passages import draw_passages
 
 SKIP = [Replacement((2, 3), lambda x: x)]
 

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from hdcc.runtime import load
-from hdcc.tools.cli import main
+from hdcc.tools.cli.app import main
 
 
 @pytest.fixture

@@ -10,12 +10,12 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime import HdccError, load
-from hdcc.runtime.artifact import encode
-from hdcc.runtime.ir import NO_ESCAPE, Opcode
+from hdcc.runtime.format.artifact import encode
+from hdcc.runtime.format.ir import NO_ESCAPE, Opcode
 from hdcc.runtime.random_programs import random_inputs, random_program
 from hdcc.runtime.rows import to_q24
-from hdcc.runtime.verification import Verifier
-from hdcc.tools.cli import build
+from hdcc.runtime.verify.differences import Verifier
+from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
 TESTS = Path(__file__).parents[1]

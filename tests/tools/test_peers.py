@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 from hdcc.compiler import Mesh
-from hdcc.compiler.features import FORMS
+from hdcc.compiler.mesh.features import FORMS
 from hdcc.tools.benchmarks.peers import AVX2_PEERS, PEERS, Case, compare, seven_bits, wide
 from hdcc.tools.benchmarks.shapes import gaussian_inputs
 

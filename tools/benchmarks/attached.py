@@ -17,12 +17,12 @@ from typing import Annotated, Any
 import numpy as np
 import typer
 
+from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ...surrogate.hosts import Host, find_stack, host_of, load_host
 from ...surrogate.patching import attach, attached
-from ...surrogate.progress import track
-from ..terminal import JsonOption, print_json, print_table
-from ..text_options import DtypeOption, HostOption, ModelArgument
+from ..cli.options.text import DtypeOption, HostOption, ModelArgument
+from ..cli.terminal import JsonOption, print_json, print_table
 
 DECODE_PROMPT, DECODE_STEPS = 64, 64
 """A conversation is started again after this many steps, so that its length stays comparable."""

@@ -11,7 +11,7 @@ import cffi
 import numpy as np
 
 from ...runtime import Program
-from ...runtime.ir import Opcode
+from ...runtime.format.ir import Opcode
 from .shapes import aligned
 
 _ffi = cffi.FFI()

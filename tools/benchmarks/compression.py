@@ -21,18 +21,17 @@ import torch
 import typer
 
 from ...runtime import load
-from ...surrogate import phrases
 from ...surrogate.compression.request import Amounts, Request
-from ...surrogate.evaluation import Replacement, paired, score, summarise
+from ...surrogate.evaluation import Replacement, paired, phrases, score, summarise
 from ...surrogate.evaluation.generation import Swap, measure_speeds
 from ...surrogate.fitting import Source, Split, Store, controls, replacement, split_text
 from ...surrogate.fitting.moments import Moments
 from ...surrogate.fitting.scanning import check_scan
 from ...surrogate.fitting.store import Activations, opened_store
 from ...surrogate.hosts import Window, load_host
-from ...surrogate.passages import Passages
 from ...surrogate.patching import patched
-from ..fit_options import keep_freed_memory
+from ...surrogate.text.passages import Passages
+from ..cli.options.fitting import keep_freed_memory
 from .quality import MEDIUM, SMALL, TOKENS, kept_json
 
 Figures = dict[str, Any]

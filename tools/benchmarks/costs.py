@@ -15,8 +15,8 @@ import numpy as np
 
 from ...compiler import compile_mesh
 from ...runtime import Program, load
-from ...runtime.native import ffi, lib
-from ..timing import interleave
+from ...runtime.fast.native import ffi, lib
+from ..cli.timing import interleave
 from .ceiling import probes
 from .peers import TOKENS, Case, hdcc_call
 from .shapes import gaussian_inputs, lengthened

@@ -11,10 +11,10 @@ import numpy as np
 import typer
 
 from ...runtime import load
-from ...runtime.native import PREFIX
-from ..artifact_options import ArtifactArgument
-from ..row_files import RowsArgument, read_rows
-from ..terminal import print_table
+from ...runtime.fast.native import PREFIX
+from ..cli.options.artifacts import ArtifactArgument
+from ..cli.options.rows import RowsArgument, read_rows
+from ..cli.terminal import print_table
 
 CALLS_BY_TOKENS = {1: 10_000, 64: 400, 512: 50, 8192: 4}
 

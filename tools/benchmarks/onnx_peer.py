@@ -14,8 +14,8 @@ from onnx import TensorProto, helper, numpy_helper
 from onnxruntime.quantization import QuantType, quantize_dynamic
 
 from ...compiler import Mesh
-from ...compiler.arrays import DECAY_BLOCK
-from ...compiler.ops import CLIP, EPSILON, Array
+from ...compiler.graph.arrays import DECAY_BLOCK
+from ...compiler.graph.ops import CLIP, EPSILON, Array
 from ...runtime.rows import Rows
 from .shapes import aligned
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
-from ...compiler.features import CLASSIC
-from ...compiler.probes import drift_between
+from ...compiler.mesh.features import CLASSIC
+from ...compiler.mesh.probes import drift_between
 from ...runtime import BoundCall, Program, load
 from ...runtime.rows import Rows
-from ..timing import interleave
+from ..cli.timing import interleave
 from .ceiling import ceiling_calls
 from .onnx_peer import onnx_call
 from .shapes import aligned, lengthened

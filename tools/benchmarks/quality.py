@@ -16,7 +16,6 @@ import typer
 from ...compiler import FloatProgram, Mesh, compile_mesh, read_mesh
 from ...runtime import load
 from ...runtime.files import replacing
-from ...surrogate.corpus import corpus_digest, leave_out, read_articles
 from ...surrogate.evaluation import Replacement, paired, score, summarise
 from ...surrogate.fitting import (
     Recipe,
@@ -30,9 +29,10 @@ from ...surrogate.fitting import (
     split_text,
 )
 from ...surrogate.hosts import Host, Window, load_host
-from ...surrogate.passages import draw_passages
-from ..fit_options import keep_freed_memory
-from ..terminal import JsonOption, print_json, say
+from ...surrogate.text.corpus import corpus_digest, leave_out, read_articles
+from ...surrogate.text.passages import draw_passages
+from ..cli.options.fitting import keep_freed_memory
+from ..cli.terminal import JsonOption, print_json, say
 
 SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 TOKENS = 64

@@ -6,7 +6,7 @@ from itertools import cycle
 import numpy as np
 
 from ...compiler import Mesh
-from ...compiler.features import CLASSIC, FORMS
+from ...compiler.mesh.features import CLASSIC, FORMS
 from ...runtime.rows import Rows
 from ...surrogate.fitting.sizes import default_budget, size_within
 

@@ -16,10 +16,10 @@ import numpy as np
 import typer
 
 from ...compiler import read_mesh
+from ...compiler.progress import track
 from ...runtime import kernel_sets
 from ...runtime.extras import missing
-from ...surrogate.progress import track
-from ..terminal import print_json
+from ..cli.terminal import print_json
 
 try:
     import cpuinfo

@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from ...compiler import Mesh
-from ...compiler.arrays import ArrayOps, Past
-from ...compiler.ops import Array
+from ...compiler.graph.arrays import ArrayOps, Past
+from ...compiler.graph.ops import Array
 from ...runtime.rows import Rows
 
 

@@ -28,8 +28,8 @@ from ...surrogate.fitting.outputs import train_on_outputs
 from ...surrogate.fitting.reduced_rank import Regression, regression_moments
 from ...surrogate.fitting.sensitivity import fisher_moments, metric_of
 from ...surrogate.hosts import load_host
-from ..fit_options import keep_freed_memory
-from ..terminal import print_json
+from ..cli.options.fitting import keep_freed_memory
+from ..cli.terminal import print_json
 from .quality import SMALL, TOKENS
 
 WHOLE = Shape(depth=64, width=5120, vocabulary=151_936, weight_bytes=54_000_000_000)

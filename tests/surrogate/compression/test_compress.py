@@ -10,7 +10,7 @@ from hdcc.surrogate.compression import Request, building, compress, pipeline
 from hdcc.surrogate.compression.limit import most_within
 from hdcc.surrogate.compression.workspace import Workspace
 from hdcc.surrogate.patching import attached, load_tokenizer
-from hdcc.tools.cli import build
+from hdcc.tools.cli.app import build
 from safetensors import safe_open
 from typer.testing import CliRunner
 

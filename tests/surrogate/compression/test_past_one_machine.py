@@ -10,7 +10,8 @@ import torch
 from hdcc.runtime import HdccError
 from hdcc.surrogate import load_host, load_model
 from hdcc.surrogate.compression import compress
-from hdcc.surrogate.patching import attached, torch_model
+from hdcc.surrogate.hosts.transformers import model as torch_model
+from hdcc.surrogate.patching import attached
 
 TWO_PROCESSES = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
 TWO_PROCESSES += ["--local-addr", "127.0.0.1", "--nproc-per-node", "2"]

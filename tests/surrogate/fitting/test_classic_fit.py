@@ -6,7 +6,7 @@ from hdcc.surrogate.evaluation import score
 from hdcc.surrogate.fitting import Recipe, controls, fit
 from hdcc.surrogate.fitting.classic import bases
 from hdcc.surrogate.fitting.moments import Moments
-from hdcc.surrogate.passages import Passages
+from hdcc.surrogate.text.passages import Passages
 
 WINDOW = (2, 3)
 

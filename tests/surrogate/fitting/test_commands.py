@@ -5,7 +5,7 @@ from hdcc.compiler import read_mesh
 from hdcc.runtime import HdccError
 from hdcc.surrogate.fitting import gradient_check
 from hdcc.tools.benchmarks import quality
-from hdcc.tools.cli import build
+from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
 SMALL = ["--passages", 32, "--tokens", 16, "--validation", 4]

@@ -4,7 +4,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from hdcc.compiler import FloatProgram, Mesh, compile_mesh, read_mesh
-from hdcc.compiler.features import FORMS
+from hdcc.compiler.mesh.features import FORMS
 from hdcc.runtime import HdccError, load
 from hdcc.surrogate.fitting import Recipe, Store, descent, fit, save_and_replay, scan
 from hdcc.surrogate.fitting.learner import Learner

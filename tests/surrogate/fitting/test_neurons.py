@@ -2,8 +2,8 @@
 
 import numpy as np
 import pytest
-from hdcc.compiler.arrays import ArrayOps
-from hdcc.compiler.features import encoded
+from hdcc.compiler.graph.arrays import ArrayOps
+from hdcc.compiler.mesh.features import encoded
 from hdcc.surrogate.fitting import Recipe, Source, Store, fit, gated, split_text
 from hdcc.surrogate.fitting.neurons import copied_gates
 from hdcc.surrogate.fitting.survey import Survey

@@ -7,7 +7,7 @@ import weakref
 import numpy as np
 import pytest
 from hdcc.compiler import FloatProgram, compile_mesh
-from hdcc.compiler.mesh import Mesh
+from hdcc.compiler.mesh.definition import Mesh
 from hdcc.runtime import Chain
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach

@@ -10,7 +10,7 @@ import torch
 import transformers
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach
-from hdcc.surrogate.patching.torch_masks import read_marks
+from hdcc.surrogate.hosts.transformers.masks import read_marks
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "qwen3_5"])

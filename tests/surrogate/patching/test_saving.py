@@ -9,7 +9,7 @@ import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach, load_model, save_model
 from hdcc.surrogate.patching import load_tokenizer, patched
-from hdcc.tools.terminal import inert
+from hdcc.tools.cli.terminal import inert
 from safetensors import safe_open
 
 
@@ -105,7 +105,7 @@ def test_generate_runs_in_a_new_process_without_the_other_host_or_the_removed_we
 
 
 def test_generate_samples_by_seed_and_refuses_what_cannot_run(tiny, host_name, program, tmp_path):
-    from hdcc.tools.cli import build
+    from hdcc.tools.cli.app import build
     from typer.testing import CliRunner
 
     driver = tiny("gpt2", host_name)

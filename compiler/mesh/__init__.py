@@ -1,0 +1,1 @@
+"""Meshes: their forms, their files, and the way from one to an artifact."""

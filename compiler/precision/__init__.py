@@ -1,0 +1,1 @@
+"""Rounding affine maps to integers, and choosing how many bits each one gets."""

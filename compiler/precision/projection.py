@@ -1,0 +1,199 @@
+"""Quantises one affine map into `narrow` and `project` operations.
+
+The bulk of a matrix can be 8 bits only if a few columns (huge input channels) and rows (outputs
+that are amplified later) go round it, on side paths with more bits.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...runtime.format.ir import (
+    FRACTION_BITS,
+    MAX_GAIN,
+    MUTED,
+    NO_ESCAPE,
+    ROW_EXPONENTS,
+    Opcode,
+    Operation,
+    to_planes,
+)
+from ..mesh.floating import Floats
+from .calibration import Affine
+
+Indices = NDArray[np.intp]
+
+RUN, RUN_TOTAL = 32, 65536 - 16
+"""Wide weights are scaled so that the fast engine can sum a run of them in 32 bits."""
+SIDE_BITS = 14
+"""A side path with fewer weight bits repeats, on what is left over, until it has these."""
+
+
+@dataclass(frozen=True)
+class Widths:
+    weights: int
+    operand: int
+
+
+@dataclass(frozen=True)
+class Precision:
+    bulk: Widths
+    side: Widths = Widths(16, 16)
+    outliers: int = 0
+    wide_rows: int = 0
+    escape: bool = False
+    """Whether a token far outside the calibrated range takes a 16-bit operand."""
+    grid_gains: tuple[int, ...] | None = None
+    """Set if the weights were trained onto a grid, which these gains and whole rows define."""
+
+
+@dataclass(frozen=True)
+class Term:
+    """Projections of one operand, each adding to the last. Their arguments are not yet set."""
+
+    columns: Indices | None
+    narrow: Operation
+    projections: list[Operation]
+    offset: Floats
+    """What centring the operand took out of the outputs."""
+
+
+@dataclass(frozen=True)
+class Part:
+    rows: Indices
+    terms: list[Term]
+
+
+def quantise(affine: Affine, precision: Precision) -> list[Part]:
+    rows, columns = affine.weight.shape
+    if precision.grid_gains is not None:
+        gains = np.array(precision.grid_gains)
+    else:
+        gains = _balancing_gains(affine, precision.bulk)
+    outliers = _largest(np.ldexp(affine.peaks, gains), precision.outliers)
+    wide_rows = np.arange(0)
+    if precision.wide_rows and affine.influence is not None:
+        steps = np.abs(np.ldexp(affine.weight, -gains)).max(axis=1)
+        wide_rows = _largest(affine.influence * steps, precision.wide_rows)
+    bulk_rows, everything = np.setdiff1d(np.arange(rows), wide_rows), np.arange(columns)
+
+    def side(some_rows: Indices, some_columns: Indices) -> Term:
+        side_gains = _balancing_gains(affine, precision.side)[some_columns]
+        passes = math.ceil(SIDE_BITS / precision.side.weights)
+        return _term(affine, some_rows, some_columns, side_gains, precision.side, passes)
+
+    bulk = _term(affine, bulk_rows, everything, gains, precision.bulk, 1, precision, outliers)
+    parts = [Part(bulk_rows, [side(bulk_rows, outliers), bulk] if outliers.size else [bulk])]
+    if wide_rows.size:
+        parts.insert(0, Part(wide_rows, [side(wide_rows, everything)]))
+    return parts
+
+
+def _largest(scores: Floats, count: int) -> Indices:
+    return np.sort(np.argsort(-scores, kind="stable")[:count])
+
+
+def _balancing_gains(affine: Affine, widths: Widths) -> NDArray[np.int64]:
+    """Powers of two that share each channel's unevenness between the operand and the weights.
+
+    The side with fewer bits gets less of it.
+    """
+    share = (
+        0.5 if affine.seen is None else np.clip(0.5 + (widths.operand - widths.weights) / 12, 0, 1)
+    )
+    wanted = share * np.log2(affine.column_sizes) - (1 - share) * np.log2(affine.spread)
+    gains = np.rint(wanted - np.median(wanted)).astype(np.int64)
+    lowest = max(gains.min(), -MAX_GAIN // 2)
+    return np.asarray(np.clip(gains - lowest, 0, MAX_GAIN))
+
+
+def _term(
+    affine: Affine,
+    rows: Indices,
+    columns: Indices,
+    gains: NDArray[np.int64],
+    widths: Widths,
+    passes: int,
+    bulk: Precision | None = None,
+    muted: Indices | None = None,
+) -> Term:
+    live = ~np.isin(columns, [] if muted is None else muted)
+    whole = affine.weight.shape == (len(rows), len(columns))
+    weight = affine.weight if whole else affine.weight[np.ix_(rows, columns)]
+
+    wanted = np.ldexp(affine.centre[columns] * live, gains + FRACTION_BITS)
+    shift = _least_exponent(np.abs(wanted).max(), 16)
+    centres = np.rint(np.ldexp(wanted, -shift))
+    centre = np.ldexp(centres, shift - gains - FRACTION_BITS)
+
+    escape = NO_ESCAPE
+    if bulk and bulk.escape and affine.seen is not None:
+        peak = (np.abs(affine.seen[affine.ordinary] - centre) * np.ldexp(live * 1.0, gains)).max()
+        escape = _least_exponent(peak * 2**FRACTION_BITS, 8) + 1
+    narrow = Operation(
+        Opcode.NARROW,
+        len(columns),
+        (),
+        {"bits": widths.operand, "centre_shift": shift, "escape": escape},
+        {"centres": centres, "gains": np.where(live, gains, MUTED)},
+    )
+
+    on_grid = bulk is not None and bulk.grid_gains is not None
+    left = weight * np.ldexp(1.0 * (live | on_grid), -gains)
+    importance = None if on_grid or passes > 1 else np.ldexp(affine.spread[columns], gains) ** 2
+    projections = []
+    for remaining in reversed(range(passes)):
+        multipliers, exponents = _row_steps(left, widths.weights, importance)
+        steps = np.ldexp(multipliers, exponents)[:, None]
+        integers = _rounded(left, steps, widths.weights) * live
+        tables: dict[str, NDArray[Any]] = {
+            "multipliers": multipliers,
+            "exponents": exponents,
+            "planes": to_planes(integers, widths.weights),
+        }
+        projections.append(
+            Operation(Opcode.PROJECT, len(rows), (), {"bits": widths.weights}, tables)
+        )
+        if remaining:
+            left = left - integers * steps
+    everything = len(columns) == affine.weight.shape[1]
+    return Term(None if everything else columns, narrow, projections, weight @ centre)
+
+
+def _least_exponent(peak: float, bits: int) -> int:
+    """The least shift, from 0, that brings `peak` within a signed integer of `bits`."""
+    return max(0, math.ceil(math.log2(max(peak, 1) / (2 ** (bits - 1) - 1))))
+
+
+def _rounded(weight: Floats, steps: Floats, bits: int) -> NDArray[np.int16]:
+    largest = 2 ** (bits - 1) - 1
+    scaled = weight / steps
+    return np.clip(np.rint(scaled, out=scaled), -largest, largest, out=scaled).astype(np.int16)
+
+
+def _row_steps(
+    weight: Floats, bits: int, importance: Floats | None
+) -> tuple[Floats, NDArray[np.int32]]:
+    """Each row's step, as an 8-bit multiplier and an exponent."""
+    sizes = np.abs(weight)
+    steps = sizes.max(axis=1) / (2 ** (bits - 1) - 1)
+    if bits > 8:
+        runs = np.add.reduceat(sizes, np.arange(0, weight.shape[1], RUN), axis=1)
+        steps = np.maximum(steps, runs.max(axis=1) / RUN_TOTAL)
+    steps = np.maximum(steps, 2.0 ** (ROW_EXPONENTS[0] + 7))
+    if bits < 7 and importance is not None:
+        # With few levels, it pays to clip a row's largest weights.
+        trials = steps[:, None] * np.linspace(1, 0.3 + 0.08 * bits, 5)
+        errors = [
+            (weight - _rounded(weight, trial[:, None], bits) * trial[:, None]) ** 2 @ importance
+            for trial in trials.T
+        ]
+        steps = trials[np.arange(len(steps)), np.argmin(errors, axis=0)]
+    fractions, exponents = np.frexp(steps)
+    multipliers = (np.ceil if bits > 8 else np.rint)(fractions * 256)
+    carried = multipliers == 256
+    exponents = np.maximum(exponents - 8 + carried, ROW_EXPONENTS[0])
+    return np.where(carried, 128.0, multipliers), exponents

@@ -1,0 +1,1 @@
+"""The fast engine: the C library, called through cffi."""

@@ -1,0 +1,1 @@
+"""The IR, and the files that hold it. Only the C library validates them."""

@@ -1,0 +1,1 @@
+"""Differential testing: the engines against each other, and against someone else's."""

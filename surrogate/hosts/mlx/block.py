@@ -1,0 +1,109 @@
+"""What an mlx-lm model calls in the place of a replaced block."""
+
+import functools
+from typing import Any, NoReturn
+
+import mlx.core as mx
+import mlx.nn as nn
+import numpy as np
+from mlx_lm.models.cache import _BaseCache
+
+from ....runtime.bound import BoundCall
+from ....runtime.errors import HdccError
+from ....runtime.stream import Stream
+from ...patching.past import PADDING, Past, run
+from ...patching.windows import Run
+from .cache import MeshCache, start, to_numpy
+
+FEW_TOKENS = 16
+"""Up to here, building a call's graph takes a noticeable share of its time."""
+
+
+class StandIn(nn.Module):  # type: ignore[misc, name-defined]
+    """Runs the mesh at the first block of a run, and passes the state through at the others."""
+
+    def __init__(self, block: Any, index: int, own: Run) -> None:
+        super().__init__()
+        self.__dict__.update(vars(block))  # The model reads `is_linear` and the like.
+        self.run, self.leads = own, index == own.first and own.program is not None
+
+        def refuse(*_: Any) -> NoReturn:
+            raise own.gradient_error()
+
+        guard: Any = mx.custom_function(lambda x, y: y)
+        guard.vjp(refuse)
+        guard.jvp(refuse)
+        self.without_gradient: Any = lambda x, y: guard(x, y)  # unlike `guard`, it can be copied
+
+    def _extra_repr(self) -> str:
+        return str(self.run)
+
+    def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
+        batch, tokens, _ = x.shape
+        cache, marks = _cache_among(args, kwargs), None
+        if cache is not None:
+            if not isinstance(cache, MeshCache):
+                MeshCache.adopt(cache, self.run)
+            elif cache.run.key != self.run.key:
+                raise self.run.cache_error()
+            marks = cache.tick(batch, tokens)
+        if not self.leads:
+            return x
+
+        try:
+            wide, narrow = to_numpy(x)
+        except ValueError as error:
+            raise HdccError(
+                f"the mesh at {self.run} cannot run inside mx.compile or vmap"
+            ) from error
+        pasts = [Past()] * batch if cache is None else cache.pasts
+        if batch == tokens == len(pasts) == 1 and marks is None and type(pasts[0].stream) is Stream:
+            y, streams = self._next_token(pasts[0].stream, wide)
+        else:
+            y, streams = run(self.run.program, pasts, wide, marks)
+        if cache is not None:
+            rows: Any = narrow
+            if marks is not None:  # mlx-lm moves padding out of the way, so it has no position.
+                rows = [row[kinds != PADDING] for row, kinds in zip(narrow, marks, strict=True)]
+            cache.pasts = [
+                past.then(streams[i], rows[i], None, cache.trimmable)
+                for i, past in enumerate(pasts)
+            ]
+        output: mx.array = self.without_gradient(x, mx.array(y, x.dtype))
+        return output
+
+    def _next_token(self, stream: Stream, x: Any) -> tuple[Any, list[Any]]:
+        """`run` for one token, with less Python to fetch into cold caches."""
+        try:
+            call = self.run.idle.pop()
+        except IndexError:
+            call = BoundCall(self.run.program.stream(), *np.empty((2, *x.shape[1:]), np.float32))
+        call.target.memory[:], call.x[:] = stream.memory, x
+        call()
+        result = call.y[None].copy(), [call.target.copy()]
+        self.run.idle.append(call)
+        return result
+
+
+@functools.cache
+def hastened(kind: type) -> type:
+    """A kind of block that sets the device going as soon as its own graph is built.
+
+    A mesh waits for its input, which leaves the device idle. With this, the device has work again
+    while Python builds the graph of the remaining blocks.
+    """
+    if getattr(kind, "starts_device", False):
+        return kind
+    native: Any = kind
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        output = native.__call__(self, *args, **kwargs)
+        if output.shape[1] <= FEW_TOKENS and _cache_among(args, kwargs) is not None:
+            start(output)
+        return output
+
+    return type(kind.__name__, (kind,), {"__call__": call, "starts_device": True})
+
+
+def _cache_among(args: Any, kwargs: Any) -> Any:
+    return next((a for a in (*args, *kwargs.values()) if isinstance(a, _BaseCache)), None)

@@ -1,0 +1,131 @@
+"""What a transformers model calls in the place of a replaced block."""
+
+import copy
+import inspect
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+from transformers.cache_utils import Cache
+
+from ....compiler import FloatProgram
+from ...patching.past import Past, check_batch, run
+from ...patching.windows import Run
+from .cache import slot_for
+from .decoding import Decoding, as_numpy
+from .masks import read_marks
+
+
+class StandIn(torch.nn.Module):
+    """Runs the mesh at the first block of a run, and passes the state through at the others."""
+
+    def __init__(
+        self, block: Any, index: int, own: Run, runs: Sequence[Run], extras: int | None, config: Any
+    ) -> None:
+        super().__init__()
+        self.run, self.runs = own, runs
+        self.leads = index == own.first
+        self.tail = None if extras is None else (None,) * extras
+        self.extras = extras
+        self.names = list(inspect.signature(type(block).forward).parameters)[2:]
+        self.keyword = ""
+        """The argument in which a cache last came."""
+        self.chunked = bool(getattr(config, "attention_chunk_size", None))
+
+    def extra_repr(self) -> str:
+        return str(self.run)
+
+    def follow(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return hidden_states if self.tail is None else (hidden_states, *self.tail)
+
+    def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if args:
+            kwargs.update(zip(self.names, args, strict=False))
+        call = _uncompiled if torch.compiler.is_compiling() else StandIn.advance
+        output = call(self, hidden_states, kwargs)
+        return output if self.tail is None else (output, *self.tail)
+
+    def advance(self, hidden_states: torch.Tensor, arguments: dict[str, Any]) -> torch.Tensor:
+        mask = arguments.get("attention_mask")
+        try:
+            decoding: Decoding | None = arguments[self.keyword].layers[self.run.first].decoding
+        except (LookupError, AttributeError):
+            decoding = None
+        if decoding and mask is None and decoding.goes_on(self.run, hidden_states):
+            return Decoding.step(decoding, hidden_states)
+
+        batch, tokens, _ = hidden_states.shape
+        program, slot, offloading = self.run.program, None, False
+        for keyword, value in arguments.items():
+            if isinstance(value, Cache):
+                self.keyword, cache = keyword, getattr(value, "self_attention_cache", value)
+                slot = slot_for(cache, self.run, self.runs, tokens)
+                if offloading := cache.offloading:  # Each block fetches the next one's keys.
+                    cache.prefetch(self.run.last + 1, cache.only_non_sliding)
+                break
+
+        seen = slot.get_seq_length() if slot else 0
+        if program is None:
+            if slot:
+                slot.pasts = [Past(None, seen + tokens)] * batch
+            return hidden_states
+
+        marks = None
+        if mask is not None or tokens > 1:
+            positions = arguments.get("position_ids")
+            marks = read_marks(mask, positions, batch, tokens, seen, self.chunked)
+        simple = batch == tokens == 1 and marks is None and not hidden_states.requires_grad
+        if simple and slot and seen and not offloading and not isinstance(program, FloatProgram):
+            if slot.decoding is None:
+                check_batch(slot.pasts, 1)
+                slot.decoding = Decoding(self.run, slot.pasts[0], hidden_states, slot.trimmable)
+            return slot.decoding.step(hidden_states)
+
+        here = hidden_states.detach().cpu()
+        x, narrow = here.float().numpy(), as_numpy(here)
+        pasts = (slot and slot.pasts) or [Past()] * batch
+        y, streams = run(program, pasts, x, marks)
+        if slot:
+            slot.pasts = [
+                past.then(
+                    streams[i], narrow[i], None if marks is None else marks[i], slot.trimmable
+                )
+                for i, past in enumerate(pasts)
+            ]
+        output = torch.from_numpy(y).to(here.dtype).to(hidden_states.device)
+        if hidden_states.requires_grad and torch.is_grad_enabled():
+            output = _NoGradient.apply(hidden_states, [output], self.run)  # type: ignore[no-untyped-call]
+        return output
+
+
+_uncompiled = torch.compiler.disable(StandIn.advance)
+
+
+class _NoGradient(torch.autograd.Function):
+    """Lets a forward pass outside `no_grad` go on, and stops the backward one."""
+
+    @staticmethod
+    def forward(context: Any, x: torch.Tensor, boxed: list[torch.Tensor], own: Run) -> torch.Tensor:
+        context.run = own
+        return boxed[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        raise context.run.gradient_error()
+
+
+def hollow(block: torch.nn.Module, stand_in: StandIn) -> torch.nn.Module:
+    """A twin of `block` with no weights.
+
+    It has the block's class, attributes and hooks, because the model reads them: to pick a mask,
+    to collect hidden states, to spread itself over devices.
+    """
+    shell = copy.copy(block)
+    state = vars(shell)
+    state.update(_modules={"mesh": stand_in}, _parameters={}, _buffers={})
+    state["forward"] = stand_in.forward if stand_in.leads else stand_in.follow
+    if {weight.is_meta for weight in block.parameters()} == {True}:
+        state.update(block._modules)  # They cost nothing, and some models visit them while loading.
+    for offloading in ("_hf_hook", "_old_forward"):
+        state.pop(offloading, None)
+    return shell

@@ -1,0 +1,200 @@
+"""The host for transformers models, on torch."""
+
+import inspect
+import sys
+import tempfile
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import partial
+from typing import Any, Self
+
+import numpy as np
+import torch
+import transformers
+from numpy.typing import NDArray
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
+
+from ....compiler.graph.ops import Array
+from ....runtime.errors import HdccError
+from ..interface import SMALL_MODEL, Host, Tokens, Weights
+from .offloading import placement
+
+
+class TransformersHost(Host):
+    kind = "transformers"
+    libraries = ("torch", "transformers")
+    xp = torch
+
+    def __init__(self, model: Any, tokenizer: Any, name: str | None, fast: bool = False) -> None:
+        placed = (p.device for p in model.parameters() if not p.is_meta)
+        self.device = next(placed, torch.device("cpu"))
+        self._mixed = fast and model.get_input_embeddings().weight.dtype == torch.bfloat16
+        super().__init__(model, tokenizer, name or model.name_or_path, fast)
+
+    @classmethod
+    def load(cls, name: str, dtype: str | None, fast: bool) -> Self:
+        if not sys.stderr.isatty():
+            transformers.utils.logging.disable_progress_bar()
+        with torch.device("meta"):
+            config = transformers.AutoConfig.from_pretrained(name)
+            outline = transformers.AutoModelForCausalLM.from_config(config)
+        small = outline.num_parameters() <= SMALL_MODEL
+        if fast:
+            dtype = dtype or ("float32" if small and not _gains_by_bfloat16() else "bfloat16")
+        spill = tempfile.TemporaryDirectory(prefix="hdcc-")
+        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
+            name,
+            dtype=dtype or ("float32" if small else "auto"),
+            output_loading_info=True,
+            **placement(small, spill.name),
+        )
+        model, loading = loaded
+        if missing := sorted(loading["missing_keys"]):
+            raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        model.requires_grad_(False)
+        weakref.finalize(model, spill.cleanup)
+        if fast:
+            _widen_residual(model)
+        host = cls(model, transformers.AutoTokenizer.from_pretrained(name), name, fast)
+        host._stored = cls._block_sizes(outline)
+        return host
+
+    def array(self, values: Any) -> Array:
+        values = np.asarray(values)
+        dtype = torch.float32 if values.dtype.kind == "f" else None
+        return torch.tensor(values, dtype=dtype, device=self.device)
+
+    def numpy(self, array: Array) -> NDArray[Any]:
+        return np.asarray((array.float() if array.is_floating_point() else array).numpy(force=True))
+
+    def constant(self, array: Array) -> Array:
+        return array.detach()
+
+    def log_softmax(self, logits: Array) -> Array:
+        return torch.log_softmax(logits, -1)
+
+    def narrow(self, array: Array) -> Array:
+        return array.bfloat16() if self._mixed else array
+
+    def product(self, x: Array, y: Array) -> Array:
+        return (self.narrow(x) @ self.narrow(y)).float()
+
+    def realise(self, *arrays: Any) -> None:
+        pass
+
+    def logits(self, final: Array, vocabulary: Array | None = None) -> Array:
+        head = self.model.get_output_embeddings()
+        if vocabulary is None or type(head) is not torch.nn.Linear or "forward" in vars(head):
+            return super().logits(final, vocabulary)
+        bias = None if head.bias is None else head.bias[vocabulary]
+        rows = partial(torch.nn.functional.linear, weight=head.weight[vocabulary], bias=bias)
+        vars(head)["forward"] = rows
+        try:
+            return super().logits(final)
+        finally:
+            del head.forward
+
+    def gradient(self, loss: Callable[[Weights], Array], weights: Weights) -> tuple[float, Weights]:
+        leaves = {key: weight.detach().requires_grad_() for key, weight in weights.items()}
+        with torch.enable_grad():
+            value = loss(leaves)
+            slopes = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
+        return float(value.detach()), dict(zip(leaves, slopes, strict=True))
+
+    def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
+        accepted = inspect.signature(self.model.forward).parameters
+        keyword = "cache" if "cache" in accepted else "past_key_values"
+        options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        attending: Any = (
+            _WideAttention if self._mixed and self.device.type == "cpu" else nullcontext
+        )
+
+        def step(tokens: Tokens) -> NDArray[np.float32]:
+            with self._computing(None), attending():
+                output = self.model(self.array(tokens), use_cache=True, **options)
+            options[keyword] = output[keyword]
+            return self.numpy(output.logits[:, -1])
+
+        return step
+
+    def _run_block(self, block: Any, states: Array, /, *args: Any, **kwargs: Any) -> Any:
+        """An offloaded block runs again for its gradient. Otherwise the backward pass would hold
+        on to the weights of every block, which is what did not fit.
+        """
+        if not (states.requires_grad and any(weight.is_meta for weight in block.parameters())):
+            return block(states, *args, **kwargs)
+        with set_checkpoint_early_stop(False):  # accelerate frees weights after a whole call
+            return checkpoint(lambda x: block(x, *args, **kwargs), states, use_reentrant=False)
+
+    @staticmethod
+    def _size(block: Any) -> int:
+        return sum(weight.nbytes for weight in block.parameters())
+
+    def _setting(self, *names: str) -> Any:
+        config = self.model.config.get_text_config()
+        return next((getattr(config, name) for name in names if hasattr(config, name)), None)
+
+    def _forward(self, tokens: Tokens, source: Array | None = None) -> Array:
+        ids = self.array(tokens)
+        with self._computing(source):
+            return self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
+
+    @contextmanager
+    def _computing(self, source: Array | None) -> Iterator[None]:
+        with (
+            torch.set_grad_enabled(source is not None and source.requires_grad),
+            torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed),
+        ):
+            yield
+
+    def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
+        return _StandIn(module, call)
+
+    def _watching(self, block: Any, name: str, outputs: list[Any]) -> AbstractContextManager[Any]:
+        child: torch.nn.Module = getattr(block, name)
+        return child.register_forward_hook(lambda _, inputs, output: outputs.append(output))
+
+    def _enter(self, states: Array) -> Array:
+        return states.to(self._residual)
+
+    def _leave(self, states: Array) -> Array:
+        return states.to(self.device, torch.float32)
+
+
+class _StandIn(torch.nn.Module):
+    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
+        super().__init__()
+        vars(self).update(_module=module, forward=call)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._module, name)
+
+
+class _WideAttention(torch.overrides.TorchFunctionMode):
+    """On a CPU, one token's attention takes five times as long in bfloat16 as in float32."""
+
+    def __torch_function__(self, call: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if call is not torch.nn.functional.scaled_dot_product_attention:
+            return call(*args, **kwargs or {})
+        options = {key: _widened(value) for key, value in (kwargs or {}).items()}
+        with torch.autocast("cpu", enabled=False):
+            return call(*map(_widened, args), **options)
+
+
+def _widened(value: Any) -> Any:
+    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+
+
+def _gains_by_bfloat16() -> bool:
+    if torch.cuda.is_available():
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return torch.cpu._is_avx512_bf16_supported()
+
+
+def _widen_residual(model: Any) -> None:
+    """Keep the embeddings' output and the norms in float32; autocast narrows the products."""
+    for weight in model.parameters():
+        if weight.ndim == 1 and not weight.is_meta:
+            weight.data = weight.data.float()
+    model.get_input_embeddings().register_forward_hook(lambda _, inputs, output: output.float())

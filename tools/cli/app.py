@@ -1,0 +1,53 @@
+"""The `hdcc` command: finds the subcommands, and turns errors into one plain message."""
+
+import importlib
+import io
+import os
+import pkgutil
+import sys
+
+import typer
+
+from ...runtime.errors import HdccError
+from . import commands
+from .parsing import Command
+from .terminal import inert
+
+SHARDED = ("scan", "fit", "eval", "compress")
+"""Under torchrun, any other command runs in the first process alone."""
+
+
+def build() -> typer.Typer:
+    app = typer.Typer(
+        help="Compile fitted meshes to exact integer arithmetic, run them, and measure the cost.",
+        no_args_is_help=True,
+        add_completion=False,
+        pretty_exceptions_enable=False,
+        rich_markup_mode=None,
+    )
+    for found in pkgutil.iter_modules(commands.__path__):
+        module = importlib.import_module(f"{commands.__name__}.{found.name}")
+        app.command(found.name, cls=getattr(module, "Command", Command))(module.command)
+    app.callback()(_join_other_processes)
+    return app
+
+
+def _join_other_processes(context: typer.Context) -> None:
+    """Only under torchrun: WORLD_SIZE alone may be left over from some other job."""
+    if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        if context.invoked_subcommand in SHARDED:
+            from ...surrogate.sharding import joined
+
+            context.with_resource(joined())
+        elif int(os.environ["RANK"]):
+            raise typer.Exit
+
+
+def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a text may not fit its encoding
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        build()(prog_name="hdcc")
+    except (HdccError, OSError, MemoryError) as error:
+        lines = (str(error) or "out of memory").split("\n")
+        sys.exit("hdcc: " + "\n  ".join(map(inert, lines)))

@@ -1,0 +1,33 @@
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ....runtime import load
+from ..options.artifacts import ArtifactArgument
+from ..terminal import JsonOption, print_json, say
+
+
+def command(
+    artifact: ArtifactArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    name: Annotated[
+        str | None, typer.Option(help="The prefix of its C names. Default: the folder's name.")
+    ] = None,
+    force: Annotated[
+        bool, typer.Option("--force", help="Replace sources in the folder that differ.")
+    ] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a folder of C that runs an artifact, and needs only a C compiler."""
+    from ...export.c_folder import export, name_for
+
+    name = name_for(output) if name is None else name
+    files = export(load(artifact), output, name, force)
+    folder = shlex.quote(str(output))
+    build = f"cc -O2 {folder}/*.c -o {folder}/mesh -lpthread"
+    if as_json:
+        print_json({"output": str(output), "name": name, "files": files, "build": build})
+    else:
+        say(f"{output}: {len(files)} files, with the artifact as {name}_artifact", build)

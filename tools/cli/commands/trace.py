@@ -1,0 +1,34 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ....runtime import load
+from ....runtime.files import refuse_to_overwrite
+from ..options.artifacts import ArtifactArgument
+from ..options.rows import Q24Option, RowsArgument, read_rows
+from ..terminal import JsonOption, print_json, say
+
+
+def command(
+    artifact: ArtifactArgument,
+    inputs: RowsArgument,
+    output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    q24: Q24Option = False,
+    counts: Annotated[bool, typer.Option(help="Write every popcount: most of the bytes.")] = True,
+    as_json: JsonOption = False,
+) -> None:
+    """Write every value that the literal engine computes, as .npy and as hex for $readmemh."""
+    from ....runtime.verify.tracing import Tracer
+    from ...export.trace_folder import MANIFEST, trace_files, write_trace
+
+    for path in trace_files(output) if output.is_dir() else ():
+        refuse_to_overwrite(path, inputs)
+    program = load(artifact)
+    manifest = write_trace(Tracer(program, read_rows(inputs, program.width, q24), counts), output)
+    if as_json:
+        print_json({"output": str(output), **manifest})
+    else:
+        say(
+            f"{output}: {len(manifest['signals'])} signals, as .npy and .hex; {MANIFEST} lists them"
+        )

@@ -1,0 +1,62 @@
+"""The options shared by every command that runs a model on text."""
+
+import re
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ....runtime.errors import HdccError
+
+ModelArgument = Annotated[
+    str, typer.Argument(metavar="MODEL", help="A model's folder, or its Hugging Face name.")
+]
+TextOption = Annotated[
+    Path | None,
+    typer.Option(
+        "--text",
+        exists=True,
+        metavar="FILE",
+        help="Plain text, a folder, JSON Lines or SQuAD JSON. Without it the model writes its own.",
+    ),
+]
+PassagesOption = Annotated[int, typer.Option("--passages", min=1, help="How many passages.")]
+TokensOption = Annotated[int, typer.Option("--tokens", min=2, help="Tokens in each passage.")]
+ScoredOption = Annotated[
+    int | None,
+    typer.Option("--scored", min=1, help="Score each passage's last N positions (default: half)."),
+]
+ExcludeOption = Annotated[
+    list[Path] | None,
+    typer.Option(
+        "--exclude",
+        exists=True,
+        dir_okay=False,
+        metavar="MANIFEST",
+        help="Leave out the articles in an earlier --json report, or in a list of hashes.",
+    ),
+]
+NameOption = Annotated[
+    str | None, typer.Option("--name", help="The model that MODEL is a copy or a quantisation of.")
+]
+SeedOption = Annotated[int, typer.Option("--seed", min=0, help="Seed of every random choice.")]
+HostOption = Annotated[
+    str | None,
+    typer.Option("--host", metavar="transformers|mlx", help="Default: MLX on a Mac."),
+]
+DtypeOption = Annotated[
+    str | None,
+    typer.Option(
+        "--dtype",
+        metavar="float32|bfloat16|float16",
+        help="Default: float32 up to two billion parameters, and as stored above that.",
+    ),
+]
+
+
+def parse_blocks(text: str) -> tuple[int, int]:
+    """`14-15`, or `14` for one block."""
+    found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text.strip())
+    if not found or int(found[1]) > int(found[2] or found[1]):
+        raise HdccError(f"--blocks takes a first and a last block, as in 14-15, not {text!r}")
+    return int(found[1]), int(found[2] or found[1])

@@ -1,0 +1,1 @@
+"""Folders for other toolchains: C sources, and traces for hardware."""

@@ -1,0 +1,58 @@
+"""A folder of C that runs one artifact: the library's own sources, the artifact, and a `main`."""
+
+import re
+from pathlib import Path
+
+import jinja2
+
+from ...runtime import HdccError, Program
+from ...runtime.fast.native import PREFIX
+from ...runtime.files import replacing
+
+BYTES_PER_LINE = 23
+LINKED_NAME = re.compile(r"\bhdcc_\w+(?=\()|(?<=#define KERNEL_SET )\w+")
+
+
+def name_for(folder: Path) -> str:
+    """A C identifier made of the folder's name, so that two exports differ by default."""
+    name = re.sub(r"[^0-9A-Za-z]+", "_", folder.resolve().name).strip("_")[:64]
+    return name if name[:1].isalpha() else f"mesh_{name}".rstrip("_")
+
+
+def export(program: Program, folder: Path, name: str, force: bool = False) -> list[str]:
+    """Write the files, and return their names. No text from the artifact appears in them."""
+    if not re.fullmatch(r"[A-Za-z][0-9A-Za-z_]{0,79}", name):
+        raise HdccError(f"the name must be a letter, then letters, digits or _; not {name!r}")
+    templates = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
+        undefined=jinja2.StrictUndefined,
+        keep_trailing_newline=True,
+    )
+
+    def render(template: str, **fields: object) -> str:
+        return templates.get_template(f"{template}.jinja").render(name=name, **fields)
+
+    code = {path.name: path.read_text() for path in sorted((PREFIX / "src").glob("*.[ch]"))}
+    symbols = sorted({symbol for text in code.values() for symbol in LINKED_NAME.findall(text)})
+    code["hdcc.h"] = render("hdcc.h", symbols=symbols, header=code["hdcc.h"])
+    code["main.c"] = render("main.c")
+    lines = (
+        "\\x" + program.data[at : at + BYTES_PER_LINE].hex(" ").replace(" ", "\\x")
+        for at in range(0, len(program.data), BYTES_PER_LINE)
+    )
+    data = {
+        f"{name}_artifact.h": render("artifact.h", width=program.width, digest=program.digest),
+        f"{name}_artifact.c": render("artifact.c", lines=lines),
+    }
+
+    for file, text in code.items():
+        if not force and (folder / file).exists() and (folder / file).read_bytes() != text.encode():
+            raise HdccError(
+                f"{folder / file} exists, and is not what this export would write: "
+                "choose another folder, or replace it with --force"
+            )
+    folder.mkdir(parents=True, exist_ok=True)
+    for file, text in (code | data).items():
+        with replacing(folder / file) as output:
+            output.write(text.encode())
+    return sorted(code | data)
