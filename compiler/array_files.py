@@ -117,3 +117,10 @@ def _read_safetensors(
             key: np.array(text) for key, text in (file.metadata() or {}).items() if key in texts
         }
         return arrays | {key: file.get_tensor(key) for key in set(file.keys()) - set(skip)}
+
+
+def write_array(file: IO[bytes], array: NDArray[Any]) -> None:
+    """As `np.save`, which on a full disk says only how many bytes it missed."""
+    array = np.ascontiguousarray(array)
+    np.lib.format.write_array_header_1_0(file, np.lib.format.header_data_from_array_1_0(array))
+    file.write(array.reshape(-1).view(np.uint8).data)

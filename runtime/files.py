@@ -1,25 +1,68 @@
-"""Writing a file so that readers see the old one or the whole new one."""
+"""Writing a file so that nothing of the user's is lost.
+
+Readers see the old file or the whole new one. An output never takes the place of an input, or of
+a file of another kind.
+"""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from .errors import HdccError
 
 PathLike = str | os.PathLike[str]
 
+MANIFEST = "hdcc.json"
+"""Marks a result: a folder from `compress` or `save_model`, with its artifacts in `meshes/`."""
+
+
+class Kind(NamedTuple):
+    """A kind of file that hdcc writes."""
+
+    name: str
+    """As it reads in a message, such as "a mesh"."""
+    recognises: Callable[[Path], bool]
+
+
+def beginning_with(name: str, start: bytes) -> Kind:
+    def recognises(path: Path) -> bool:
+        with path.open("rb") as file:
+            return file.read(len(start)) == start
+
+    return Kind(name, recognises)
+
+
+ARRAY = beginning_with("a NumPy array", b"\x93NUMPY")
+
+
+def check_output(output: PathLike, kind: Kind | None, *inputs: PathLike | None) -> None:
+    """Refuse an output that cannot be written, or that would destroy something.
+
+    Commands call this before any work. With no `kind`, the caller has checked what is there.
+    """
+    target = Path(output).resolve()
+    if not target.parent.is_dir():
+        raise HdccError(f"cannot write {output}: there is no folder {target.parent}")
+    if not target.exists():
+        return
+    if not target.is_file():
+        raise HdccError(f"cannot write {output}: it is not a regular file")
+    if any(path and Path(path).exists() and target.samefile(path) for path in inputs):
+        raise HdccError(f"the output {output} is also an input: choose another name")
+    if kind and target.stat().st_size and not kind.recognises(target):
+        raise HdccError(f"{output} exists, and is not {kind.name}: choose another name")
+    if kind and target.parent.name == "meshes" and (target.parents[1] / MANIFEST).exists():
+        raise HdccError(f"{output} is part of a saved model: choose another name")
+
 
 @contextmanager
-def replacing(path: PathLike) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, kind: Kind | None = None) -> Iterator[BinaryIO]:
     """Open a file that takes the place of `path` only if the block ends without an error."""
+    check_output(path, kind)
     target = Path(path).resolve()
-    if not target.parent.is_dir():
-        raise HdccError(f"cannot write {path}: there is no folder {target.parent}")
-    if target.exists() and not target.is_file():
-        raise HdccError(f"cannot write {path}: it is not a regular file")
-    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
+    draft = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}")
     try:
         with draft.open("xb") as file:
             if target.exists():
@@ -27,12 +70,11 @@ def replacing(path: PathLike) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
+        check_output(path, kind)
         draft.replace(target)
+    except OSError as error:
+        if error.errno and error.filename in (None, str(draft)):
+            raise OSError(error.errno, error.strerror, str(path)) from None
+        raise
     finally:
         draft.unlink(missing_ok=True)
-
-
-def refuse_to_overwrite(output: PathLike, *sources: PathLike | None) -> None:
-    for source in sources:
-        if source is not None and Path(output).exists() and Path(output).samefile(source):
-            raise HdccError(f"the output {output} is also an input: choose another name")

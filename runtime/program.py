@@ -80,7 +80,7 @@ class Program(Runner):
         return proofs
 
     def save(self, path: PathLike) -> None:
-        with replacing(path) as file:
+        with replacing(path, artifact.COMPILED_MESH) as file:
             file.write(self.data)
 
     def run_rows(self, states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows) -> None:

@@ -3,15 +3,27 @@
 import hashlib
 import json
 import math
+import zipfile
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.files import PathLike, replacing
+from ...runtime.files import Kind, PathLike, replacing
 from ..graph.ops import Ops, Value
 from .features import FORMS
+
+
+def _is_mesh(path: Path) -> bool:
+    if not zipfile.is_zipfile(path):
+        return False
+    with zipfile.ZipFile(path) as archive:
+        return {"b.npy", "s.npy"} <= set(archive.namelist())
+
+
+MESH = Kind("a mesh", _is_mesh)
 
 
 @dataclass(frozen=True, eq=False)
@@ -70,7 +82,7 @@ class Mesh:
             arrays["blocks"] = np.array(self.blocks)
         if self.samples is not None:
             arrays["samples"] = self.samples
-        with replacing(path) as file:
+        with replacing(path, MESH) as file:
             np.savez(file, **arrays)
 
 

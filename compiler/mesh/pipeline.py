@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from ...runtime import HdccError, InputError, load
 from ...runtime.fast.native import DISTRIBUTION
 from ...runtime.files import PathLike, replacing
-from ...runtime.format.artifact import encode
+from ...runtime.format.artifact import COMPILED_MESH, encode
 from ...runtime.rows import Rows, as_rows, as_sequences
 from ...runtime.verify.differences import known_answer
 from ..array_files import read_array
@@ -35,7 +35,7 @@ class Compiled:
     """The artifact's record, with its size and hash."""
 
     def save(self, path: PathLike) -> None:
-        with replacing(path) as file:
+        with replacing(path, COMPILED_MESH) as file:
             file.write(self.data)
 
 

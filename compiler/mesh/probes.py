@@ -80,6 +80,7 @@ def check_expected(mesh: Mesh, x: Rows, expected: Rows) -> float:
         sequence, token = np.argwhere(~(errors <= allowed))[0]
         raise HdccError(
             f"the expected outputs differ from the floating mesh by {mismatch:.3g} of the update, "
-            f"first at sequence {sequence}, token {token}: compare your code with docs/meshes.md"
+            f"first at sequence {sequence}, token {token}: "
+            "compare your code with docs/guide/meshes.md"
         )
     return mismatch

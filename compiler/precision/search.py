@@ -61,7 +61,7 @@ class Request:
         except (AttributeError, TypeError, ValueError, OverflowError):
             sound = False
         if not sound:
-            raise HdccError("the mesh's precision is malformed: see docs/meshes.md")
+            raise HdccError("the mesh's precision is malformed: see docs/guide/meshes.md")
         # The budget belongs to the precision that the mesh was trained for.
         if weight_bits or operand_bits or max_drift is not None:
             budget = math.inf

@@ -1,4 +1,4 @@
-"""The `.hdc` file, to and from the IR. See docs/format.md. Only the C library validates."""
+"""The `.hdc` file, to and from the IR. See docs/spec/format.md. Only the C library validates."""
 
 import hashlib
 import itertools
@@ -13,11 +13,12 @@ import msgpack
 import numpy as np
 
 from ..errors import ArtifactError
-from ..files import PathLike
+from ..files import PathLike, beginning_with
 from .ir import MAX_ARGUMENTS, PARAMETERS, TABLES, Opcode, Operation
 
 MAGIC = b"\x89HDCC\r\n\x1a"
 VERSION = 1
+COMPILED_MESH = beginning_with("a compiled mesh", MAGIC + VERSION.to_bytes(4, "little"))
 MAX_FILE_SIZE = 1 << 30
 MAX_RECORD_CONTAINERS = 1 << 16
 MAX_RECORD_DEPTH = 32

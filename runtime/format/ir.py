@@ -1,4 +1,4 @@
-"""The IR: a list of operations, each of which defines one value. See docs/arithmetic.md."""
+"""The IR: a list of operations, each of which defines one value. See docs/spec/arithmetic.md."""
 
 from dataclasses import dataclass
 from enum import IntEnum

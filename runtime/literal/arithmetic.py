@@ -1,4 +1,4 @@
-"""The literal engine's arithmetic, as docs/arithmetic.md reads. Every number here is an int64."""
+"""The literal engine's arithmetic, as the specification reads. Every number here is an int64."""
 
 import numpy as np
 from numpy.typing import NDArray

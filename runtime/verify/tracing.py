@@ -1,4 +1,4 @@
-"""Everything that the literal engine computes, as named signals. See docs/testing.md."""
+"""Everything that the literal engine computes, as named signals. See docs/guide/testing.md."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass

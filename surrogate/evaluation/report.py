@@ -42,7 +42,7 @@ def evaluate(
     """Measure meshes in a model against skip, the mean update and each set in `against`.
 
     Meshes, `blocks` and `name` are as for `attach`. `host` and `dtype` say how to load a model
-    that is given by name. The report is described in docs/evaluation.md.
+    that is given by name. The report is described in docs/guide/evaluation.md.
     """
     protocol = protocol or Protocol()
     given = open_set(meshes, blocks, protocol)

@@ -1,5 +1,5 @@
 /* Checks the library against the vectors on standard input, with every kernel set of this CPU.
- * docs/testing.md describes them. */
+ * docs/guide/testing.md describes them. */
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>

@@ -93,7 +93,7 @@ def test_the_python_example(artifact, printed):
 
 def test_the_manual_quotes_the_examples_as_they_are():
     sources = "".join(path.read_text() for path in EXAMPLES.iterdir() if path.is_file())
-    manual = (ROOT / "docs/embedding.md").read_text()
+    manual = (ROOT / "docs/guide/embedding.md").read_text()
     blocks = re.findall(r"```(?:c|cpp|python|cmake)\n(.*?)```", manual, re.DOTALL)
     assert len(blocks) >= 4
     assert [line for block in blocks for line in block.splitlines() if line not in sources] == []

@@ -1,4 +1,4 @@
-"""Writes entries of the vector format in docs/testing.md. Results come from the literal engine."""
+"""The text format of the conformance vectors: see docs/guide/testing.md."""
 
 import re
 import textwrap

@@ -1,4 +1,4 @@
-"""Regenerates the figures of docs/compress.md, by running `hdcc compress` as a user does.
+"""Regenerates the figures of docs/guide/compress.md, by running `hdcc compress` as a user does.
 
 Each case leaves its model and its figures in the output folder, and is not run again.
 """
@@ -147,7 +147,7 @@ def main(
     score_text: Annotated[Path, typer.Option(exists=True, help="To score, and nothing else.")],
     output: Annotated[Path, typer.Option("--output", "-o", file_okay=False, help="A folder.")],
     case: Annotated[list[str] | None, typer.Option(help="Run only this. Default: all.")] = None,
-    page: Annotated[Path | None, typer.Option(exists=True, help="docs/compress.md")] = None,
+    page: Annotated[Path | None, typer.Option(exists=True, help="docs/guide/compress.md")] = None,
 ) -> None:
     known = cases(output, fit_text, score_text)
     if unknown := set(case or ()) - known.keys():

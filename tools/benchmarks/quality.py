@@ -1,4 +1,4 @@
-"""The default fit against the published block replacements: the tables of docs/quality.md.
+"""The default fit against the published block replacements: the tables of docs/results/quality.md.
 
 Every method is fitted on the same training passages, and every choice is made on validation
 articles of the same corpus. Only then is the other corpus scored, with the model in float32.

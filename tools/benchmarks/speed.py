@@ -1,4 +1,4 @@
-"""Regenerates docs/performance.md. From a checkout: python -m hdcc.tools.benchmarks.speed"""
+"""Regenerates the performance page. From a checkout: python -m hdcc.tools.benchmarks.speed"""
 
 import json
 import os
@@ -123,7 +123,9 @@ def _plot(rows: list[dict[str, Any]], path: Path) -> None:
 
 
 def main(
-    docs: Annotated[Path, typer.Option(help="Where the page and its plot go.")] = Path("docs"),
+    docs: Annotated[Path, typer.Option(help="Where the page and its plot go.")] = Path(
+        "docs/results"
+    ),
     data: Annotated[Path, typer.Option(help="Holds a real mesh and inputs.")] = Path("tests/data"),
     rounds: int = 9,
     seed: Annotated[int, typer.Option(help="Of the shapes drawn at random.")] = 1,

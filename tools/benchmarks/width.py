@@ -1,7 +1,7 @@
 """Times each part of a fit, and the compiler, on a few random blocks of a 27B model's shape.
 
 The fit is cut to a few steps on a little text, since random weights teach nothing. From the rates
-of the same blocks follows the estimate for the whole model, in docs/scale.md.
+of the same blocks follows the estimate for the whole model, in docs/guide/scale.md.
 """
 
 import cProfile

@@ -4,7 +4,8 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ....runtime.files import refuse_to_overwrite
+from ....runtime.files import check_output
+from ....runtime.format.artifact import COMPILED_MESH
 from ..terminal import JsonOption, print_json, say
 
 
@@ -43,7 +44,7 @@ def command(
     if bad := [pair for pair in key or () if "=" not in pair]:
         raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
     output = output or mesh.with_suffix(".hdc")
-    refuse_to_overwrite(output, mesh, inputs, expect)
+    check_output(output, COMPILED_MESH, mesh, inputs, expect)
     compiled = compile_mesh(
         mesh,
         inputs,

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ....runtime import load
-from ....runtime.files import refuse_to_overwrite, replacing
+from ....runtime.files import ARRAY, check_output, replacing
 from ..options.artifacts import ArtifactArgument, ThreadsOption
 from ..options.rows import Q24Option, RowsArgument, read_rows
 from ..terminal import JsonOption, print_json, say
@@ -20,13 +20,13 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Run an artifact on an array. Each sequence starts fresh."""
-    import numpy as np
+    from ....compiler.array_files import write_array
 
-    refuse_to_overwrite(output, artifact, inputs)
+    check_output(output, ARRAY, artifact, inputs)
     program = load(artifact, engine, threads)
     y = (program.q24 if q24 else program)(read_rows(inputs, program.width, q24))
-    with replacing(output) as file:
-        np.save(file, y)
+    with replacing(output, ARRAY) as file:
+        write_array(file, y)
     if as_json:
         print_json(
             {"output": str(output), "shape": y.shape, "dtype": y.dtype.name, "engine": engine}

@@ -4,7 +4,7 @@ from typing import Annotated
 import typer
 
 from ....runtime import load
-from ....runtime.files import refuse_to_overwrite
+from ....runtime.files import check_output
 from ..options.artifacts import ArtifactArgument
 from ..options.rows import Q24Option, RowsArgument, read_rows
 from ..terminal import JsonOption, print_json, say
@@ -23,7 +23,7 @@ def command(
     from ...export.trace_folder import MANIFEST, trace_files, write_trace
 
     for path in trace_files(output) if output.is_dir() else ():
-        refuse_to_overwrite(path, inputs)
+        check_output(path, None, inputs)
     program = load(artifact)
     manifest = write_trace(Tracer(program, read_rows(inputs, program.width, q24), counts), output)
     if as_json:

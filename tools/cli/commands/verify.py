@@ -4,7 +4,7 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime import HdccError, Program, load
-from ....runtime.files import refuse_to_overwrite, replacing
+from ....runtime.files import ARRAY, check_output, replacing
 from ....runtime.rows import Rows, as_sequences
 from ..options.artifacts import ArtifactArgument
 from ..options.rows import Q24Option, read_rows
@@ -35,7 +35,7 @@ def command(
     program = load(artifact)
     x = None if inputs is None else read_rows(inputs, program.width, q24)
     if export_inputs:
-        refuse_to_overwrite(export_inputs, artifact, inputs, outputs)
+        check_output(export_inputs, ARRAY, artifact, inputs, outputs)
         _export(program, export_inputs, q24)
 
     if x is not None and (outputs or trace):
@@ -55,12 +55,13 @@ def command(
 def _export(program: Program, path: Path, q24: bool) -> None:
     import numpy as np
 
+    from ....compiler.array_files import write_array
     from ....runtime.rows import to_q24
     from ....runtime.verify.differences import worst_cases
 
     x = np.concatenate([rows for _, rows in worst_cases(program)])
-    with replacing(path) as file:
-        np.save(file, to_q24(x, program.artifact.exponent) if q24 else x)
+    with replacing(path, ARRAY) as file:
+        write_array(file, to_q24(x, program.artifact.exponent) if q24 else x)
 
 
 def _check_ours(program: Program, x: Rows | None, inputs: Path | None) -> Findings:

@@ -9,7 +9,7 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ....runtime.files import refuse_to_overwrite
+from ....runtime.files import check_output
 from ..terminal import inert
 
 HtmlOption = Annotated[
@@ -26,7 +26,7 @@ def page_writer(path: Path | None, *inputs: Path | None) -> Callable[[dict[str, 
         return lambda report: None
     if path.suffix.lower() not in (".html", ".htm"):  # `--html mesh.hdc` must not cost the mesh
         raise HdccError(f"--html takes the name of the page to write, ending in .html: not {path}")
-    refuse_to_overwrite(path, *inputs)
+    check_output(path, None, *inputs)
     folder = path.resolve().parent
     try:
         tempfile.TemporaryFile(dir=folder).close()
