@@ -16,6 +16,8 @@ PathLike = str | os.PathLike[str]
 
 MANIFEST = "hdcc.json"
 """Marks a result: a folder from `compress` or `save_model`, with its artifacts in `meshes/`."""
+WHOLE_MODEL = "model.hdc"
+"""The artifact of a result that is one whole model."""
 
 
 class Kind(NamedTuple):
@@ -78,3 +80,20 @@ def replacing(path: PathLike, kind: Kind | None = None) -> Iterator[BinaryIO]:
         raise
     finally:
         draft.unlink(missing_ok=True)
+
+
+def artifacts_in(path: PathLike) -> list[Path]:
+    """The artifact at `path`, or those of the result folder there, in the order of their blocks."""
+    folder = Path(path)
+    if not folder.is_dir():
+        return [folder]
+    if (folder / WHOLE_MODEL).is_file():
+        return [folder / WHOLE_MODEL]
+    if not (folder / MANIFEST).is_file():
+        raise HdccError(
+            f"{path} is a folder, and not a result of hdcc: it has no {MANIFEST} or {WHOLE_MODEL}"
+        )
+    meshes = sorted(folder.glob("meshes/[0-9]*-[0-9]*.hdc"), key=lambda p: (len(p.name), p.name))
+    if not meshes:
+        raise HdccError(f"{path} holds no compiled mesh: compile one with `hdcc compile MESH.npz`")
+    return meshes
