@@ -1,7 +1,6 @@
 from collections import Counter
 
 import pytest
-
 from hdcc.compiler.openings import FITTING, SCORING, SHARES, mixed
 
 
