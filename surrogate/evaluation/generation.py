@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler.progress import track
-from ..hosts import Host
-from ..hosts.interface import Tokens
+from ..hosts import Host, Tokens
 from ..patching import patched
 from .entries import Entry
 

@@ -13,7 +13,7 @@ from ...compiler.graph.ops import Array
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
-from ..hosts import Host, Pass, Window
+from ..hosts import Host, Pass, Window, watching_mlp
 from ..text.passages import Passages
 
 
@@ -92,7 +92,7 @@ class _Native:
         places = {host.depth} | {place for first, last in windows for place in (first, last + 1)}
         wanted = {row[0].window[0] for row in rows.values() if row[0].wants_mlp}
         with ExitStack() as stack:
-            added = {first: stack.enter_context(host.watching_mlp(first - 1)) for first in wanted}
+            added = {first: stack.enter_context(watching_mlp(host, first - 1)) for first in wanted}
             self.states = host.trajectory(passages.tokens, places)
         self.mlp = {first: get().reshape(self.states[first].shape) for first, get in added.items()}
         self.record = {place: host.numpy(states).copy() for place, states in self.states.items()}

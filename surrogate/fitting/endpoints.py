@@ -44,14 +44,14 @@ def train_on_endpoints(
 ) -> dict[str, Any]:
     """Minimise `|(y^ - y) @ metric|^2`, in place."""
     host = learner.host
-    weighing = host.narrow(host.array(metric))
+    weighing = host.for_products(host.array(metric))
     size = max(1, BATCH_TOKENS // train.tokens)
 
     def loss(step: int, latent: Latent) -> Array:
         x, update = train.read(batch_at(step, size, len(train), [seed, 2, schedule.steps]))
         update -= x
-        guess = learner.update(learner.weights(latent), host.array(x), narrow=True)
-        error = (guess - host.narrow(host.array(update))) @ weighing
+        guess = learner.update(learner.weights(latent), host.array(x), fast=True)
+        error = (guess - host.for_products(host.array(update))) @ weighing
         return ((error * error).mean(-1) * host.array(token_weights(update))).mean()
 
     checkpoint = store.checkpoint(

@@ -109,11 +109,14 @@ class Learner:
             weights["c"] = weights["c"] + weights["E"] @ self._centre
         return weights
 
-    def update(self, weights: Latent, x: Array, narrow: bool = False) -> Array:
-        """`y^ - x`. With `narrow`, in the type of the host's fast products."""
+    def update(self, weights: Latent, x: Array, fast: bool = False) -> Array:
+        """`y^ - x`. With `fast`, in the type of the host's fast products."""
         u = x / self._mesh.scale
-        if narrow:
-            u, weights = self.host.narrow(u), {k: self.host.narrow(w) for k, w in weights.items()}
+        if fast:
+            u, weights = (
+                self.host.for_products(u),
+                {k: self.host.for_products(w) for k, w in weights.items()},
+            )
         form = FORMS[self._mesh.features]
         return form.update(ArrayOps(self.host.xp), weights, u) * self._mesh.scale
 

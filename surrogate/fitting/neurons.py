@@ -16,7 +16,7 @@ from ...compiler.graph.arrays import ArrayOps
 from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import encoded, gates_of
 from ...compiler.progress import track
-from ..hosts import Host
+from ..hosts import Host, has_neurons, watching_neurons
 from .moments import Floats, floored
 from .reduced_rank import token_weights
 from .store import Activations
@@ -53,7 +53,7 @@ def copied_gates(
     """Up to `count` rows of `G`, `g`, `V` and `v`. It is empty for a kind of MLP that the host
     cannot see into, such as a mixture of experts.
     """
-    blocks = [n for n in range(train.window[0], train.window[1] + 1) if host.has_neurons(n)]
+    blocks = [n for n in range(train.window[0], train.window[1] + 1) if has_neurons(host, n)]
     if not blocks or train.tokens < 2:
         return {}
     study = _Study(host, linear, train, metric)
@@ -100,7 +100,7 @@ class _Study:
         progress = track(range(self.piece_count), "Copying neurons")
         for _, piece in zip(progress, self.pieces(), strict=True):
             with ExitStack() as stack:
-                watched = [stack.enter_context(host.watching_neurons(n)) for n in blocks]
+                watched = [stack.enter_context(watching_neurons(host, n)) for n in blocks]
                 host.start(piece.tokens).run(piece.x, first, last + 1)
             for block, inputs in zip(blocks, watched, strict=True):
                 for role, rows in enumerate(inputs()):
@@ -140,7 +140,7 @@ class _Study:
         last is of their part that is not linear.
         """
         host, ops = self.host, ArrayOps(self.host.xp)
-        matrices = [host.narrow(host.array(matrix.T)) for matrix in (gates, values)]
+        matrices = [host.for_products(host.array(matrix.T)) for matrix in (gates, values)]
         totals: list[Singles] = []
         for piece in self.pieces():
             inputs = (ops.clip(host.product(piece.seen, matrix)) for matrix in matrices)

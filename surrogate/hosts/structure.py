@@ -4,6 +4,10 @@ from dataclasses import dataclass
 from typing import Any
 
 from ...runtime.errors import HdccError
+from .frameworks import framework_of
+
+Window = tuple[int, int]
+"""A first and a last block, from 0, inclusive."""
 
 
 @dataclass(frozen=True)
@@ -16,43 +20,19 @@ class Stack:
     """The model's own list: assigning to an item changes the model."""
 
 
-def framework_of(model: Any) -> str:
-    """`transformers` or `mlx`."""
-    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
-    if "mlx" in packages:
-        return "mlx"
-    if "torch" in packages and hasattr(model, "config"):
-        return "transformers"
-    raise HdccError(f"a {type(model).__name__} is neither a transformers nor an mlx-lm model")
-
-
 def find_stack(model: Any) -> Stack:
-    stacks = _mlx_stacks(model) if framework_of(model) == "mlx" else _torch_stacks(model)
-    if not stacks:
+    if not (stacks := framework_of(model).stacks(model)):
         raise HdccError(f"{type(model).__name__} has no single list of decoder blocks")
     return stacks[0]
 
 
-def _torch_stacks(model: Any) -> list[Stack]:
-    """Lists as long as the text model is deep; first those beside its token embeddings."""
-    from torch.nn import ModuleList
-
-    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
-    embeddings = model.get_input_embeddings()
-    stacks = [
-        Stack(model.get_submodule(path.rpartition(".")[0]), path, module)
-        for path, module in model.named_modules()
-        if isinstance(module, ModuleList) and len(module) == depth
-    ]
-    return sorted(stacks, key=lambda s: (embeddings not in s.owner.children(), s.path.count(".")))
+def context_of(model: Any) -> int | None:
+    """The most tokens that the model was made for, if it says."""
+    names = ("max_position_embeddings", "n_positions", "max_seq_len")
+    context: int | None = framework_of(model).setting(model, *names)
+    return context
 
 
-def _mlx_stacks(model: Any) -> list[Stack]:
-    """The list that holds `model.layers`, which may itself be a copy."""
-    layers = [id(layer) for layer in getattr(model, "layers", ())]
-    return [
-        Stack(module, f"{path}.{key}".lstrip("."), value)
-        for path, module in model.named_modules()
-        for key, value in module.items()
-        if layers and isinstance(value, list) and [id(item) for item in value] == layers
-    ]
+def states_of(output: Any) -> Any:
+    """The hidden states in what a block returned."""
+    return output[0] if isinstance(output, tuple) else output

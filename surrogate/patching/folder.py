@@ -7,9 +7,10 @@ from typing import Any
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
-from ..hosts import choose_host, framework_of
+from ..hosts import Host, choose_host, framework_named, framework_of
+from .inventory import record_files
 from .manifest import has_tokenizer, read_manifest
-from .swap import adapter, attached
+from .swap import attached
 from .windows import runs
 
 
@@ -26,10 +27,17 @@ def save_model(model: Any, folder: PathLike, tokenizer: Any = None) -> None:
     draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
     draft.mkdir(parents=True)
     try:
-        adapter(framework_of(model)).save(model, draft, tokenizer)
+        framework_of(model).save(model, draft, tokenizer)
+        record_files(draft)
         draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
+
+
+def check_saveable(host: Host) -> None:
+    """Refuse, before any work, a model that could not be patched and saved whole."""
+    with host.running():
+        framework_of(host.model).probe(host.model)
 
 
 def load_model(
@@ -47,7 +55,7 @@ def load_model(
     path = Path(folder)
     manifest = read_manifest(path)
     windows = manifest.windows(path, engine, threads)
-    return adapter(choose_host(host or manifest.host)).load(path, manifest, runs(windows), options)
+    return framework_named(host or manifest.host).load(path, manifest, runs(windows), options)
 
 
 def load_tokenizer(folder: PathLike, host: str | None = None) -> Any:
@@ -58,4 +66,4 @@ def load_tokenizer(folder: PathLike, host: str | None = None) -> Any:
         raise HdccError(
             f"{folder} has no tokenizer: pass one to save_model, or copy its files there"
         )
-    return adapter(host).load_tokenizer(path)
+    return framework_named(host).load_tokenizer(path)

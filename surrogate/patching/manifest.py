@@ -8,7 +8,8 @@ from typing import NamedTuple
 from ...compiler import FloatProgram
 from ...runtime.errors import HdccError
 from ...runtime.files import replacing
-from .windows import Window, open_mesh
+from ..hosts import public_name
+from .windows import Placement, open_mesh
 
 NAME = "hdcc.json"
 FORMAT = 1
@@ -20,19 +21,21 @@ class Manifest(NamedTuple):
     extras: int | None
     meshes: list[tuple[int, int, str, str]]
     """First block, last block, suffix and digest."""
+    files: dict[str, str] | None = None
+    """The name and digest of each file that hdcc wrote."""
 
-    def windows(self, folder: Path, engine: str, threads: int) -> list[Window]:
+    def windows(self, folder: Path, engine: str, threads: int) -> list[Placement]:
         windows = []
         for first, last, suffix, digest in self.meshes:
             path = _path(folder, first, last, suffix)
-            windows.append(Window(first, last, open_mesh(path, engine, threads)))
+            windows.append(Placement(first, last, open_mesh(path, engine, threads)))
             if windows[-1].program.digest != digest:
                 raise HdccError(f"{path} is not the mesh that this model was saved with")
         return windows
 
 
 def write_meshes(
-    folder: Path, windows: Sequence[Window], host: str, model: str | None, extras: int | None
+    folder: Path, windows: Sequence[Placement], host: str, model: str | None, extras: int | None
 ) -> None:
     if skipped := [window for window in windows if window.program is None]:
         raise HdccError(f"a model cannot be saved while {skipped[0]} are skipped")
@@ -47,7 +50,13 @@ def write_meshes(
             with replacing(path) as file:
                 file.write(program.data)
         meshes.append({"blocks": [first, last], "floating": floating, "digest": program.digest})
-    record = {"format": FORMAT, "host": host, "model": model, "extras": extras, "meshes": meshes}
+    record = {
+        "format": FORMAT,
+        "host": host,
+        "model": model and public_name(model),
+        "extras": extras,
+        "meshes": meshes,
+    }
     with replacing(folder / NAME) as file:
         file.write(json.dumps(record, indent=2).encode())
 
@@ -70,7 +79,8 @@ def read_manifest(folder: Path) -> Manifest:
             )
             for m in record["meshes"]
         ]
-        return Manifest(record["host"], record["model"], record["extras"], meshes)
+        files = dict(record["files"]) if "files" in record else None
+        return Manifest(record["host"], record["model"], record["extras"], meshes, files)
     except (ValueError, LookupError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise HdccError(f"cannot read {path}: {cause}") from error

@@ -1,13 +1,12 @@
 """Swapping a model's blocks for meshes, for good or for the length of a `with` block."""
 
-import importlib
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 from ...runtime.errors import HdccError
-from ..hosts import find_stack, framework_of
-from .windows import Blocks, Window, open_mesh, place, runs
+from ..hosts import Window, find_stack, framework_of
+from .windows import Placement, open_mesh, place, runs
 
 Model = TypeVar("Model")
 
@@ -15,7 +14,7 @@ Model = TypeVar("Model")
 def attach(
     model: Model,
     *meshes: Any,
-    blocks: Blocks | Sequence[Blocks] | None = None,
+    blocks: Window | Sequence[Window] | None = None,
     name: str | None = None,
     engine: str = "fast",
     threads: int = 1,
@@ -36,8 +35,8 @@ def attach(
 def patched(
     model: Model,
     *meshes: Any,
-    skip: Sequence[Blocks] = (),
-    blocks: Blocks | Sequence[Blocks] | None = None,
+    skip: Sequence[Window] = (),
+    blocks: Window | Sequence[Window] | None = None,
     name: str | None = None,
     engine: str = "fast",
     threads: int = 1,
@@ -50,33 +49,28 @@ def patched(
 
 def fingerprint(model: Any) -> list[float]:
     """A few embedding values, by which a mesh knows its model on either host, quantised or not."""
-    values: list[float] = adapter(framework_of(model)).probe(model).fingerprint
+    values: list[float] = framework_of(model).probe(model).fingerprint
     return values
 
 
-def attached(model: Any) -> list[Window]:
+def attached(model: Any) -> list[Placement]:
     """The windows of `model` that are replaced, in order."""
-    host = adapter(framework_of(model))
+    host = framework_of(model)
     found = dict.fromkeys(map(host.run_of, find_stack(model).blocks))
     return [window for run in found if run for window in run.windows]
-
-
-def adapter(host: str) -> Any:
-    """The module that does a host's share of the work. Only its own framework is imported."""
-    return importlib.import_module(f"..hosts.{host}.model", __package__)
 
 
 def _swap(
     model: Any,
     meshes: Sequence[Any],
-    skip: Sequence[Blocks],
-    blocks: Blocks | Sequence[Blocks] | None,
+    skip: Sequence[Window],
+    blocks: Window | Sequence[Window] | None,
     name: str | None,
     engine: str,
     threads: int,
     undo: ExitStack | None,
 ) -> None:
-    host = adapter(framework_of(model))
+    host = framework_of(model)
     if len(meshes) == 1 and isinstance(meshes[0], list | tuple):
         meshes = meshes[0]
     programs = [open_mesh(mesh, engine, threads) for mesh in meshes]
@@ -88,6 +82,6 @@ def _swap(
         name=name or host.name_of(model),
         blocks=blocks,
         fingerprint=anatomy.fingerprint,
-        taken=attached(model) + [Window(first, last, None) for first, last in skip],
+        taken=attached(model) + [Placement(first, last, None) for first, last in skip],
     )
     host.swap(model, runs(windows), anatomy.extras, undo)

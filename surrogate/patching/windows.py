@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ...compiler import FloatProgram, Mesh, read_mesh
 from ...runtime import Chain, load
 from ...runtime.errors import HdccError
-
-Blocks = tuple[int, int]
+from ..hosts import Window
+from ..hosts.names import is_local, short_name
 
 PROBE_TOKENS = [10, 11, 12, 13]
 FINGERPRINT_CHANNELS = 24
@@ -45,7 +45,9 @@ def unsupported(model: Any, reason: str) -> HdccError:
     return HdccError(f"a mesh cannot stand in for the blocks of {name}: {reason}")
 
 
-class Window(NamedTuple):
+class Placement(NamedTuple):
+    """A window of blocks, with what stands in for it."""
+
     first: int
     last: int
     program: Any
@@ -59,7 +61,7 @@ class Window(NamedTuple):
 class Run:
     """Adjacent windows that execute as one call, in the place of their first block."""
 
-    windows: tuple[Window, ...]
+    windows: tuple[Placement, ...]
     first: int
     last: int
     program: Any
@@ -108,10 +110,10 @@ def place(
     width: int,
     depth: int,
     name: str | None,
-    blocks: Blocks | Sequence[Blocks] | None = None,
+    blocks: Window | Sequence[Window] | None = None,
     fingerprint: Sequence[float] | None = None,
-    taken: Sequence[Window] = (),
-) -> list[Window]:
+    taken: Sequence[Placement] = (),
+) -> list[Placement]:
     """The programs' windows and those `taken`, in order. Refuses whatever does not fit."""
     given = [None] * len(programs) if blocks is None else np.reshape(blocks, (-1, 2)).tolist()
     if len(given) != len(programs):
@@ -121,9 +123,9 @@ def place(
         if not (span or program.blocks):
             raise HdccError("the mesh does not record its blocks: give blocks=(first, last)")
         first, last = span or program.blocks
-        window = Window(first, last, program)
+        window = Placement(first, last, program)
         if program.blocks and tuple(program.blocks) != (first, last):
-            fitted = Window(program.blocks[0], program.blocks[1], program)
+            fitted = Placement(program.blocks[0], program.blocks[1], program)
             raise HdccError(f"the mesh was fitted to {fitted}, not to {window}")
         _check_model(window, name, fingerprint)
         if program.width != width:
@@ -142,9 +144,9 @@ def place(
     return windows
 
 
-def runs(windows: Sequence[Window]) -> list[Run]:
+def runs(windows: Sequence[Placement]) -> list[Run]:
     """Windows in order, with each stretch of adjacent compiled meshes joined into one chain."""
-    groups: list[list[Window]] = []
+    groups: list[list[Placement]] = []
     for window in windows:
         before = groups[-1][-1] if groups else None
         if before and before.last + 1 == window.first and _compiled(before) and _compiled(window):
@@ -163,11 +165,11 @@ def runs(windows: Sequence[Window]) -> list[Run]:
     ]
 
 
-def _compiled(window: Window) -> bool:
+def _compiled(window: Placement) -> bool:
     return window.program is not None and not isinstance(window.program, FloatProgram)
 
 
-def _check_model(window: Window, name: str | None, fingerprint: Sequence[float] | None) -> None:
+def _check_model(window: Placement, name: str | None, fingerprint: Sequence[float] | None) -> None:
     fitted = window.program.model
     provenance = window.program.provenance
     recorded = provenance.get("mesh", {}).get("provenance", {}).get("fingerprint")
@@ -180,18 +182,11 @@ def _check_model(window: Window, name: str | None, fingerprint: Sequence[float] 
                 f"the mesh for {window} was fitted to {fitted or 'another model'}, "
                 "and this model has different embeddings"
             )
-        if name and (Path(name).is_dir() or Path(fitted or "").is_absolute()):
+        if name and (is_local(name) or (fitted and is_local(fitted))):
             return  # People name their folders as they like.
-    if fitted and name and _repository(fitted) != _repository(name):
+    if fitted and name and short_name(fitted).casefold() != short_name(name).casefold():
         raise HdccError(
             f"the mesh for {window} was fitted to {fitted}, and this model is {name}. "
             "If it is a copy or a quantisation of that model, say so: "
             f"name={fitted!r} in Python, or --name in hdcc eval and diagnose"
         )
-
-
-def _repository(name: str) -> str:
-    """`gpt2` for `openai-community/gpt2`, for `./gpt2/` and for its folder in the Hub's cache."""
-    parts = Path(name).resolve().parts
-    cached = [part.split("--")[-1] for part in parts if part.startswith("models--")]
-    return (cached or parts)[-1].casefold()

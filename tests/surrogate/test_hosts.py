@@ -51,9 +51,8 @@ def test_the_mlp_output_is_what_the_block_added_last(tiny_host, host_name):
     [("gpt2", "transformers", None), ("qwen3_5", "transformers", None), ("qwen3_5", "mlx", 4)],
 )
 def test_the_gradient_through_two_windows_matches_finite_differences(
-    tiny_host, tiny_mesh, monkeypatch, family, name, bits
+    tiny_host, tiny_mesh, family, name, bits
 ):
-    monkeypatch.setattr("hdcc.surrogate.hosts.interface.LOGITS_AT_ONCE", 128 * 10)
     host = tiny_host(family, name, bits)
     run, native = host.start(TOKENS), host.final_states(TOKENS)
     weights = {key: host.array(weight / 2) for key, weight in tiny_mesh().weights.items()}
@@ -62,7 +61,9 @@ def test_the_gradient_through_two_windows_matches_finite_differences(
         def mesh(x):
             return x + FORMS["causal"].update(ArrayOps(host.xp), weights, x)
 
-        return host.kl(native, run.replaced(run.embedded, 0, {(1, 1): mesh, (3, 4): mesh}))
+        final = run.replaced(run.embedded, 0, {(1, 1): mesh, (3, 4): mesh})
+        both = (host.log_probabilities(states.reshape(-1, 64)) for states in (native, final))
+        return host.divergence(*both).mean()
 
     value, slopes = host.gradient(loss, weights)
     norm = np.sqrt(sum((host.numpy(slope) ** 2).sum() for slope in slopes.values()))

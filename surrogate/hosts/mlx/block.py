@@ -11,7 +11,7 @@ from mlx_lm.models.cache import _BaseCache
 from ....runtime.bound import BoundCall
 from ....runtime.errors import HdccError
 from ....runtime.stream import Stream
-from ...patching.past import PADDING, Past, run
+from ...patching.history import PADDING, History, advance
 from ...patching.windows import Run
 from .cache import MeshCache, start, to_numpy
 
@@ -51,29 +51,33 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
             return x
 
         try:
-            wide, narrow = to_numpy(x)
+            wide, stored = to_numpy(x)
         except ValueError as error:
             raise HdccError(
                 f"the mesh at {self.run} cannot run inside mx.compile or vmap"
             ) from error
-        pasts = [Past()] * batch if cache is None else cache.pasts
-        if batch == tokens == len(pasts) == 1 and marks is None and type(pasts[0].stream) is Stream:
-            y, streams = self._next_token(pasts[0].stream, wide)
+        histories = [History()] * batch if cache is None else cache.histories
+        if (
+            batch == tokens == len(histories) == 1
+            and marks is None
+            and type(histories[0].stream) is Stream
+        ):
+            y, streams = self._next_token(histories[0].stream, wide)
         else:
-            y, streams = run(self.run.program, pasts, wide, marks)
+            y, streams = advance(self.run.program, histories, wide, marks)
         if cache is not None:
-            rows: Any = narrow
+            rows: Any = stored
             if marks is not None:  # mlx-lm moves padding out of the way, so it has no position.
-                rows = [row[kinds != PADDING] for row, kinds in zip(narrow, marks, strict=True)]
-            cache.pasts = [
-                past.then(streams[i], rows[i], None, cache.trimmable)
-                for i, past in enumerate(pasts)
+                rows = [row[kinds != PADDING] for row, kinds in zip(stored, marks, strict=True)]
+            cache.histories = [
+                history.then(streams[i], rows[i], None, cache.truncatable)
+                for i, history in enumerate(histories)
             ]
         output: mx.array = self.without_gradient(x, mx.array(y, x.dtype))
         return output
 
     def _next_token(self, stream: Stream, x: Any) -> tuple[Any, list[Any]]:
-        """`run` for one token, with less Python to fetch into cold caches."""
+        """`advance` for one token, with less Python to fetch into cold caches."""
         try:
             call = self.run.idle.pop()
         except IndexError:

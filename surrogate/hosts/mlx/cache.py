@@ -13,7 +13,7 @@ from mlx_lm.models import cache as native
 from numpy.typing import NDArray
 
 from ....runtime.errors import HdccError
-from ...patching.past import PADDING, TOKEN, Marks, Past, run
+from ...patching.history import PADDING, TOKEN, History, Marks, advance
 from ...patching.windows import Run
 
 UNBOUNDED = 1 << 62
@@ -22,19 +22,19 @@ ATTACHED: WeakValueDictionary[str, Run] = WeakValueDictionary()
 
 
 class MeshCache(native._BaseCache):
-    """Each sequence's past, around a `clock`: the block's own kind of cache, with no values in it.
+    """Each sequence's history, around a `clock`: the block's own kind of cache, with no values.
 
     The model takes offsets and masks from the caches of particular blocks, replaced or not, and
     the clock answers for them exactly as the block's cache would have.
     """
 
-    def __init__(self, clock: Any, own: Run, trimmable: bool = True) -> None:
+    def __init__(self, clock: Any, own: Run, truncatable: bool = True) -> None:
         self.clock = clock
         self.run = own
-        self.trimmable = trimmable
+        self.truncatable = truncatable
         padding = getattr(clock, "left_padding", None)
         skips = [0] if padding is None else padding.tolist()
-        self.pasts = [Past()] * len(skips)
+        self.histories = [History()] * len(skips)
         self.spans = [(skip, UNBOUNDED) for skip in skips]
         """Where each row's own tokens lie among the positions to come."""
 
@@ -61,8 +61,8 @@ class MeshCache(native._BaseCache):
 
     def tick(self, batch: int, tokens: int) -> Marks | None:
         """Count `tokens` positions, and say which of them are padding."""
-        if len(self.pasts) != batch and self.empty():
-            self.pasts, self.spans = self.pasts[:1] * batch, self.spans[:1] * batch
+        if len(self.histories) != batch and self.empty():
+            self.histories, self.spans = self.histories[:1] * batch, self.spans[:1] * batch
         _tick(self.clock, batch, tokens)
         spans = self.spans
         self.spans = [(max(begin - tokens, 0), end - tokens) for begin, end in spans]
@@ -80,36 +80,46 @@ class MeshCache(native._BaseCache):
 
     def finalize(self) -> None:
         self.clock.finalize()
-        self.spans = [(0, UNBOUNDED)] * len(self.pasts)
+        self.spans = [(0, UNBOUNDED)] * len(self.histories)
 
     def is_trimmable(self) -> bool:
-        return self.trimmable and bool(self.clock.is_trimmable())
+        return self.truncatable and bool(self.clock.is_trimmable())
 
     def trim(self, tokens: int) -> int:
         count: int = self.clock.trim(tokens)
-        self.pasts = [past.trimmed(self.run.program, past.length - count) for past in self.pasts]
+        self.histories = [
+            history.truncated(self.run.program, history.length - count)
+            for history in self.histories
+        ]
         return count
 
     def filter(self, rows: Any) -> None:
         self.clock.filter(rows)
         rows = np.array(rows).tolist()
-        self.pasts, self.spans = [self.pasts[r] for r in rows], [self.spans[r] for r in rows]
+        self.histories, self.spans = (
+            [self.histories[r] for r in rows],
+            [self.spans[r] for r in rows],
+        )
 
     def extend(self, other: "MeshCache") -> None:
         self.clock.extend(other.clock)
-        self.pasts, self.spans = self.pasts + other.pasts, self.spans + other.spans
+        self.histories, self.spans = self.histories + other.histories, self.spans + other.spans
 
     def extract(self, row: int) -> "MeshCache":
-        return self._around(self.clock.extract(row), [self.pasts[row]])
+        return self._around(self.clock.extract(row), [self.histories[row]])
 
     @classmethod
     def merge(cls, caches: Sequence["MeshCache"]) -> "MeshCache":
         clocks = [cache.clock for cache in caches]
-        return caches[0]._around(clocks[0].merge(clocks), [cache.pasts[0] for cache in caches])
+        return caches[0]._around(clocks[0].merge(clocks), [cache.histories[0] for cache in caches])
 
-    def _around(self, clock: Any, pasts: list[Past]) -> "MeshCache":
+    def _around(self, clock: Any, histories: list[History]) -> "MeshCache":
         cache = copy.copy(self)
-        cache.clock, cache.pasts, cache.spans = clock, pasts, [(0, UNBOUNDED)] * len(pasts)
+        cache.clock, cache.histories, cache.spans = (
+            clock,
+            histories,
+            [(0, UNBOUNDED)] * len(histories),
+        )
         return cache
 
     def size(self) -> int:
@@ -120,48 +130,56 @@ class MeshCache(native._BaseCache):
 
     @property
     def nbytes(self) -> int:
-        return sum(past.nbytes for past in self.pasts)
+        return sum(history.nbytes for history in self.histories)
 
     @property
     def state(self) -> Any:
         """Arrays, numbers and strings, as `save_prompt_cache` takes them."""
-        pasts = [_saved(past) for past in self.pasts]
-        return self.run.key, self.trimmable, type(self.clock).__name__, self.clock.state, pasts
+        histories = [_saved(history) for history in self.histories]
+        return (
+            self.run.key,
+            self.truncatable,
+            type(self.clock).__name__,
+            self.clock.state,
+            histories,
+        )
 
     @state.setter
     def state(self, state: Any) -> None:
-        key, trimmable, kind, clock, pasts = state
+        key, truncatable, kind, clock, histories = state
         if key not in ATTACHED:
             raise HdccError("this cache needs its model: attach the same meshes before loading it")
-        MeshCache.__init__(self, getattr(native, kind).from_state(clock), ATTACHED[key], trimmable)
-        self.pasts = [_restored(self.run.program, *past) for past in pasts]
+        MeshCache.__init__(
+            self, getattr(native, kind).from_state(clock), ATTACHED[key], truncatable
+        )
+        self.histories = [_restored(self.run.program, *history) for history in histories]
 
 
 native.MeshCache = MeshCache  # type: ignore[attr-defined]  # `load_prompt_cache` looks there
 
 
-def _saved(past: Past) -> tuple[int, mx.array | None, mx.array | None]:
+def _saved(history: History) -> tuple[int, mx.array | None, mx.array | None]:
     """The inputs if we keep them, since they rebuild the stream; otherwise the stream."""
-    if past.last is not None:
-        rows = np.concatenate([step.rows for step in past.steps()][::-1])
+    if history.last is not None:
+        rows = np.concatenate([step.rows for step in history.steps()][::-1])
         if rows.dtype == ml_dtypes.bfloat16:
-            return past.length, mx.array(rows.view(np.uint16)).view(mx.bfloat16), None
-        return past.length, mx.array(rows), None
-    if hasattr(past.stream, "save"):
-        return past.length, None, mx.array(np.frombuffer(past.stream.save(), np.uint8))
-    return past.length, None, None
+            return history.length, mx.array(rows.view(np.uint16)).view(mx.bfloat16), None
+        return history.length, mx.array(rows), None
+    if hasattr(history.stream, "save"):
+        return history.length, None, mx.array(np.frombuffer(history.stream.save(), np.uint8))
+    return history.length, None, None
 
 
-def _restored(program: Any, length: int, rows: mx.array | None, stream: mx.array | None) -> Past:
+def _restored(program: Any, length: int, rows: mx.array | None, stream: mx.array | None) -> History:
     if rows is not None:
-        wide, narrow = to_numpy(rows[None])
-        _, (after,) = run(program, [Past()], wide, None)
-        return Past().then(after, narrow[0], None, trimmable=True)
+        wide, stored = to_numpy(rows[None])
+        _, (after,) = advance(program, [History()], wide, None)
+        return History().then(after, stored[0], None, truncatable=True)
     if stream is None and length and program is not None:
         raise HdccError(
             "the state of a floating mesh in a hybrid model cannot be saved: compile it"
         )
-    return Past(None if stream is None else program.stream(bytes(stream)), length)
+    return History(None if stream is None else program.stream(bytes(stream)), length)
 
 
 def to_numpy(x: mx.array) -> tuple[NDArray[np.float32], NDArray[Any]]:
@@ -172,9 +190,9 @@ def to_numpy(x: mx.array) -> tuple[NDArray[np.float32], NDArray[Any]]:
     # them up (0.4 ms in glibc). Make it while the device is still busy.
     wide = np.empty(x.shape, np.float32)
     mx.eval(bits)
-    narrow = np.asarray(bits) if bits is x else np.asarray(bits).view(ml_dtypes.bfloat16)
-    wide[...] = narrow
-    return wide, narrow
+    stored = np.asarray(bits) if bits is x else np.asarray(bits).view(ml_dtypes.bfloat16)
+    wide[...] = stored
+    return wide, stored
 
 
 def start(*arrays: mx.array) -> None:

@@ -12,7 +12,8 @@ from mlx_lm.models.cache import make_prompt_cache
 from numpy.typing import NDArray
 
 from ....compiler.graph.ops import Array
-from ..interface import SMALL_MODEL, STORED, Host, Tokens, Weights
+from ..arrays import Tokens, Weights
+from ..interface import SMALL_MODEL, STORED, Host
 
 SUMMED_AT_ONCE = 256
 
@@ -23,8 +24,9 @@ class MlxHost(Host):
     xp = mx
 
     @classmethod
-    def load(cls, name: str, dtype: str | None, fast: bool) -> Self:
-        model, tokenizer, *_ = mlx_lm.utils.load(name, lazy=True)
+    def load(cls, name: str, dtype: str | None, fast: bool, trust_remote_code: bool) -> Self:
+        trust: Any = {"trust_remote_code": trust_remote_code}
+        model, tokenizer, *_ = mlx_lm.utils.load(name, lazy=True, tokenizer_config=trust, **trust)
         stored = cls._block_sizes(model)
         small = mlx_lm.utils.get_total_parameters(model) <= SMALL_MODEL
         if dtype != STORED and (dtype or small):
@@ -52,7 +54,7 @@ class MlxHost(Host):
         sums = mx.logsumexp(mx.unflatten(padded, -1, (-1, SUMMED_AT_ONCE)), axis=-1)
         return logits - mx.logsumexp(sums, axis=-1, keepdims=True)
 
-    def narrow(self, array: Array) -> Array:
+    def for_products(self, array: Array) -> Array:
         return array
 
     def product(self, x: Array, y: Array) -> Array:
@@ -86,22 +88,17 @@ class MlxHost(Host):
         weights: Any = tree_flatten(block.parameters())
         return sum(weight.nbytes for _, weight in weights)
 
-    def _setting(self, *names: str) -> Any:
-        text_model = getattr(self.model, "language_model", self.model)
-        settings = vars(getattr(text_model, "args", text_model))
-        return next((settings[name] for name in names if name in settings), None)
-
     def _forward(self, tokens: Tokens, source: Array | None = None) -> Array:
         return self.model(self.array(tokens))
 
-    def _computing(self, source: Array | None) -> AbstractContextManager[Any]:
+    def computing(self, source: Array | None) -> AbstractContextManager[Any]:
         return nullcontext()
 
     def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
         return _StandIn(module, call)
 
     @contextmanager
-    def _watching(self, block: Any, name: str, outputs: list[Any]) -> Iterator[None]:
+    def watching(self, block: Any, name: str, outputs: list[Any]) -> Iterator[None]:
         child = block[name]
 
         def watch(*args: Any, **kwargs: Any) -> Any:
@@ -114,10 +111,10 @@ class MlxHost(Host):
         finally:
             block[name] = child
 
-    def _enter(self, states: Array) -> Array:
+    def as_residual(self, states: Array) -> Array:
         return states.astype(self._residual)
 
-    def _leave(self, states: Array) -> Array:
+    def as_states(self, states: Array) -> Array:
         states = states.astype(mx.float32)
         if not self.model.training:
             mx.eval(states)

@@ -14,7 +14,7 @@ from mlx_lm.models.cache import KVCache, RotatingKVCache, make_prompt_cache
 from ....runtime.errors import HdccError
 from ...patching.manifest import Manifest, write_meshes
 from ...patching.windows import PROBE_TOKENS, Anatomy, ProbeDone, Run, unsupported
-from .. import find_stack
+from ..structure import find_stack
 from .block import StandIn, hastened
 from .cache import ATTACHED, MeshCache, to_numpy
 
@@ -138,8 +138,8 @@ class _CacheMaker:
             caller: Any = inspect.currentframe()
             limit = caller.f_back.f_locals.get("max_kv_size")
             caches = [RotatingKVCache(limit, keep=4) if limit else KVCache() for _ in model.layers]
-        trimmable = all(cache.is_trimmable() for cache in caches)
+        truncatable = all(cache.is_trimmable() for cache in caches)
         return [
-            MeshCache(cache, run, trimmable) if (run := run_of(block)) else cache
+            MeshCache(cache, run, truncatable) if (run := run_of(block)) else cache
             for block, cache in zip(model.layers, caches, strict=True)
         ]

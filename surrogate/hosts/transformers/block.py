@@ -9,7 +9,7 @@ import torch
 from transformers.cache_utils import Cache
 
 from ....compiler import FloatProgram
-from ...patching.past import Past, check_batch, run
+from ...patching.history import History, advance, check_batch
 from ...patching.windows import Run
 from .cache import slot_for
 from .decoding import Decoding, as_numpy
@@ -67,7 +67,7 @@ class StandIn(torch.nn.Module):
         seen = slot.get_seq_length() if slot else 0
         if program is None:
             if slot:
-                slot.pasts = [Past(None, seen + tokens)] * batch
+                slot.histories = [History(None, seen + tokens)] * batch
             return hidden_states
 
         marks = None
@@ -77,20 +77,22 @@ class StandIn(torch.nn.Module):
         simple = batch == tokens == 1 and marks is None and not hidden_states.requires_grad
         if simple and slot and seen and not offloading and not isinstance(program, FloatProgram):
             if slot.decoding is None:
-                check_batch(slot.pasts, 1)
-                slot.decoding = Decoding(self.run, slot.pasts[0], hidden_states, slot.trimmable)
+                check_batch(slot.histories, 1)
+                slot.decoding = Decoding(
+                    self.run, slot.histories[0], hidden_states, slot.truncatable
+                )
             return slot.decoding.step(hidden_states)
 
         here = hidden_states.detach().cpu()
-        x, narrow = here.float().numpy(), as_numpy(here)
-        pasts = (slot and slot.pasts) or [Past()] * batch
-        y, streams = run(program, pasts, x, marks)
+        x, stored = here.float().numpy(), as_numpy(here)
+        histories = (slot and slot.histories) or [History()] * batch
+        y, streams = advance(program, histories, x, marks)
         if slot:
-            slot.pasts = [
-                past.then(
-                    streams[i], narrow[i], None if marks is None else marks[i], slot.trimmable
+            slot.histories = [
+                history.then(
+                    streams[i], stored[i], None if marks is None else marks[i], slot.truncatable
                 )
-                for i, past in enumerate(pasts)
+                for i, history in enumerate(histories)
             ]
         output = torch.from_numpy(y).to(here.dtype).to(hidden_states.device)
         if hidden_states.requires_grad and torch.is_grad_enabled():

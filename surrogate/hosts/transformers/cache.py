@@ -6,13 +6,13 @@ from typing import Any, NoReturn
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 
-from ...patching.past import Past
+from ...patching.history import History
 from ...patching.windows import Run
 from .decoding import Decoding
 
 
 class Slot(CacheLayerMixin):
-    """Holds each sequence's past for a run, or, for a run's later blocks, refers to its first.
+    """Holds each sequence's history for a run, or, for a run's later blocks, refers to its first.
 
     The model builds positions and masks by asking whichever layer comes first of its kind. So a
     slot counts positions, and leaves the size of a mask to a remaining layer of that kind.
@@ -24,25 +24,25 @@ class Slot(CacheLayerMixin):
     def __init__(self, run: Run, native: Any, twin: Any, leader: "Slot | None") -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.run, self.twin, self.leader = run, twin, leader
-        self._pasts: list[Past] = []
+        self._histories: list[History] = []
         self.decoding: Decoding | None = None
-        self.trimmable = True
+        self.truncatable = True
         self.is_sliding = getattr(native, "is_sliding", False)
         self.is_compileable = native.is_compileable
         self.max_cache_len: int = getattr(native, "max_cache_len", -1)
 
     @property
-    def pasts(self) -> list[Past]:
+    def histories(self) -> list[History]:
         if self.decoding is not None:
-            self._pasts, self.decoding = [self.decoding.past()], None
-        return self._pasts
+            self._histories, self.decoding = [self.decoding.history()], None
+        return self._histories
 
-    @pasts.setter
-    def pasts(self, pasts: list[Past]) -> None:
-        self._pasts, self.decoding = pasts, None
+    @histories.setter
+    def histories(self, histories: list[History]) -> None:
+        self._histories, self.decoding = histories, None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_pasts": self.pasts, "decoding": None}
+        return {**vars(self), "_histories": self.histories, "decoding": None}
 
     def update(self, *args: Any, **kwargs: Any) -> NoReturn:
         raise self.run.cache_error()
@@ -51,13 +51,13 @@ class Slot(CacheLayerMixin):
 
     @property
     def max_batch_size(self) -> int:
-        return len((self.leader or self).pasts)
+        return len((self.leader or self).histories)
 
     def get_seq_length(self) -> int:
         slot = self.leader or self
         if slot.decoding is not None:
             return slot.decoding.start.length + slot.decoding.count
-        return slot._pasts[0].length if slot._pasts else 0
+        return slot._histories[0].length if slot._histories else 0
 
     def get_mask_sizes(self, query_length: int) -> tuple[int, int]:
         if self.twin is None:
@@ -71,26 +71,28 @@ class Slot(CacheLayerMixin):
     get_max_cache_shape = get_max_length
 
     def activate_past_recording(self, **kwargs: Any) -> None:
-        self.pasts, self.trimmable = self.pasts, True
+        self.histories, self.truncatable = self.histories, True
 
     def reset(self) -> None:
-        self.pasts = []
+        self.histories = []
 
     def crop(self, tokens: int) -> None:
         """Drop `-tokens` positions, or keep `tokens` of them."""
         length = tokens if tokens > 0 else self.get_seq_length() + int(tokens)
-        self.pasts = [past.trimmed(self.run.program, int(length)) for past in self.pasts]
+        self.histories = [
+            history.truncated(self.run.program, int(length)) for history in self.histories
+        ]
 
     def batch_select_indices(self, indices: Any) -> None:
-        if self.pasts:
-            rows = torch.arange(len(self.pasts))[torch.as_tensor(indices, device="cpu")]
-            self.pasts = [self.pasts[row] for row in rows.tolist()]
+        if self.histories:
+            rows = torch.arange(len(self.histories))[torch.as_tensor(indices, device="cpu")]
+            self.histories = [self.histories[row] for row in rows.tolist()]
 
     def reorder_cache(self, beam_idx: Any) -> None:
         self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
-        self.pasts = [past for past in self.pasts for _ in range(repeats)]
+        self.histories = [history for history in self.histories for _ in range(repeats)]
 
 
 class RecurrentSlot(Slot, LinearAttentionLayer):  # type: ignore[misc]
@@ -127,7 +129,7 @@ def slot_for(cache: Cache, run: Run, runs: Sequence[Run], tokens: int) -> Slot:
             native = layers[index]
             orphan = isinstance(native, LinearAttentionLayer) and not recurrent
             slot = (RecurrentSlot if orphan else Slot)(each, native, _twin(native, kept), leader)
-            slot.trimmable = all(getattr(layer, "record_past", False) for layer in recurrent)
+            slot.truncatable = all(getattr(layer, "record_past", False) for layer in recurrent)
             layers[index], leader = slot, leader or slot
     found: Slot = layers[run.first]
     return found

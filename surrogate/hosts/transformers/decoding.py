@@ -12,29 +12,29 @@ import torch
 from numpy.typing import NDArray
 
 from ....runtime.bound import BoundCall
-from ...patching.past import Past
+from ...patching.history import History
 from ...patching.windows import Run
 
-NARROW = {torch.bfloat16: ml_dtypes.bfloat16, torch.float16: np.float16}
+HALF_TYPES = {torch.bfloat16: ml_dtypes.bfloat16, torch.float16: np.float16}
 
 
 def as_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """A view of a CPU tensor, in its own type."""
-    narrow = NARROW.get(tensor.dtype)
-    return tensor.numpy() if narrow is None else tensor.view(torch.int16).numpy().view(narrow)
+    stored = HALF_TYPES.get(tensor.dtype)
+    return tensor.numpy() if stored is None else tensor.view(torch.int16).numpy().view(stored)
 
 
 class Decoding:
-    """Advances a stream of its own in place, and makes a `Past` of it only when asked."""
+    """Advances a stream of its own in place, and makes a `History` of it only when asked."""
 
-    def __init__(self, own: Run, past: Past, like: torch.Tensor, trimmable: bool) -> None:
-        self.run, self.start, self.count, self.shape = own, past, 0, like.shape
+    def __init__(self, own: Run, history: History, like: torch.Tensor, truncatable: bool) -> None:
+        self.run, self.start, self.count, self.shape = own, history, 0, like.shape
         with torch.inference_mode(False):
-            dtype = like.dtype if like.dtype in NARROW else torch.float32
+            dtype = like.dtype if like.dtype in HALF_TYPES else torch.float32
             self.input, self.output = torch.empty((2, *like.shape), dtype=dtype, device="cpu")
         x, y = as_numpy(self.input[0]), as_numpy(self.output[0])
-        self.call = BoundCall(past.stream.copy(), x, y)
-        self.rows, self.row = bytearray(), x.view(np.uint8).data if trimmable else b""
+        self.call = BoundCall(history.stream.copy(), x, y)
+        self.rows, self.row = bytearray(), x.view(np.uint8).data if truncatable else b""
 
     def goes_on(self, own: Run, hidden_states: torch.Tensor) -> bool:
         return (
@@ -51,10 +51,12 @@ class Decoding:
         output: torch.Tensor = self.output.to(hidden_states, copy=True)
         return output
 
-    def past(self) -> Past:
+    def history(self) -> History:
         if not self.rows:
             return (
-                Past(self.call.target, self.start.length + self.count) if self.count else self.start
+                History(self.call.target, self.start.length + self.count)
+                if self.count
+                else self.start
             )
         rows = np.frombuffer(self.rows, self.call.x.dtype).reshape(self.count, -1)
-        return self.start.then(self.call.target, rows, None, trimmable=True)
+        return self.start.then(self.call.target, rows, None, truncatable=True)

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from ....compiler.graph.ops import Array
 from ....runtime.errors import HdccError
-from ..interface import SMALL_MODEL, Host, Tokens, Weights
+from ..arrays import Tokens, Weights
+from ..interface import SMALL_MODEL, Host
 from .offloading import placement
 
 
@@ -33,12 +34,13 @@ class TransformersHost(Host):
         super().__init__(model, tokenizer, name or model.name_or_path, fast)
 
     @classmethod
-    def load(cls, name: str, dtype: str | None, fast: bool) -> Self:
+    def load(cls, name: str, dtype: str | None, fast: bool, trust_remote_code: bool) -> Self:
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
+        trust: Any = {"trust_remote_code": trust_remote_code}
         with torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(name)
-            outline = transformers.AutoModelForCausalLM.from_config(config)
+            config = transformers.AutoConfig.from_pretrained(name, **trust)
+            outline = transformers.AutoModelForCausalLM.from_config(config, **trust)
         small = outline.num_parameters() <= SMALL_MODEL
         if fast:
             dtype = dtype or ("float32" if small and not _gains_by_bfloat16() else "bfloat16")
@@ -47,6 +49,7 @@ class TransformersHost(Host):
             name,
             dtype=dtype or ("float32" if small else "auto"),
             output_loading_info=True,
+            **trust,
             **placement(small, spill.name),
         )
         model, loading = loaded
@@ -56,7 +59,7 @@ class TransformersHost(Host):
         weakref.finalize(model, spill.cleanup)
         if fast:
             _widen_residual(model)
-        host = cls(model, transformers.AutoTokenizer.from_pretrained(name), name, fast)
+        host = cls(model, transformers.AutoTokenizer.from_pretrained(name, **trust), name, fast)
         host._stored = cls._block_sizes(outline)
         return host
 
@@ -74,11 +77,11 @@ class TransformersHost(Host):
     def log_softmax(self, logits: Array) -> Array:
         return torch.log_softmax(logits, -1)
 
-    def narrow(self, array: Array) -> Array:
+    def for_products(self, array: Array) -> Array:
         return array.bfloat16() if self._mixed else array
 
     def product(self, x: Array, y: Array) -> Array:
-        return (self.narrow(x) @ self.narrow(y)).float()
+        return (self.for_products(x) @ self.for_products(y)).float()
 
     def realise(self, *arrays: Any) -> None:
         pass
@@ -111,14 +114,14 @@ class TransformersHost(Host):
         )
 
         def step(tokens: Tokens) -> NDArray[np.float32]:
-            with self._computing(None), attending():
+            with self.computing(None), attending():
                 output = self.model(self.array(tokens), use_cache=True, **options)
             options[keyword] = output[keyword]
             return self.numpy(output.logits[:, -1])
 
         return step
 
-    def _run_block(self, block: Any, states: Array, /, *args: Any, **kwargs: Any) -> Any:
+    def run_block(self, block: Any, states: Array, /, *args: Any, **kwargs: Any) -> Any:
         """An offloaded block runs again for its gradient. Otherwise the backward pass would hold
         on to the weights of every block, which is what did not fit.
         """
@@ -131,17 +134,13 @@ class TransformersHost(Host):
     def _size(block: Any) -> int:
         return sum(weight.nbytes for weight in block.parameters())
 
-    def _setting(self, *names: str) -> Any:
-        config = self.model.config.get_text_config()
-        return next((getattr(config, name) for name in names if hasattr(config, name)), None)
-
     def _forward(self, tokens: Tokens, source: Array | None = None) -> Array:
         ids = self.array(tokens)
-        with self._computing(source):
+        with self.computing(source):
             return self.model(ids, attention_mask=torch.ones_like(ids), use_cache=False).logits
 
     @contextmanager
-    def _computing(self, source: Array | None) -> Iterator[None]:
+    def computing(self, source: Array | None) -> Iterator[None]:
         with (
             torch.set_grad_enabled(source is not None and source.requires_grad),
             torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed),
@@ -151,14 +150,14 @@ class TransformersHost(Host):
     def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
         return _StandIn(module, call)
 
-    def _watching(self, block: Any, name: str, outputs: list[Any]) -> AbstractContextManager[Any]:
+    def watching(self, block: Any, name: str, outputs: list[Any]) -> AbstractContextManager[Any]:
         child: torch.nn.Module = getattr(block, name)
         return child.register_forward_hook(lambda _, inputs, output: outputs.append(output))
 
-    def _enter(self, states: Array) -> Array:
+    def as_residual(self, states: Array) -> Array:
         return states.to(self._residual)
 
-    def _leave(self, states: Array) -> Array:
+    def as_states(self, states: Array) -> Array:
         return states.to(self.device, torch.float32)
 
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ....runtime.errors import HdccError
-from ...patching.past import FIRST_TOKEN, PADDING, TOKEN, Marks
+from ...patching.history import FIRST_TOKEN, PADDING, TOKEN, Marks
 
 
 def read_marks(

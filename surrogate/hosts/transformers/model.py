@@ -13,8 +13,8 @@ from transformers.cache_utils import Cache
 from ....runtime.errors import HdccError
 from ....runtime.files import PathLike
 from ...patching.manifest import Manifest, has_tokenizer, write_meshes
-from ...patching.windows import PROBE_TOKENS, Anatomy, ProbeDone, Run, Window, unsupported
-from .. import find_stack
+from ...patching.windows import PROBE_TOKENS, Anatomy, Placement, ProbeDone, Run, unsupported
+from ..structure import find_stack
 from .block import StandIn, hollow
 
 VARIANT = "hdcc"
@@ -133,7 +133,7 @@ class _Saver:
     def __call__(self, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
         model = self.model
         stand_in = next(block.mesh for block in find_stack(model).blocks if run_of(block))
-        windows: list[Window] = [window for run in stand_in.runs for window in run.windows]
+        windows: list[Placement] = [window for run in stand_in.runs for window in run.windows]
         write_meshes(Path(save_directory), windows, "transformers", name_of(model), stand_in.extras)
         type(model).save_pretrained(model, save_directory, *args, **kwargs | {"variant": VARIANT})
 

@@ -7,7 +7,7 @@ from hdcc.compiler.mesh.features import encoded
 from hdcc.surrogate.fitting import Recipe, Source, Store, fit, gated, split_text
 from hdcc.surrogate.fitting.neurons import copied_gates
 from hdcc.surrogate.fitting.survey import Survey
-from hdcc.surrogate.hosts import host_of
+from hdcc.surrogate.hosts import host_of, watching_neurons
 
 
 def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, family, host_name):
@@ -22,7 +22,7 @@ def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, f
         return
 
     x = train.x.read(range(8))
-    with host.watching_neurons(3) as inputs:
+    with watching_neurons(host, 3) as inputs:
         host.start(train.passages.tokens[:8]).run(host.array(x), 3, 4)
     true = [host.numpy(rows).reshape(8, 32, -1)[:, 1:].reshape(8 * 31, -1) for rows in inputs()]
     z = encoded(ArrayOps(), linear.weights, x / linear.scale)[:, 1:].reshape(-1, 64)
@@ -55,7 +55,7 @@ def test_other_kinds_of_mlp_give_their_neurons(tiny_host, model_type, last_layer
     host = host_of(AutoModelForCausalLM.from_config(config).eval(), tiny_host().tokenizer, "tiny")
     received, layer = [], host.blocks[1].get_submodule(last_layer)
     layer.register_forward_pre_hook(lambda _, given: received.append(given[0]))
-    with host.watching_neurons(1) as inputs:
+    with watching_neurons(host, 1) as inputs:
         host.final_states(np.arange(4, 20).reshape(2, 8))
     gate, *value = inputs()
     activation = ACT2FN[getattr(config, "hidden_act", None) or config.activation_function]

@@ -8,7 +8,7 @@ from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach
 from hdcc.surrogate.hosts import find_stack
 from hdcc.surrogate.patching import patched
-from hdcc.surrogate.patching.past import FIRST_TOKEN, PADDING, TOKEN, Past, run
+from hdcc.surrogate.patching.history import FIRST_TOKEN, PADDING, TOKEN, History, advance
 
 # In the sliding and hybrid models, blocks 2 and 5 have full attention, and the others do not.
 LAYOUTS = [[(0, 1)], [(2, 3)], [(4, 5)], [(0, 2)], [(2, 2), (5, 5)], [(0, 1), (3, 4)], [(0, 5)]]
@@ -92,16 +92,16 @@ def test_a_cache_from_before_or_from_another_mesh_is_refused(tiny, host_name, pr
 
 def test_any_history_of_calls_and_trims_gives_the_bits_of_one_pass(program):
     random, mesh = np.random.default_rng(0), program()
-    past, rows, marks = Past(), np.zeros((0, 64), np.float32), np.zeros(0, np.int8)
+    history, rows, marks = History(), np.zeros((0, 64), np.float32), np.zeros(0, np.int8)
     for _ in range(400):
         if random.random() < 0.1:
-            length = max(0, past.length - int(random.choice([1, 3, 40])))
-            past, rows, marks = past.trimmed(mesh, length), rows[:length], marks[:length]
+            length = max(0, history.length - int(random.choice([1, 3, 40])))
+            history, rows, marks = history.truncated(mesh, length), rows[:length], marks[:length]
         count = random.choice([1, 2, 50], p=[0.9, 0.07, 0.03])
         x = random.normal(size=(count, 64)).astype(np.float32)
         kinds = random.choice([PADDING, TOKEN, FIRST_TOKEN], count, p=[0.1, 0.89, 0.01])
-        y, (stream,) = run(mesh, [past], x[None], kinds[None])
-        past = past.then(stream, x, kinds, trimmable=True)
+        y, (stream,) = advance(mesh, [history], x[None], kinds[None])
+        history = history.then(stream, x, kinds, truncatable=True)
         rows, marks = np.concatenate([rows, x]), np.concatenate([marks, kinds])
         start = max([0, *np.flatnonzero(marks == FIRST_TOKEN)])
         document = rows[start:][marks[start:] != PADDING]

@@ -1,7 +1,7 @@
-"""What a mesh remembers of one sequence, in a form that can be shared, forked and trimmed.
+"""What a mesh remembers of one sequence, in a form that can be shared, forked and truncated.
 
-A `Past` never changes, so beams and copied caches share one. A rounded decay cannot be undone:
-to trim, we go back to a snapshot of the stream and run the inputs since then again.
+A `History` never changes, so beams and copied caches share one. A rounded decay cannot be undone:
+to truncate it, we go back to a snapshot of the stream and run the inputs since then again.
 """
 
 from collections.abc import Iterator, Sequence
@@ -18,7 +18,7 @@ Marks = NDArray[np.int8]
 """One of the three values above for each position. `None` in its place means all `TOKEN`."""
 
 SNAPSHOT_INTERVAL = 32
-"""Single tokens between snapshots, and so the most that a trim runs again while decoding."""
+"""Single tokens between snapshots, and so the most that a truncation runs again while decoding."""
 
 
 class Step(NamedTuple):
@@ -34,7 +34,7 @@ class Step(NamedTuple):
     """Bytes of rows here and in all earlier steps."""
 
 
-class Past:
+class History:
     __slots__ = ("last", "length", "stream")
 
     def __init__(self, stream: Any = None, length: int = 0, last: Step | None = None) -> None:
@@ -43,7 +43,7 @@ class Past:
         self.length = length
         self.last = last
 
-    def __deepcopy__(self, memo: object) -> "Past":
+    def __deepcopy__(self, memo: object) -> "History":
         return self
 
     @property
@@ -57,22 +57,24 @@ class Past:
             yield step
             step = step.previous
 
-    def then(self, stream: Any, rows: NDArray[Any], marks: Marks | None, trimmable: bool) -> "Past":
-        """The past after `rows`, which left the stream as `stream`."""
+    def then(
+        self, stream: Any, rows: NDArray[Any], marks: Marks | None, truncatable: bool
+    ) -> "History":
+        """The history after `rows`, which left the stream as `stream`."""
         start, last = self.length, self.last
-        if not trimmable:
-            return Past(stream, start + len(rows))
+        if not truncatable:
+            return History(stream, start + len(rows))
         due = last is None or len(rows) > 1 or len(last.rows) > 1 or start % SNAPSHOT_INTERVAL == 0
         held = rows.nbytes + (last.held if last else 0)
         step = Step(last, start, self.stream if due else None, rows.copy(), marks, held)
-        return Past(stream, start + len(rows), step)
+        return History(stream, start + len(rows), step)
 
-    def trimmed(self, program: Any, length: int) -> "Past":
-        """The past as it was after `length` positions."""
+    def truncated(self, program: Any, length: int) -> "History":
+        """The history as it was after `length` positions."""
         if length >= self.length:
             return self
         if length <= 0:
-            return Past()
+            return History()
         again: list[Step] = []
         for step in self.steps():
             if step.start <= length:
@@ -80,33 +82,33 @@ class Past:
                 if step.snapshot is not None or step.start == 0:
                     break
         else:
-            raise HdccError("this cache cannot be trimmed: its recurrent blocks keep no history")
-        base, count = Past(step.snapshot, step.start, step.previous), length - step.start
+            raise HdccError("this cache cannot be truncated: its recurrent blocks keep no history")
+        base, count = History(step.snapshot, step.start, step.previous), length - step.start
         if count == 0:
             return base
         rows = np.concatenate([s.rows for s in again])[:count]
         marks = np.concatenate(
             [np.full(len(s.rows), TOKEN, np.int8) if s.marks is None else s.marks for s in again]
         )[:count]
-        _, (stream,) = run(program, [base], rows.astype(np.float32)[None], marks[None])
-        return base.then(stream, rows, marks, trimmable=True)
+        _, (stream,) = advance(program, [base], rows.astype(np.float32)[None], marks[None])
+        return base.then(stream, rows, marks, truncatable=True)
 
 
-def check_batch(pasts: Sequence[Past], batch: int) -> None:
-    if len(pasts) != batch:
-        raise HdccError(f"the cache holds {len(pasts)} sequences, and the input has {batch}")
+def check_batch(histories: Sequence[History], batch: int) -> None:
+    if len(histories) != batch:
+        raise HdccError(f"the cache holds {len(histories)} sequences, and the input has {batch}")
 
 
-def run(
-    program: Any, pasts: Sequence[Past], x: NDArray[np.float32], marks: Marks | None
+def advance(
+    program: Any, histories: Sequence[History], x: NDArray[np.float32], marks: Marks | None
 ) -> tuple[NDArray[np.float32], list[Any]]:
     """The output for `x`, [batch, tokens, width], and each row's stream after it.
 
     Padding comes out as it went in, and the mesh never sees it.
     """
     batch, tokens, width = x.shape
-    check_batch(pasts, batch)
-    streams = [program.stream() if p.stream is None else p.stream.copy() for p in pasts]
+    check_batch(histories, batch)
+    streams = [program.stream() if p.stream is None else p.stream.copy() for p in histories]
     if marks is None:
         if batch == 1:
             return streams[0](x[0])[None], streams

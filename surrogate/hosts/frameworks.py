@@ -1,0 +1,102 @@
+"""The frameworks that hdcc knows, and what the folder of each one provides."""
+
+from __future__ import annotations
+
+import importlib.util
+import sys
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Protocol
+
+from ...runtime.errors import HdccError
+from ...runtime.extras import missing
+
+if TYPE_CHECKING:
+    from ..patching.generation import Sampling
+    from ..patching.manifest import Manifest
+    from ..patching.windows import Anatomy, Run
+    from . import interface
+    from .structure import Stack
+
+_NEEDS = {"transformers": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
+
+
+class Framework(Protocol):
+    """The names that `hosts/transformers` and `hosts/mlx` each export."""
+
+    @property
+    def Host(self) -> type[interface.Host]: ...
+
+    def stacks(self, model: Any) -> list[Stack]:
+        """The lists that could be the model's blocks, the likeliest first."""
+
+    def setting(self, model: Any, *names: str) -> Any:
+        """The first of these that the text model's configuration has, or None."""
+
+    def name_of(self, model: Any) -> str | None:
+        """The original model's name, if the framework recorded one."""
+
+    def run_of(self, block: Any) -> Run | None:
+        """The run of meshes that stands in for this block, if any does."""
+
+    def probe(self, model: Any) -> Anatomy:
+        """Run the first block, and refuse a model whose blocks a mesh cannot stand in for."""
+
+    def swap(
+        self, model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack | None
+    ) -> None:
+        """Put the runs in place of their blocks. Closing `undo` puts the blocks back."""
+
+    def save(self, model: Any, folder: Path, tokenizer: Any) -> None: ...
+
+    def load(
+        self, folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[str, Any]
+    ) -> Any:
+        """Open a saved model, without ever making the weights of its replaced blocks."""
+
+    def load_tokenizer(self, folder: Path) -> Any: ...
+
+    def generation_options(self) -> dict[str, Any]:
+        """The options of `load` that put a model on the best device, quietly."""
+
+    def continue_text(
+        self,
+        model: Any,
+        tokenizer: Any,
+        prompt: list[int],
+        sampling: Sampling,
+        write: Callable[[str], None],
+    ) -> list[int]:
+        """Run the framework's own generation loop, and hand the text to `write` as it comes."""
+
+
+def choose_host(host: str | None = None) -> str:
+    """`host` if it is installed. With none named: MLX on a Mac, and transformers elsewhere."""
+    if host is not None and host not in _NEEDS:
+        raise HdccError(f"there is no host {host!r}: choose transformers or mlx")
+    wanted = [host] if host else sorted(_NEEDS, reverse=sys.platform != "darwin")
+    for name in wanted:
+        if all(importlib.util.find_spec(module) for module in _NEEDS[name]):
+            return name
+    raise missing("running a model", *wanted)
+
+
+def framework_named(host: str | None) -> Framework:
+    """Only the chosen framework is imported."""
+    if choose_host(host) == "mlx":
+        from . import mlx
+
+        return mlx
+    from . import transformers
+
+    return transformers
+
+
+def framework_of(model: Any) -> Framework:
+    packages = {base.__module__.partition(".")[0] for base in type(model).__mro__}
+    if "mlx" in packages:
+        return framework_named("mlx")
+    if "torch" in packages and hasattr(model, "config"):
+        return framework_named("transformers")
+    raise HdccError(f"a {type(model).__name__} is neither a transformers nor an mlx-lm model")
