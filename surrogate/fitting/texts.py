@@ -22,6 +22,7 @@ from .store import Store
 
 VALIDATION_SHARE = 0.1
 VALIDATION_TOKENS = 4096
+BLEND = 0.125
 WRITTEN_TOKENS = 1 << 17
 """Unless told otherwise, the model writes at most this much: writing costs more than reading."""
 
@@ -32,6 +33,10 @@ class Source:
 
     articles: list[Article] | None = None
     left_out: int = 0
+    keep_text: bool = False
+    """Let a mesh's samples be activations of the articles, from which they can be read back."""
+    blend: float = BLEND
+    """With articles: the share of the training text that the model writes, from 0 and below 1."""
 
     @classmethod
     def read(cls, text: PathLike | None, exclude: Sequence[PathLike] = ()) -> "Source":

@@ -1,0 +1,107 @@
+"""Passages that the model writes itself: a broad mix of kinds, none of it the user's text."""
+
+import math
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import cycle
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.openings import Openings, mixed
+from ...compiler.progress import track
+from ...runtime.errors import HdccError
+from ..hosts import Host
+from .passages import Passages, _opening, sample
+
+LONGEST_PIECE = 256
+"""A longer passage is several pieces of one kind, since a token costs more the later it comes."""
+WRITTEN_AT_ONCE = 256
+CACHED_AT_ONCE = 1 << 28
+"""The most blocks times tokens times width, for the pieces being written together."""
+REPLY = "(the reply)"
+
+
+@dataclass(frozen=True)
+class Written:
+    tokens: NDArray[np.int64]
+    """[passages, tokens]. Each starts as the model's tokenizer or chat template starts a text."""
+    kinds: list[str]
+    """Of each passage: a key of the openings."""
+
+    def passages(self, kind: str | None = None) -> Passages:
+        """All of them, or those of one kind. Each is a group of its own."""
+        tokens = self.tokens[[kind in (None, own) for own in self.kinds]]
+        return Passages(tokens, np.arange(len(tokens)), [])
+
+
+def write(host: Host, openings: Openings, count: int, tokens: int, seed: int = 0) -> Written:
+    """`count` passages, in the mix of `openings.mixed`. Chats need a model with a chat template.
+
+    Where the model ends a text or a reply, the next opening of the same kind follows.
+    """
+    prefix = _opening(host, count, tokens)
+    writer = _Writer(host, openings, prefix, seed)
+    kinds = [kind for kind, _ in mixed(openings, count, chat=has_template(host))]
+    pieces, shared = math.ceil(tokens / LONGEST_PIECE), len(prefix)
+    length = shared + math.ceil((tokens - shared) / pieces)
+    wanted = [kind for kind in kinds for _ in range(pieces)]
+    most = min(WRITTEN_AT_ONCE, CACHED_AT_ONCE // (host.depth * length * host.width) or 1)
+    batches = np.array_split(wanted, math.ceil(len(wanted) / most))
+    rows = np.concatenate([writer.pieces(list(b), length) for b in track(batches, "Writing text")])
+    joined = [rows[::pieces, :shared], rows[:, shared:].reshape(count, -1)]
+    return Written(np.concatenate(joined, axis=1)[:, :tokens], kinds)
+
+
+def has_template(host: Host) -> bool:
+    return bool(getattr(host.tokenizer, "chat_template", None))
+
+
+class _Writer:
+    def __init__(self, host: Host, openings: Openings, prefix: list[int], seed: int) -> None:
+        self._host, self._prefix, self._random = host, prefix, np.random.default_rng(seed)
+        self._known = min(host.vocabulary, max(host.tokenizer.get_vocab().values()) + 1)
+        self._ends = set(host.tokenizer.all_special_ids)
+        self._next: dict[str, Iterator[str]] = {
+            kind: cycle([texts[n] for n in self._random.permutation(len(texts))])
+            for kind, texts in openings.items()
+        }
+
+    def pieces(self, kinds: Sequence[str], length: int) -> NDArray[np.int64]:
+        """All rows advance together. A row takes its opening's tokens, and then sampled ones."""
+        due = [deque(self._start(kind)) for kind in kinds]
+        step, columns = self._host.decoder(), [np.array([row.popleft() for row in due])]
+        while len(columns) < length:
+            logits = step(columns[-1][:, None])[:, : self._known]
+            if not np.isfinite(logits.max(-1)).all():
+                raise HdccError(f"the logits of {self._host.name} are not finite")
+            for kind, row, token in zip(kinds, due, sample(logits, self._random), strict=True):
+                if not row:
+                    row.extend(self._restart(kind) if token in self._ends else [token])
+            columns.append(np.array([row.popleft() for row in due]))
+        return np.stack(columns, axis=1).astype(np.int64)
+
+    def _start(self, kind: str) -> list[int]:
+        opening = next(self._next[kind])
+        if kind == "chat":
+            return self._tokens(self._chat(opening))
+        return [*self._prefix, *self._tokens(opening)]
+
+    def _restart(self, kind: str) -> list[int]:
+        """What closes a text, and opens the next."""
+        opening = next(self._next[kind])
+        if kind == "chat":
+            return self._tokens(self._chat(opening, REPLY, opening).partition(REPLY)[2])
+        return self._tokens(f"\n\n{opening}")
+
+    def _chat(self, *turns: str) -> str:
+        roles = cycle(("user", "assistant"))
+        messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]
+        template = self._host.tokenizer.apply_chat_template
+        return str(template(messages, tokenize=False, add_generation_prompt=True))
+
+    def _tokens(self, text: str) -> list[int]:
+        """Never empty, though a small vocabulary may spell nothing of an opening."""
+        tokens = self._host.tokenizer.encode(text, add_special_tokens=False)
+        return [token for token in tokens if token < self._known] or [self._known - 1]
