@@ -12,7 +12,7 @@ _HOMES = {
     "save_model": "patching",
     "load_host": "hosts",
     "host_of": "hosts",
-    "read_articles": "text.corpus",
+    "read_articles": "text.reading",
     "evaluate": "evaluation",
     "Protocol": "evaluation",
 }

@@ -17,7 +17,8 @@ from ...runtime.files import PathLike
 from .. import sharding
 from ..hosts import Host, Window, load_host
 from ..patching import attached
-from ..text.corpus import Article, read_articles, read_manifest
+from ..text.corpus import Article
+from ..text.reading import read_articles, read_manifest
 from .entries import Entry, control_entries, mesh_entries, open_set
 from .generation import continue_greedily, measure_speeds, swaps
 from .held_out import Texts, scored_passages, training_means

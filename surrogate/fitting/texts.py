@@ -1,7 +1,7 @@
 """Choosing training and validation passages, from articles that are kept apart."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from ...compiler import Mesh
@@ -10,14 +10,14 @@ from ...runtime.files import PathLike
 from ..text.corpus import (
     SHORT_HASH,
     Article,
+    Corpus,
     corpus_digest,
     leave_out,
-    read_articles,
-    read_manifest,
     shuffled,
     split_articles,
 )
 from ..text.passages import Passages, draw_passages
+from ..text.reading import read_corpora, read_manifest
 from .store import Store
 
 VALIDATION_SHARE = 0.1
@@ -37,17 +37,23 @@ class Source:
     """Let a mesh's samples be activations of the articles, from which they can be read back."""
     blend: float = BLEND
     """With articles: the share of the training text that the model writes, from 0 and below 1."""
+    unread: dict[str, int] = field(default_factory=dict)
+    """What reading left out: see `Corpus.left_out`."""
 
     @classmethod
-    def read(cls, text: PathLike | None, exclude: Sequence[PathLike] = ()) -> "Source":
+    def read(
+        cls, text: PathLike | None, exclude: Sequence[PathLike] = (), column: str | None = None
+    ) -> "Source":
+        return cls.of(read_corpora([text], column)[0], exclude)
+
+    @classmethod
+    def of(cls, corpus: Corpus | None, exclude: Sequence[PathLike] = ()) -> "Source":
         excluded = {sha for path in exclude for sha in read_manifest(path)}
-        if text is None:
+        if corpus is None:
             return cls()
-        articles = read_articles(text)
-        usable = leave_out(articles, excluded)
-        if not usable:
-            raise HdccError(f"all {len(articles)} articles of {text} are excluded")
-        return cls(usable, len(articles) - len(usable))
+        if not (usable := leave_out(corpus.articles, excluded)):
+            raise HdccError(f"all {len(corpus.articles)} articles of the text are excluded")
+        return cls(usable, len(corpus.articles) - len(usable), unread=corpus.left_out)
 
     def passages_for(self, wanted_tokens: int, tokens: int) -> int:
         """How many passages to ask for by default."""
@@ -79,6 +85,7 @@ class Split:
             "written_by_model": articles is None,
             "sha256": articles and corpus_digest(articles),
             "left_out": self.source.left_out,
+            "unread": self.source.unread,
             "tokens": self.train.tokens.shape[1],
             "scored": self.scored,
             "seed": self.seed,

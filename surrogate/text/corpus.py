@@ -1,30 +1,28 @@
-"""Text as articles: reading them, their hashes, and keeping sets of them apart."""
+"""Text as articles: their hashes, their sections, and keeping sets of them apart."""
 
 import hashlib
-import json
 import re
 import unicodedata
 import zlib
 from bisect import bisect
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import pairwise
-from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from ...runtime.errors import HdccError
-from ...runtime.files import PathLike
 
-JSON_LINES = (".jsonl", ".ndjson")
-TABLES = (".csv", ".tsv", ".parquet", ".arrow", ".xlsx")
+Message = dict[str, Any]
+"""A "role" and a "content", as chat templates take them."""
+
 SHORTEST_SECTION = 1000
 SHORT_HASH = 10
 """A mesh records only so many digits of each article's hash, since they count in its size."""
 _SENTENCE_END = re.compile(r"[.!?\u061f\u0964](?= )|[\u3002\uff01\uff1f]")
 _SPACE, _LONG_SPACE = re.compile(" "), re.compile(r"\s{2,}")
-_JSON_START = re.compile(r'\s*(\[\s*)?\{\s*"[^"\n]*"\s*:')
-_HASH = re.compile(rf'\b[0-9a-f]{{64}}\b|(?<=")[0-9a-f]{{{SHORT_HASH}}}(?=")')
+_UNSPACED = re.compile(f"[^ ]{{{SHORTEST_SECTION},}}")
+_UNSPACED_STEP = 25
 
 
 @dataclass(frozen=True)
@@ -32,7 +30,14 @@ class Article:
     title: str
     text: str
     section: tuple[str, int] | None = None
-    """For a section of one plain text file: the hash of the whole, and its place there."""
+    """For a section of a long text: the hash of the whole, and its place there."""
+    messages: tuple[Message, ...] = field(default=(), hash=False)
+    """For a chat. Its `text` is then the contents of these, one after another."""
+
+    @classmethod
+    def of_chat(cls, messages: Iterable[Message]) -> Self:
+        whole = tuple(messages)
+        return cls("", "\n\n".join(m["content"] for m in whole if m["content"]), None, whole)
 
     @cached_property
     def sha256(self) -> str:
@@ -40,37 +45,29 @@ class Article:
         return hashlib.sha256(_words(unicodedata.normalize("NFC", self.text)).encode()).hexdigest()
 
     def is_among(self, hashes: Collection[str]) -> bool:
-        """Whether `hashes` has this article, a section of it, or the file it is a section of."""
+        """Whether `hashes` has this article, a section of it, or the text it is a section of."""
         if not hashes:
             return False
-        kin = [self.section[0]] if self.section else [part.sha256 for part in _sections(self)]
+        kin = [self.section[0]] if self.section else [part.sha256 for part in sections_of(self)]
         return any(sha in hashes or sha[:SHORT_HASH] in hashes for sha in (self.sha256, *kin))
 
 
-def read_articles(path: PathLike) -> list[Article]:
-    """The distinct articles of a plain text file, a folder, JSON Lines or SQuAD JSON."""
-    source = Path(path)
-    if source.is_dir():
-        files = (file for file in sorted(source.rglob("*")) if file.is_file())
-        visible = (f for f in files if "/." not in f"/{f.relative_to(source).as_posix()}")
-        articles = [article for file in visible for article in _read_file(file)]
-    elif source.suffix.lower() in (".json", *JSON_LINES):
-        articles = _read_file(source)
-    else:
-        articles = list(_sections(*_read_file(source)))
-    distinct = {article.sha256: article for article in articles if article.text}
-    if not distinct:
-        raise HdccError(f"there is no text in {path}")
-    return list(distinct.values())
+@dataclass(frozen=True)
+class Corpus:
+    """The distinct articles of one path."""
 
+    articles: list[Article]
+    left_out: dict[str, int] = field(default_factory=dict)
+    """What the path holds besides, counted under names such as "empty records"."""
 
-def read_manifest(path: PathLike) -> set[str]:
-    """The article hashes in a report, or in any text file that lists them."""
-    advice = "give the --json report of an earlier run, in UTF-8"
-    hashes = set(_HASH.findall(_read_text(Path(path), advice).lower()))
-    if not hashes:
-        raise HdccError(f"{path} lists no article hashes: {advice}")
-    return hashes
+    def describe(self) -> dict[str, Any]:
+        """For a report: it holds no path, and none of the text."""
+        return {
+            "sha256": corpus_digest(self.articles),
+            "articles": len(self.articles),
+            "chats": sum(bool(article.messages) for article in self.articles),
+            "unread": self.left_out,
+        }
 
 
 def leave_out(articles: Iterable[Article], hashes: Collection[str]) -> list[Article]:
@@ -92,99 +89,43 @@ def shuffled(articles: Iterable[Article], seed: int) -> list[Article]:
 
 
 def split_articles(
-    articles: Sequence[Article], shares: Sequence[float], seed: int = 0
+    articles: Sequence[Article],
+    shares: Sequence[float],
+    seed: int = 0,
+    usable: Callable[[Article], bool] = lambda article: True,
 ) -> list[list[Article]]:
-    """Disjoint sets: one for each of `shares`, with at least one article, after one of the rest."""
-    counts = [max(1, round(share * len(articles))) for share in shares]
-    if sum(counts) >= len(articles):
+    """Disjoint sets: the rest, and then one for each of `shares`. Each has a usable article."""
+
+    def cut(rest: list[Article], least: int) -> list[list[Article]]:
+        parts = []
+        for count in [max(least, round(share * len(rest))) for share in shares]:
+            kept = max(0, len(rest) - count)
+            parts.append(rest[kept:])
+            rest = rest[:kept]
+        return [rest, *parts]
+
+    ordered = shuffled(articles, seed)
+    sets = cut(ordered, 1)
+    if all(any(map(usable, each)) for each in sets):
+        return sets
+    long = [article for article in ordered if usable(article)]
+    if all(sets := cut(long, 1)):
+        hashes = {article.sha256 for article in long}
+        short = cut([article for article in ordered if article.sha256 not in hashes], 0)
+        return [one + other for one, other in zip(sets, short, strict=True)]
+    apart = f"too few to keep {len(sets)} sets apart"
+    if len(long) < len(ordered):
         raise HdccError(
-            f"the text has {len(articles)} usable article(s), too few to keep "
-            f"{len(shares) + 1} sets apart: give more text. A file in a folder is one article, "
-            "and so are all records with one title"
+            f"of the text's {len(ordered):,} article(s), {len(long)} can fill a passage, {apart}: "
+            "lower --tokens, or give longer text"
         )
-    rest, parts = shuffled(articles, seed), []
-    for count in counts:
-        parts.append(rest[-count:])
-        rest = rest[:-count]
-    return [rest, *parts]
+    raise HdccError(
+        f"the text has {len(ordered)} article(s), {apart}: give more text. All records with one "
+        f"title are one article, and so is a file of under {2 * SHORTEST_SECTION:,} characters"
+    )
 
 
-def _read_text(path: Path, advice: str = "save it so, and unpack it if it is packed") -> str:
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise HdccError(f"{path} is not UTF-8 text (byte {error.start}): {advice}") from None
-    if "\0" in text:
-        raise HdccError(f"{path} is not UTF-8 text (it has a zero byte): {advice}")
-    return text
-
-
-def _read_file(path: Path) -> list[Article]:
-    if (suffix := path.suffix.lower()) in TABLES:
-        raise HdccError(f"{path} is a table: save its column of text as JSON Lines or plain text")
-    text = _read_text(path)
-    if suffix in JSON_LINES:
-        lines = enumerate((line.removeprefix("\ufeff") for line in text.split("\n")), 1)
-        return _joined(
-            _record(_parse(s, path, n), f"{path}, line {n}") for n, s in lines if s.strip()
-        )
-    if suffix != ".json":
-        if _JSON_START.match(
-            text
-        ):  # scored as prose, its brackets and keys would skew every figure
-            raise HdccError(f"{path} holds JSON: name it .json, or .jsonl if it is JSON Lines")
-        return [_article(path.name, text)]
-    data = _parse(text, path)
-    records = data.get("data", [data]) if isinstance(data, dict) else data
-    if not isinstance(records, list):
-        raise HdccError(f"{path} is neither SQuAD JSON nor a list of articles")
-    return _joined(_record(record, f"{path}, record {n}") for n, record in enumerate(records, 1))
-
-
-def _joined(records: Iterable[Article]) -> list[Article]:
-    """Records that share a title are the paragraphs of one article."""
-    titled: dict[str | int, list[Article]] = {}
-    for index, record in enumerate(records):
-        titled.setdefault(record.title or index, []).append(record)
-    return [_article(same[0].title, "\n\n".join(a.text for a in same)) for same in titled.values()]
-
-
-def _parse(text: str, path: Path, line: int | None = None) -> Any:
-    try:
-        return json.loads(text)
-    except json.JSONDecodeError as error:
-        fault = f"{error.msg.removesuffix(' at')} at column {error.colno}"
-        if line is None and error.msg == "Extra data":
-            fault += "; name it .jsonl if it is JSON Lines"
-        elif line == 1 and text.strip() in ("[", "{"):
-            fault += "; name it .json if it is one JSON value over many lines"
-        raise HdccError(f"{path}, line {line or error.lineno} is not JSON: {fault}") from None
-    except (ValueError, RecursionError) as error:  # numbers or nesting past Python's limits
-        raise HdccError(f"cannot read {path}: {error}") from None
-
-
-def _record(record: Any, where: str) -> Article:
-    match record:
-        case str(text):
-            return _article("", text)
-        case {"text": str(text)}:
-            return _article(record.get("title") or "", text)
-        case {"paragraphs": list(paragraphs)}:
-            texts: list[Any] = [isinstance(p, dict) and p.get("context") for p in paragraphs]
-            if not all(isinstance(text, str) for text in texts):
-                raise HdccError(f'{where} has a paragraph with no "context" string')
-            return _article(record.get("title") or "", "\n\n".join(texts))
-        case dict() if others := [json.dumps(k) for k in record if isinstance(record[k], str)]:
-            raise HdccError(f'{where} has no "text" string, only {", ".join(others[:8])}')
-    raise HdccError(f'{where} has no "text" string')
-
-
-def _article(title: object, text: str) -> Article:
-    whole = text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
-    return Article(str(title), unicodedata.normalize("NFC", whole.replace("\r\n", "\n")).strip())
-
-
-def _sections(whole: Article) -> Iterator[Article]:
+def sections_of(whole: Article) -> Iterator[Article]:
     """The cuts depend on the words alone, so a file that is wrapped anew keeps its hashes.
 
     They fall before a space, as tokenizers' cuts do, so adjacent sections' tokens join up.
@@ -212,11 +153,16 @@ def _cuts(words: str) -> Iterator[int]:
 
 
 def _breaks(words: str) -> Iterator[int]:
-    """Sentence ends, and each word's end where sentences are too long to serve, as in code."""
+    """Sentence ends. Where sentences are too long to serve, as in code, each word's end; and
+    where words are, as in Chinese with no stops, places within them.
+    """
     ends = [end.end() for end in _SENTENCE_END.finditer(words)]
     for start, stop in pairwise([0, *ends, len(words)]):
         if stop - start > SHORTEST_SECTION:
-            yield from (space.start() for space in _SPACE.finditer(words, start + 1, stop))
+            places = [space.start() for space in _SPACE.finditer(words, start + 1, stop)]
+            for run in _UNSPACED.finditer(words, start, stop):
+                places += range(run.start() + _UNSPACED_STEP, run.end(), _UNSPACED_STEP)
+            yield from sorted(places)
         yield stop
 
 

@@ -1,64 +1,156 @@
-"""Passages of equal length, drawn from articles or written by the model itself."""
+"""Passages: rows of tokens, drawn from articles. Each starts at the model's position 0."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
 
 import numpy as np
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import Host
 from .corpus import Article, shuffled
+from .reading import note
 
 WRITTEN_AT_ONCE = 256
 CACHED_AT_ONCE = 1 << 28
 """The most blocks times tokens times width, for the articles being written together."""
 TOKENS_IN_A_BIN = 256
+ENCODED_AT_ONCE = 1 << 16
+"""Characters. A tokenizer takes over a hundred bytes for each."""
+LONGEST_TOKEN = 32
+"""Characters, on average over a passage of any text."""
+
+Ids = NDArray[np.int32]
 
 
 @dataclass(frozen=True)
 class Passages:
     tokens: NDArray[np.int64]
-    """[passages, tokens]. Each starts with the model's BOS, if it wants one."""
+    """[passages, tokens]. Each starts as the model's tokenizer or chat template starts a text."""
     groups: NDArray[np.int64]
     """The article of each passage, numbered from 0: the unit of the bootstrap."""
     articles: list[str]
     """The hashes of the articles drawn from: the manifest."""
+    too_short: int = 0
+    """How many articles were passed over because they do not fill a passage."""
 
     def __len__(self) -> int:
         return len(self.tokens)
 
     def __getitem__(self, share: slice) -> "Passages":
         """Some of the passages, with the group numbers and the manifest of the whole."""
-        return Passages(self.tokens[share], self.groups[share], self.articles)
+        return replace(self, tokens=self.tokens[share], groups=self.groups[share])
+
+
+class ChatRefused(HdccError):
+    """The model's template does not take this chat."""
+
+
+def has_template(host: Host) -> bool:
+    return bool(getattr(host.tokenizer, "chat_template", None))
+
+
+def opening_of(host: Host, count: int, tokens: int) -> list[int]:
+    """What every passage of prose starts with, once the request is known to make sense."""
+    if count < 1 or tokens < (least := max(2, len(host.opening) + 1)):
+        raise HdccError(
+            f"{count} passages of {tokens} tokens: the least is 1 passage of {least} tokens"
+        )
+    if host.context and tokens > host.context:
+        raise HdccError(f"{tokens} tokens is past the context of {host.name}, {host.context}")
+    return list(host.opening)
+
+
+def tokens_of(host: Host, article: Article, most: int | None = None) -> list[int]:
+    """An article from its start, up to `most` tokens. A chat goes through the model's template."""
+    enough = most and most * LONGEST_TOKEN + ENCODED_AT_ONCE // 64
+    if not (article.messages and has_template(host)):
+        return [*host.opening, *host.encode(article.text[:enough])][:most]
+    try:
+        text = host.tokenizer.apply_chat_template(list(article.messages), tokenize=False)
+    except (TemplateError, TypeError, ValueError) as error:
+        raise ChatRefused(f"the chat template of {host.name} refuses a chat: {error}") from None
+    return list(host.tokenizer.encode(text[:enough], add_special_tokens=False, verbose=False))[
+        :most
+    ]
+
+
+def fills(host: Host, tokens: int, article: Article) -> bool:
+    """Whether a passage can come from this article. Sections join, so they all count."""
+    try:
+        joins = article.section is not None and article.section[0] != article.sha256
+        return joins or len(tokens_of(host, article, tokens)) == tokens
+    except ChatRefused:
+        return True  # drawing it names the true cause
 
 
 def draw_passages(
     host: Host, articles: Iterable[Article], count: int, tokens: int, seed: int = 0
 ) -> Passages:
-    """Up to `count` passages that do not overlap, taken from each article in turn."""
-    opening = _opening(host, count, tokens)
-    length = tokens - len(opening)
-    random = np.random.default_rng(seed)
-    pools, manifest = [], []
-    for hashes, ids in _long_enough(host, shuffled(articles, seed), length):
-        pool = np.array(ids[: len(ids) // length * length]).reshape(-1, length)
-        pools.append(random.permutation(pool)[:count])
-        manifest += hashes
-        if len(pools) == count:
+    """Up to `count` passages that do not overlap, taken from each article in turn.
+
+    A chat gives one passage: its start.
+    """
+    return draw_mixed(host, articles, {tokens: count}, seed)[0]
+
+
+def draw_mixed(
+    host: Host, articles: Iterable[Article], counts: Mapping[int, int], seed: int = 0
+) -> list[Passages]:
+    """`draw_passages` for each length in `counts`, longest first, with no text used twice.
+
+    The tokens that a length cannot get go to the next. The lengths share one manifest.
+    """
+    drawing, drawn, owed = _Drawing(host, shuffled(articles, seed), seed), [], 0
+    for tokens in sorted(counts, reverse=True):
+        count = counts[tokens] + owed // tokens
+        rows = drawing.rows(count, tokens)
+        owed = (count - len(rows)) * tokens
+        drawn += [rows] if rows else []
+    drawing.refusals.account(bool(drawn))
+    if not drawn:
+        tokens, passed = min(counts), drawing.unused
+        longest = max((len(tokens_of(host, article)) for article in passed), default=0)
+        raise HdccError(
+            f"no article of the {len(passed):,} to draw from fills a passage of {tokens} tokens, "
+            f"and the longest has {longest}: lower --tokens, or give longer text"
+        )
+    manifest = [sha for pool in drawing.pools for sha in pool.hashes]
+    return [_passages(rows, manifest, drawing.too_short) for rows in drawn]
+
+
+def draw_whole(
+    host: Host, articles: Iterable[Article], count: int, most_tokens: int, seed: int = 0
+) -> list[Passages]:
+    """Up to `count` articles, each from its start to its end or to `most_tokens`.
+
+    There is one `Passages` for each length that occurs, longest first, and they share a manifest.
+    """
+    opening_of(host, count, most_tokens)
+    by_length, manifest, too_short = defaultdict(list), list[str](), 0
+    refusals = _Refusals(host)
+    for article in shuffled(articles, seed):
+        if (row := refusals.tokens(article, most_tokens)) is None:
+            continue
+        if len(row) < 2:
+            too_short += 1
+            continue
+        by_length[len(row)].append((len(manifest), row))
+        manifest.append(article.sha256)
+        if len(manifest) == count:
             break
-    if not pools:
-        raise HdccError(f"no article has {length} tokens: lower --tokens, or give longer text")
-    turns = sorted((turn, group) for group, pool in enumerate(pools) for turn in range(len(pool)))
-    del turns[count:]
-    rows = [[*opening, *pools[group][turn]] for turn, group in turns]
-    return Passages(np.array(rows, np.int64), np.array([group for _, group in turns]), manifest)
+    refusals.account(bool(manifest))
+    if not manifest:
+        raise HdccError("no article has two tokens: give longer text")
+    return [_passages(by_length[n], manifest, too_short) for n in sorted(by_length, reverse=True)]
 
 
 def write_articles(host: Host, count: int, tokens: int, seed: int = 0) -> list[Article]:
     """Articles that the model samples from its own distribution, each good for one passage."""
-    _opening(host, count, tokens)
+    opening_of(host, count, tokens)
     tokenizer, random = host.tokenizer, np.random.default_rng(seed)
     starts = (host.bos, tokenizer.bos_token_id, tokenizer.eos_token_id, *host.encode("\n"))
     start = next(token for token in starts if token is not None)
@@ -94,28 +186,124 @@ def sample(logits: NDArray[np.float32], random: np.random.Generator) -> NDArray[
     return chosen * TOKENS_IN_A_BIN + choose(bins[np.arange(count), chosen])
 
 
-def _opening(host: Host, count: int, tokens: int) -> list[int]:
-    """What every passage starts with, once the request is known to make sense."""
-    if count < 1 or tokens < 2:
-        raise HdccError(f"{count} passages of {tokens} tokens: the least is 1 passage of 2 tokens")
-    if host.context and tokens > host.context:
-        raise HdccError(f"{tokens} tokens is past the context of {host.name}, {host.context}")
-    return [] if host.bos is None else [host.bos]
+Row = tuple[int, list[int]]
+"""A passage's group, and its tokens."""
 
 
-def _long_enough(
-    host: Host, articles: list[Article], length: int
-) -> Iterator[tuple[list[str], list[int]]]:
-    """Hashes and tokens of the articles that hold a passage. Short sections join the next."""
-    hashes: list[str] = []
-    ids: list[int] = []
-    following = None
-    for article in articles:
-        if article.section is None or article.section != following:
-            hashes, ids = [], []
-        following = article.section and (article.section[0], article.section[1] + 1)
-        hashes.append(article.sha256)
-        ids += host.encode(article.text)
-        if len(ids) >= length:
-            yield hashes, ids
-            hashes, ids = [], []
+def _passages(rows: list[Row], manifest: list[str], too_short: int) -> Passages:
+    groups, tokens = (np.array(part, np.int64) for part in zip(*rows, strict=True))
+    return Passages(tokens, groups, manifest, too_short)
+
+
+class _Refusals:
+    """A few chats that the template refuses are left out. If it takes none, that is an error."""
+
+    def __init__(self, host: Host) -> None:
+        self._host, self._causes = host, list[str]()
+
+    def tokens(self, article: Article, most: int) -> list[int] | None:
+        try:
+            return tokens_of(self._host, article, most)
+        except ChatRefused as error:
+            self._causes.append(str(error))
+            return None
+
+    def account(self, drew: bool) -> None:
+        if self._causes and not drew:
+            raise HdccError(self._causes[0])
+        if self._causes:
+            note(f"Left out {len(self._causes):,} chat(s), since {self._causes[0]}")
+
+
+@dataclass
+class _Pool:
+    """The text of one article, or of adjacent sections, that no passage has taken yet."""
+
+    hashes: list[str]
+    opening: list[int]
+    free: list[Ids]
+    unread: list[str]
+    """Pieces of a long article, which are encoded only when they are needed."""
+
+    def rows(self, host: Host, tokens: int, random: np.random.Generator) -> Iterator[list[int]]:
+        length = tokens - len(self.opening)
+        while True:
+            while self.unread and all(len(run) < length for run in self.free):
+                piece = self.unread.pop(random.integers(len(self.unread)))
+                self.free.append(np.array(host.encode(piece), np.int32))
+            cuts = (np.split(run, range(length, len(run), length)) for run in self.free)
+            parts = [part for cut in cuts for part in cut]
+            if not (whole := [part for part in parts if len(part) == length]):
+                return
+            self.free = [part for part in parts if len(part) < length]
+            self.free += [whole[n] for n in random.permutation(len(whole))[::-1]]
+            for _ in whole:
+                yield [*self.opening, *self.free.pop().tolist()]
+
+
+class _Drawing:
+    def __init__(self, host: Host, articles: list[Article], seed: int) -> None:
+        self._host, self._random = host, np.random.default_rng(seed)
+        self.unused, self.pools, self.refusals = articles, list[_Pool](), _Refusals(host)
+        self.too_short = 0
+
+    def rows(self, count: int, tokens: int) -> list[Row]:
+        """Articles that have given nothing yet go first."""
+        first = len(self.pools)
+        self._open(count, tokens)
+        groups = [*range(first, len(self.pools)), *range(first)]
+        turns = {n: self.pools[n].rows(self._host, tokens, self._random) for n in groups}
+        rows: list[Row] = []
+        while turns and len(rows) < count:
+            for group in list(turns)[: count - len(rows)]:
+                if row := next(turns[group], None):
+                    rows.append((group, row))
+                else:
+                    del turns[group]
+        return rows
+
+    def _open(self, count: int, tokens: int) -> None:
+        """Make up to `count` more pools that each hold a passage. Short sections join the next."""
+        host, wanted, waiting = self._host, len(self.pools) + count, iter(self.unused)
+        opening = opening_of(host, count, tokens)
+        short: list[Article] = []
+        joined, ids = 0, list[int]()  # the last so many of `short` are adjacent, and have these
+        for article in waiting:
+            if not (joined and _follows(article, short[-1])):
+                joined, ids = 0, []
+            pieces: list[str] = []
+            if not article.messages:
+                pieces = _pieces(article.text, max(ENCODED_AT_ONCE, tokens * LONGEST_TOKEN))
+                if len(pieces) == 1:
+                    ids += host.encode(pieces.pop())
+            elif (start := self.refusals.tokens(article, tokens)) is None:
+                continue
+            else:
+                ids = start
+            short.append(article)
+            joined += 1
+            before = [] if article.messages else opening
+            if pieces or len(before) + len(ids) >= tokens:
+                hashes = [each.sha256 for each in short[-joined:]]
+                self.pools.append(_Pool(hashes, before, [np.array(ids, np.int32)], pieces))
+                del short[-joined:]
+                joined = 0
+                if len(self.pools) == wanted:
+                    break
+        self.unused, self.too_short = [*short, *waiting], len(short)
+
+
+def _follows(article: Article, before: Article) -> bool:
+    section = before.section and (before.section[0], before.section[1] + 1)
+    return section is not None and article.section == section
+
+
+def _pieces(text: str, size: int) -> list[str]:
+    """From `size` to twice that many characters each, cut before a space where there is one."""
+    pieces, start = [], 0
+    while len(text) - start > 2 * size:
+        space = text.find(" ", start + size, start + size + size // 2)
+        stop = start + size if space < 0 else space
+        pieces.append(text[start:stop])
+        start = stop
+    return [*pieces, text[start:]]

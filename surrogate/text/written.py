@@ -13,7 +13,7 @@ from ...compiler.openings import Openings, mixed
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import Host
-from .passages import Passages, _opening, sample
+from .passages import Passages, has_template, opening_of, sample
 
 LONGEST_PIECE = 256
 """A longer passage is several pieces of one kind, since a token costs more the later it comes."""
@@ -41,7 +41,7 @@ def write(host: Host, openings: Openings, count: int, tokens: int, seed: int = 0
 
     Where the model ends a text or a reply, the next opening of the same kind follows.
     """
-    prefix = _opening(host, count, tokens)
+    prefix = opening_of(host, count, tokens)
     writer = _Writer(host, openings, prefix, seed)
     kinds = [kind for kind, _ in mixed(openings, count, chat=has_template(host))]
     pieces, shared = math.ceil(tokens / LONGEST_PIECE), len(prefix)
@@ -52,10 +52,6 @@ def write(host: Host, openings: Openings, count: int, tokens: int, seed: int = 0
     rows = np.concatenate([writer.pieces(list(b), length) for b in track(batches, "Writing text")])
     joined = [rows[::pieces, :shared], rows[:, shared:].reshape(count, -1)]
     return Written(np.concatenate(joined, axis=1)[:, :tokens], kinds)
-
-
-def has_template(host: Host) -> bool:
-    return bool(getattr(host.tokenizer, "chat_template", None))
 
 
 class _Writer:

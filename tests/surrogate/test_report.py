@@ -15,7 +15,7 @@ from hdcc.surrogate import Protocol, evaluate
 from hdcc.surrogate.compression import Job, Request, compress
 from hdcc.surrogate.report import plots, render, write_report
 from hdcc.surrogate.report.study import Study
-from hdcc.surrogate.text.corpus import read_manifest
+from hdcc.surrogate.text.reading import read_manifest
 from hdcc.tools.cli.app import build
 from matplotlib.figure import Figure
 from typer.testing import CliRunner

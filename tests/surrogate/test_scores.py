@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate.evaluation import Replacement, Scores, paired, score, summarise
-from hdcc.surrogate.text.corpus import read_articles
 from hdcc.surrogate.text.passages import draw_passages
+from hdcc.surrogate.text.reading import read_articles
 
 SKIP = [Replacement((2, 3), lambda x: x)]
 

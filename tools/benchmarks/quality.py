@@ -29,8 +29,9 @@ from ...surrogate.fitting import (
     split_text,
 )
 from ...surrogate.hosts import Host, Window, load_host
-from ...surrogate.text.corpus import corpus_digest, leave_out, read_articles
+from ...surrogate.text.corpus import corpus_digest, leave_out
 from ...surrogate.text.passages import draw_passages
+from ...surrogate.text.reading import read_articles
 from ..cli.options.fitting import keep_freed_memory
 from ..cli.terminal import JsonOption, print_json, say
 

@@ -3,7 +3,7 @@ import pytest
 import torch
 from hdcc.runtime import HdccError
 from hdcc.surrogate.fitting import Source, Store, split_text
-from hdcc.surrogate.text.corpus import read_articles
+from hdcc.surrogate.text.reading import read_articles
 
 
 def test_activations_are_reused_and_a_damaged_file_is_captured_again(bench, tmp_path, host_name):

@@ -17,8 +17,17 @@ TextOption = Annotated[
         "--text",
         exists=True,
         metavar="FILE",
-        help="Plain text, a folder, JSON Lines or SQuAD JSON. Without it the model writes its own.",
+        help="Plain text, chats, a table (JSON, CSV, TSV, Parquet), or a folder or an archive of "
+        "them. Without it, the model writes its own text.",
     ),
+]
+ColumnOption = Annotated[
+    str | None,
+    typer.Option("--column", metavar="NAME", help="The column or field that holds the text."),
+]
+TrustOption = Annotated[
+    bool,
+    typer.Option("--trust-remote-code", help="Let MODEL run the Python files that come with it."),
 ]
 PassagesOption = Annotated[int, typer.Option("--passages", min=1, help="How many passages.")]
 TokensOption = Annotated[int, typer.Option("--tokens", min=2, help="Tokens in each passage.")]

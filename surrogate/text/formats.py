@@ -1,0 +1,109 @@
+"""Which format each file has, and the articles that a whole path comes to."""
+
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+from ...runtime.errors import HdccError
+from . import tables
+from .corpus import Article, Corpus, sections_of
+from .files import File, NotText, decode, files_in
+from .records import KNOWN_COLUMNS, articles_in, columns_of, listing, records_in, tidied
+
+JSON = (".json", ".jsonl", ".ndjson")
+SEPARATORS = {".csv": None, ".tsv": "\t", ".tab": "\t"}
+OTHER_TABLES = (".arrow", ".feather", ".xls", ".xlsx", ".ods")
+FEW_ARTICLES = 8
+"""With fewer, each is cut into sections, so that sets can be kept apart."""
+
+_JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
+
+
+class Reading:
+    """The reading of one path."""
+
+    def __init__(self, path: Path, column: str | None) -> None:
+        self._path, self._column = path, column and tables.column_key(column)
+        self._left_out: Counter[str] = Counter()
+        self._passed_over: list[str] = []
+        self._encodings: set[str] = set()
+        self.columns: dict[str, None] = {}
+        """Those of every table so far, in order."""
+
+    @property
+    def has_column(self) -> bool:
+        return self._column in self.columns
+
+    def corpus(self) -> Corpus:
+        found: list[Article] = []
+        for file in files_in(self._path, self._left_out):
+            try:
+                found += self._articles(file)
+            except NotText as error:
+                if file.alone:
+                    raise
+                self._left_out["files with no text"] += 1
+                self._passed_over.append(str(error))
+        articles = self._distinct(found)
+        if len(articles) < FEW_ARTICLES:
+            cut = ([whole] if whole.messages else sections_of(whole) for whole in articles)
+            articles = self._distinct([section for sections in cut for section in sections])
+        if not articles:
+            cause = "".join(f": {reason}" for reason in self._passed_over[:1])
+            raise HdccError(f"there is no text in {self._path}{cause}")
+        return Corpus(articles, dict(+self._left_out))
+
+    def remarks(self) -> list[str]:
+        """What the user should know of how the path was read."""
+        counts = ", ".join(f"{what}: {count:,}" for what, count in (+self._left_out).items())
+        guessed = sorted(e for e in self._encodings if not e.lower().startswith(("utf", "ascii")))
+        return [
+            *([f"Read {self._path} as {' and '.join(guessed)}."] if guessed else []),
+            *([f"Left out of {self._path}: {counts}."] if counts else []),
+            *(f"  {reason}" for reason in self._passed_over[:3]),
+        ]
+
+    def _distinct(self, articles: list[Article]) -> list[Article]:
+        distinct = {article.sha256: article for article in articles}
+        self._left_out["repeated articles"] += len(articles) - len(distinct)
+        return list(distinct.values())
+
+    def _articles(self, file: File) -> list[Article]:
+        if file.suffix in OTHER_TABLES:
+            raise NotText(f"{file.name} is a kind of table that hdcc cannot read: save it as CSV")
+        if file.suffix == ".parquet" or file.data[:4] == file.data[-4:] == b"PAR1":
+            return self._of_values(file, tables.parquet_records(file))
+        text, encoding = decode(file)
+        self._encodings.add(encoding)
+        if file.suffix in JSON or _JSON_START.match(text):
+            return self._of_values(file, tables.json_values(file.name, text))
+        if (rows := self._rows(file, text)) is not None:
+            known = [self._column or "text", *KNOWN_COLUMNS]
+            named = tables.named_rows(file.name, text, rows, known, self._left_out)
+            return self._of_values(file, named)
+        if not (prose := tidied(text)):
+            raise NotText(f"there is no text in {file.name}")
+        return [Article(Path(file.name).name, prose)]
+
+    def _rows(self, file: File, text: str) -> list[tables.Row] | None:
+        if file.suffix in SEPARATORS:
+            return tables.delimited_rows(file.name, text, SEPARATORS[file.suffix])
+        return tables.spreadsheet_rows(file.name, text) if file.suffix in (".txt", "") else None
+
+    def _of_values(self, file: File, values: list[Any]) -> list[Article]:
+        records = records_in(values)
+        columns = columns_of(records)
+        self.columns |= dict.fromkeys(columns)
+        column = self._column if self._column in columns else None
+        try:
+            return articles_in(file.name, records, column, self._left_out)
+        except HdccError:
+            if self._column and not column and file.alone:
+                raise lacking_column(self._column, columns) from None
+            raise
+
+
+def lacking_column(column: str, columns: list[str]) -> HdccError:
+    choice = f"choose from {listing(columns)}" if columns else "it is for tables and JSON"
+    return HdccError(f"--column {column} names no column of the text: {choice}")
