@@ -14,8 +14,12 @@ endif()
 include(CMakePackageConfigHelpers)
 include(GNUInstallDirs)
 find_package(Threads REQUIRED)
+# Only on a CPU that platform/float_environment.h does not know is anything taken from libm.
+if(NOT CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|amd64|AMD64|i.86|aarch64|arm64|wasm32)$")
+  set(libm m)
+endif()
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS kernel_*.c engine/*.c isa/*.c load/*.c ops/*.c platform/*.c)
 add_library(hdcc_objects OBJECT ${sources})
 set_target_properties(hdcc_objects PROPERTIES C_STANDARD 11 POSITION_INDEPENDENT_CODE ON)
 
@@ -23,7 +27,7 @@ function(add_hdcc_library target kind exported)
   add_library(${target} ${kind} $<TARGET_OBJECTS:hdcc_objects>)
   add_library(hdcc::${exported} ALIAS ${target})
   set_target_properties(${target} PROPERTIES OUTPUT_NAME hdcc EXPORT_NAME ${exported})
-  target_link_libraries(${target} PRIVATE Threads::Threads)
+  target_link_libraries(${target} PRIVATE Threads::Threads ${libm})
   target_include_directories(${target} INTERFACE $<BUILD_INTERFACE:${PROJECT_BINARY_DIR}/include>)
   install(TARGETS ${target} EXPORT hdcc INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
 endfunction()
@@ -43,6 +47,7 @@ install(EXPORT hdcc NAMESPACE hdcc:: FILE hdcc-targets.cmake DESTINATION ${packa
 install(FILES hdcc-config.cmake ${PROJECT_BINARY_DIR}/hdcc-config-version.cmake
         DESTINATION ${package})
 
+list(TRANSFORM libm PREPEND " -l" OUTPUT_VARIABLE libm_flag)
 file(RELATIVE_PATH to_headers ${CMAKE_INSTALL_FULL_LIBDIR} ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 configure_file(hdcc.pc.in hdcc.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/hdcc.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
@@ -56,6 +61,5 @@ if(SKBUILD) # the wheel also has the cffi module, and the sources for `hdcc expo
     VERBATIM)
   add_custom_target(binding ALL DEPENDS binding.py)
   install(FILES ${PROJECT_BINARY_DIR}/binding.py DESTINATION .)
-  file(GLOB headers CONFIGURE_DEPENDS *.h)
-  install(FILES ${sources} ${headers} DESTINATION src)
+  install(DIRECTORY ./ DESTINATION src FILES_MATCHING PATTERN *.c PATTERN *.h)
 endif()

@@ -1,5 +1,5 @@
 /* x86-64 with AVX2 and FMA. */
-#include "engine.h"
+#include "engine/tile.h"
 #ifdef __x86_64__
 
 #define KERNEL_SET hdcc_avx2
@@ -8,7 +8,7 @@
 #define BLOCK_ROWS 4
 #define BLOCK_VECTORS 2
 #define OPERAND_OFFSET 0
-#include "avx2.h"
+#include "isa/avx2.h"
 
 /* Assembly, or the compiler reorders the sums, copies them, and runs out of registers. */
 INLINE ints dot_halves(ints sums, ints operand, ints weights) {
@@ -19,8 +19,8 @@ INLINE ints dot_halves(ints sums, ints operand, ints weights) {
 }
 
 /* vpmaddubsw saturates at 16 bits, which two products of 255 and -64 just fit. */
-#define HAS_SEVENS 1
-INLINE ints dot_sevens(ints sums, ints operand, ints weights) {
+#define HAS_7_BIT_DOT 1
+INLINE ints dot_7_bit(ints sums, ints operand, ints weights) {
   return dot_halves(sums, (ints)_mm256_maddubs_epi16((__m256i)operand, (__m256i)weights),
                     splat(0x00010001));
 }
@@ -28,8 +28,8 @@ INLINE ints dot_sevens(ints sums, ints operand, ints weights) {
 /* Weights of 8 bits take an instruction more: with their sign moved to the operand, two products
  * are at most 2 * 128 * 127. */
 INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
-  return dot_sevens(sums, (ints)_mm256_abs_epi8((__m256i)weights),
-                    (ints)_mm256_sign_epi8((__m256i)operand, (__m256i)weights));
+  return dot_7_bit(sums, (ints)_mm256_abs_epi8((__m256i)weights),
+                   (ints)_mm256_sign_epi8((__m256i)operand, (__m256i)weights));
 }
 
 /* The low or the high nibble of each byte, with its sign extended. */
@@ -39,5 +39,5 @@ INLINE ints from_nibbles(ints both, int high) {
                                    (__m256i)((high ? both >> 4 : both) & 0x0f0f0f0f));
 }
 
-#include "kernels.h"
+#include "isa/kernels.h"
 #endif

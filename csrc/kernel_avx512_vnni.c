@@ -1,5 +1,5 @@
 /* x86-64 with AVX-512 VNNI. */
-#include "engine.h"
+#include "engine/tile.h"
 #ifdef __x86_64__
 #if !defined(__clang__) && !defined(__OPTIMIZE__)
 /* Unoptimised, gcc 12 crashes on converting 16 lanes to double, and its own macros warn. */
@@ -16,7 +16,7 @@
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 4
 #define OPERAND_OFFSET 128
-#include "vector.h"
+#include "isa/vector.h"
 
 /* Assembly, because around the intrinsics gcc copies each sum between registers. */
 INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
@@ -73,5 +73,5 @@ INLINE void store_low_bytes(uint8_t *to, ints v) {
   _mm_storeu_si128((__m128i *)to, _mm512_cvtepi32_epi8((__m512i)v));
 }
 
-#include "kernels.h"
+#include "isa/kernels.h"
 #endif

@@ -1,5 +1,5 @@
 /* x86-64 with the 256-bit VNNI instructions. */
-#include "engine.h"
+#include "engine/tile.h"
 #ifdef __x86_64__
 
 #define KERNEL_SET hdcc_avx_vnni
@@ -8,7 +8,7 @@
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 2
 #define OPERAND_OFFSET 128
-#include "avx2.h"
+#include "isa/avx2.h"
 
 /* Without {vex} the assembler would choose the AVX-512 encoding. */
 INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
@@ -21,5 +21,5 @@ INLINE ints dot_halves(ints sums, ints operand, ints weights) {
   return sums;
 }
 
-#include "kernels.h"
+#include "isa/kernels.h"
 #endif

@@ -1,5 +1,5 @@
 /* Arm64 with the dot product: every Apple silicon chip, Graviton 2 and later. */
-#include "engine.h"
+#include "engine/tile.h"
 #ifdef __aarch64__
 
 #define KERNEL_SET hdcc_neon_dot
@@ -9,7 +9,7 @@
 #else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod")))
 #endif
-#include "neon.h"
+#include "isa/neon.h"
 
-#include "kernels.h"
+#include "isa/kernels.h"
 #endif

@@ -1,5 +1,5 @@
 /* Arm64 with the 8-bit matrix multiply: Apple M2, Graviton 3 and later. */
-#include "engine.h"
+#include "engine/tile.h"
 #ifdef __aarch64__
 
 #define KERNEL_SET hdcc_neon_i8mm
@@ -9,7 +9,7 @@
 #else
 #define TARGET __attribute__((target("arch=armv8.2-a+dotprod+i8mm")))
 #endif
-#include "neon.h"
+#include "isa/neon.h"
 
 /* smmla multiplies two tokens by two outputs, over 8 channels. Until they are separated,
  * `left` holds outputs 0 and 1 of both tokens, and `right` outputs 2 and 3. */
@@ -29,5 +29,5 @@ INLINE void separate_row_pair(ints *left, ints *right) {
   *right = (ints)vzip2q_s64(a, b);
 }
 
-#include "kernels.h"
+#include "isa/kernels.h"
 #endif

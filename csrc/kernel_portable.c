@@ -13,7 +13,7 @@
 #define BLOCK_ROWS 3
 #define BLOCK_VECTORS 2
 #define OPERAND_OFFSET 0
-#include "vector.h"
+#include "isa/vector.h"
 
 typedef int16_t shorts __attribute__((vector_size(4 * LANES)));
 typedef uint16_t wrapping_shorts __attribute__((vector_size(4 * LANES)));
@@ -48,4 +48,4 @@ INLINE ints dot_halves(ints sums, ints operand, ints weights) {
 }
 #endif
 
-#include "kernels.h"
+#include "isa/kernels.h"

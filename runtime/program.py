@@ -70,7 +70,7 @@ class Program(Runner):
         else:
             from .literal.engine import LiteralEngine
 
-            self.engine = LiteralEngine(self.artifact, [proof.bits for proof in self.proofs()])
+            self.engine = LiteralEngine(self.artifact)
 
     def proofs(self) -> list[Proof]:
         value, proofs = ffi.new("hdcc_value *"), []

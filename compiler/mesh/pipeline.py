@@ -18,7 +18,7 @@ from ...runtime.rows import Rows, as_rows, as_sequences
 from ...runtime.verify.differences import known_answer
 from ..array_files import read_array
 from ..precision.calibration import observe
-from ..precision.search import INPUT_BITS, Request, Search, describe, narrow_share
+from ..precision.search import INPUT_BITS, Demands, Search, describe, share_at_8_bits
 from .definition import Mesh
 from .floating import check_finite
 from .probes import check_expected, probe
@@ -58,7 +58,7 @@ def compile_mesh(
         mesh = read_mesh(mesh, **reading)
     elif reading:
         raise TypeError(f"unexpected options for a Mesh: {', '.join(reading)}")
-    request = Request.of(mesh, max_drift, weight_bits, operand_bits)
+    demands = Demands.of(mesh, max_drift, weight_bits, operand_bits)
     given = mesh.samples if inputs is None else inputs
     x = None if given is None else _inputs(given, mesh)
     mismatch = None if expect is None else _compare(mesh, x, expect)
@@ -70,19 +70,19 @@ def compile_mesh(
     except (TypeError, ValueError, OverflowError) as error:
         raise HdccError(f"the mesh's provenance cannot be stored: {error}") from None
     sample = observe(mesh, x)
-    choice, draft, drift = Search(mesh, sample, request).choose(record_size)
+    choice, draft, drift = Search(mesh, sample, demands).choose(record_size)
     record = {
         "mesh": about_mesh,
         "versions": {name: version(name) for name in (DISTRIBUTION, "numpy", "numba")},
         "precision": describe(choice),
-        "share_with_8_bit_operands": round(narrow_share(draft), 4),
+        "share_with_8_bit_operands": round(share_at_8_bits(draft), 4),
         "probes": {
             "calibrated_on_tokens": sample.calibrated_tokens,
             "drift": float(f"{drift.worst:.4g}"),
             "drift_with_first": float(f"{drift.overall:.4g}"),
             "drift_without_first": float(f"{drift.without_first:.4g}"),
             "drift_measured_on": sample.description,
-            "max_drift": request.max_drift,
+            "max_drift": demands.max_drift,
             **probe(draft, sample),
         },
         "known_answer": known_answer(draft),

@@ -26,7 +26,7 @@ Choice = dict[str, Precision]
 
 
 @dataclass(frozen=True)
-class Request:
+class Demands:
     """What the caller asks for. `Mesh.precision` supplies the rest, under these keys:
 
     `max_drift`; `budget`, in bytes; `weight_bits`, by matrix; `on_grid`, if those matrices were
@@ -43,7 +43,7 @@ class Request:
     @classmethod
     def of(
         cls, mesh: Mesh, max_drift: float | None, weight_bits: int | None, operand_bits: int | None
-    ) -> "Request":
+    ) -> "Demands":
         if weight_bits is not None and weight_bits not in range(2, 17):
             raise HdccError(f"--weight-bits is 2 to 16, not {weight_bits}")
         if operand_bits not in (None, 8, 16):
@@ -73,15 +73,15 @@ class Request:
         return cls(max_drift, weight_bits, operand_bits, budget, kept, grids)
 
 
-def _options(affine: Affine, request: Request) -> list[Precision]:
+def _options(affine: Affine, demands: Demands) -> list[Precision]:
     """Cheapest first; the last is the most exact."""
     rows, columns = affine.weight.shape
-    grid = request.grids.get(affine.name)
+    grid = demands.grids.get(affine.name)
     if grid is not None and len(grid := grid or (0,) * columns) != columns:
         raise HdccError(f"the mesh's precision has {len(grid)} gains for {columns} columns")
-    trained = request.trained_bits.get(affine.name)
-    side = Widths(request.weight_bits or 16, request.operand_bits or 16)
-    bulk = Widths(request.weight_bits or trained or 8, request.operand_bits or 8)
+    trained = demands.trained_bits.get(affine.name)
+    side = Widths(demands.weight_bits or 16, demands.operand_bits or 16)
+    bulk = Widths(demands.weight_bits or trained or 8, demands.operand_bits or 8)
     widest = Precision(side, side, grid_gains=grid if side.weights == trained else None)
     wide_operand = Precision(Widths(bulk.weights, side.operand), side, grid_gains=grid)
     if affine.seen is None:
@@ -91,11 +91,11 @@ def _options(affine: Affine, request: Request) -> list[Precision]:
     wide_rows = [
         n for n in (0, 4, 16) if not n or (affine.influence is not None and n <= rows // 4)
     ]
-    escape = request.operand_bits is None
+    escape = demands.operand_bits is None
     options = [Precision(bulk, side, n, m, escape, grid) for n, m in product(outliers, wide_rows)]
     if bulk.weights < 8 or trained:
         options.append(wide_operand)
-    if request.weight_bits and not request.operand_bits:
+    if demands.weight_bits and not demands.operand_bits:
         options.append(Precision(side, side, outliers[-1], wide_rows[-1], grid_gains=grid))
     options = sorted(dict.fromkeys([*options, widest]), key=lambda option: _cost(affine, option))
     return options
@@ -121,27 +121,27 @@ def _cost(affine: Affine, precision: Precision) -> float:
 
 
 class Search:
-    def __init__(self, mesh: Mesh, sample: Sample, request: Request) -> None:
-        self._mesh, self._sample, self._request = mesh, sample, request
-        self._options = {name: _options(a, request) for name, a in sample.affines.items()}
+    def __init__(self, mesh: Mesh, sample: Sample, demands: Demands) -> None:
+        self._mesh, self._sample, self._demands = mesh, sample, demands
+        self._options = {name: _options(a, demands) for name, a in sample.affines.items()}
         self._quantised: dict[tuple[str, Precision], list[Part]] = {}
 
     def choose(self, record_size: int) -> tuple[Choice, Program, Drift]:
-        request = self._request
-        safe = request.max_drift / (1 + UNCERTAINTY / math.sqrt(self._sample.measured.sum()))
+        demands = self._demands
+        safe = demands.max_drift / (1 + UNCERTAINTY / math.sqrt(self._sample.measured.sum()))
         best: tuple[Choice, Program, Drift] | None = None
-        least, most_bytes, least_share = math.inf, request.budget - record_size, 0.0
+        least, most_bytes, least_share = math.inf, demands.budget - record_size, 0.0
         for choice in self._candidates():
             program = self._build(choice)
-            if len(program.data) > most_bytes or narrow_share(program) < least_share:
+            if len(program.data) > most_bytes or share_at_8_bits(program) < least_share:
                 continue
             drift = measure_drift(program, self._sample)
             least = min(least, drift.worst)
-            if best is None and drift.worst <= request.max_drift:
+            if best is None and drift.worst <= demands.max_drift:
                 # From here on it is only for safety, which may cost a little, and must pay.
                 size = len(program.data)
                 most_bytes = min(most_bytes, size + max(SAFETY_BYTES, size // 50))
-                least_share = narrow_share(program) - 0.1
+                least_share = share_at_8_bits(program) - 0.1
             elif best is None or drift.worst > max(safe, 0.8 * best[2].worst):
                 continue
             best = choice, program, drift
@@ -152,18 +152,18 @@ class Search:
         return best
 
     def _explain(self, least: float) -> str:
-        request = self._request
-        if least == math.inf and request.budget < math.inf:
-            return f"no precision fits the mesh's budget of {request.budget:,.0f} bytes"
-        if request.weight_bits or request.operand_bits:
+        demands = self._demands
+        if least == math.inf and demands.budget < math.inf:
+            return f"no precision fits the mesh's budget of {demands.budget:,.0f} bytes"
+        if demands.weight_bits or demands.operand_bits:
             way, advice = "with the forced widths", "give more bits, or raise --max-drift"
-        elif request.budget < math.inf:
+        elif demands.budget < math.inf:
             way, advice = "within the mesh's budget", "give --max-drift, which lifts the budget"
         else:
             way, advice = "even at 16 bits", "check the scale s, or raise --max-drift"
         return (
             f"the least drift {way} is {least:.3g}, on {self._sample.description}; "
-            f"the limit is {request.max_drift:g}: {advice}"
+            f"the limit is {demands.max_drift:g}: {advice}"
         )
 
     def _candidates(self) -> Iterator[Choice]:
@@ -189,7 +189,7 @@ class Search:
             for entry in sorted(joined, key=lambda entry: entry[:2]):
                 if not front or entry[1] < 0.97 * front[-1][1]:
                     front.append(entry)
-        hopeful = [entry for entry in front if entry[1] <= (1.2 * self._request.max_drift) ** 2]
+        hopeful = [entry for entry in front if entry[1] <= (1.2 * self._demands.max_drift) ** 2]
         yield from (choice for _, _, choice in hopeful or front[-1:] if choice != cheapest)
 
     def _build(self, choice: Choice) -> Program:
@@ -207,7 +207,7 @@ class Search:
         raise HdccError(f"the mesh does not fit the integer arithmetic: {refusal}")
 
 
-def narrow_share(program: Program) -> float:
+def share_at_8_bits(program: Program) -> float:
     """The share of the program's multiply-adds that have 8-bit operands."""
     operations, work = program.artifact.operations, {8: 0, 16: 0}
     for op in operations:

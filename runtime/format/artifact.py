@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import ArtifactError
 from ..files import PathLike, beginning_with
-from .ir import MAX_ARGUMENTS, PARAMETERS, TABLES, Opcode, Operation
+from .ir import DESCRIPTIONS, MAX_ARGUMENTS, Opcode, Operation
 
 MAGIC = b"\x89HDCC\r\n\x1a"
 VERSION = 1
@@ -44,7 +44,7 @@ def encode(artifact: Artifact) -> bytes:
     model, record = (artifact.model or "").encode(), msgpack.packb(artifact.record)
     body = bytearray(HEADER.size)
     for op in artifact.operations:
-        parameters = [op.parameters[name] for name in PARAMETERS.get(op.code, ())]
+        parameters = [op.parameters[name] for name in op.description.parameters]
         body += OPERATION.pack(
             op.code,
             len(op.arguments),
@@ -54,10 +54,10 @@ def encode(artifact: Artifact) -> bytes:
         )
     body += model
     for op in artifact.operations:
-        if op.layout:
+        if op.description.tables:
             body += bytes(-len(body) % ALIGNMENT)
-        for key, kind in op.layout:
-            body += np.ascontiguousarray(op.tables[key], kind).data
+        for table in op.description.tables:
+            body += np.ascontiguousarray(op.tables[table.name], table.dtype).data
     body += record
     HEADER.pack_into(
         body,
@@ -88,17 +88,16 @@ def decode(data: bytes) -> Artifact:
     operations: list[Operation] = []
     for number, arity, width, *rest in records:
         code, arguments = Opcode(number), tuple(rest[4 : 4 + arity])
-        parameters = dict(zip(PARAMETERS.get(code, ()), rest, strict=False))
-        tables = {}
-        if code in TABLES:
+        description = DESCRIPTIONS[code]
+        parameters = dict(zip(description.parameters, rest, strict=False))
+        op = Operation(code, width, arguments, parameters, {})
+        if description.tables:
             at += -at % ALIGNMENT
-        for key, kind in TABLES.get(code, ()):
-            shape: tuple[int, ...] = (width,)
-            if key == "planes":
-                shape = (width, parameters["bits"], (operations[arguments[0]].width + 7) // 8)
-            tables[key] = np.frombuffer(data, kind, math.prod(shape), at).reshape(shape)
-            at += tables[key].nbytes
-        operations.append(Operation(code, width, arguments, parameters, tables))
+        for name, dtype, axes in description.tables:
+            shape = tuple(axes(op, [operations[argument] for argument in arguments]).values())
+            op.tables[name] = np.frombuffer(data, dtype, math.prod(shape), at).reshape(shape)
+            at += op.tables[name].nbytes
+        operations.append(op)
 
     blocks = (first, last) if first >= 0 else None
     record = _read_record(data[at : at + record_size])

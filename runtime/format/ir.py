@@ -1,8 +1,13 @@
-"""The IR: a list of operations, each of which defines one value. See docs/spec/arithmetic.md."""
+"""The IR: a list of operations, each of which defines one value. See docs/spec/arithmetic.md.
 
+`DESCRIPTIONS` has a row for each operation. The literal engine runs it from the file of its name in
+`literal/ops`. Its range rule is in C alone, since the C library is the one validator.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from enum import IntEnum
-from typing import Any
+from enum import Enum, IntEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,22 +42,61 @@ class Opcode(IntEnum):
     PROJECT = 14
 
 
-PARAMETERS: dict[Opcode, tuple[str, ...]] = {
-    Opcode.CONSTANT: ("shift",),
-    Opcode.CLIP: ("bits",),
-    Opcode.LAG: ("tokens",),
-    Opcode.DECAY: ("shift",),
-    Opcode.NARROW: ("bits", "centre_shift", "escape"),
-    Opcode.PROJECT: ("bits",),
-}
+class Type(Enum):
+    Q32 = "q32"
+    Q64 = "q64"
+    OPERAND = "operand"
 
-TABLES: dict[Opcode, tuple[tuple[str, str], ...]] = {
-    Opcode.CONSTANT: (("values", "<i4"),),
-    Opcode.GATHER: (("indices", "<u2"),),
-    Opcode.NARROW: (("centres", "<i2"), ("gains", "u1")),
-    Opcode.PROJECT: (("multipliers", "u1"), ("exponents", "i1"), ("planes", "u1")),
+
+Axes = dict[str, int]
+"""The names and sizes of an array's axes."""
+
+
+class Table(NamedTuple):
+    """One array of an operation's blob. Its axes follow from the operation and its arguments."""
+
+    name: str
+    dtype: str
+    axes: Callable[["Operation", Sequence["Operation"]], Axes] = lambda op, _: {"channel": op.width}
+
+
+class Description(NamedTuple):
+    result: Type | None
+    """None for the common type of the arguments: q32 if they all are, and otherwise q64."""
+    parameters: tuple[str, ...] = ()
+    tables: tuple[Table, ...] = ()
+    state_rows: Callable[["Operation"], int] | None = None
+
+
+def _planes(op: "Operation", given: Sequence["Operation"]) -> Axes:
+    return {"row": op.width, "plane": op.parameters["bits"], "byte": (given[0].width + 7) // 8}
+
+
+DESCRIPTIONS = {
+    Opcode.INPUT: Description(Type.Q64),
+    Opcode.CONSTANT: Description(Type.Q64, ("shift",), (Table("values", "<i4"),)),
+    Opcode.GATHER: Description(None, (), (Table("indices", "<u2"),)),
+    Opcode.CONCATENATE: Description(None),
+    Opcode.ADD: Description(None),
+    Opcode.CLIP: Description(Type.Q32, ("bits",)),
+    Opcode.RELU: Description(None),
+    Opcode.BIND: Description(Type.Q64),
+    Opcode.LAG: Description(Type.Q32, ("tokens",), (), lambda op: op.parameters["tokens"]),
+    Opcode.PREFIX_MEAN: Description(Type.Q32, state_rows=lambda _: 2),
+    Opcode.DECAY: Description(Type.Q32, ("shift",), state_rows=lambda _: 1),
+    Opcode.NORMALISE: Description(Type.Q64),
+    Opcode.FIRST: Description(None),
+    Opcode.NARROW: Description(
+        Type.OPERAND,
+        ("bits", "centre_shift", "escape"),
+        (Table("centres", "<i2"), Table("gains", "u1")),
+    ),
+    Opcode.PROJECT: Description(
+        Type.Q64,
+        ("bits",),
+        (Table("multipliers", "u1"), Table("exponents", "i1"), Table("planes", "u1", _planes)),
+    ),
 }
-"""Each blob's arrays, in order. All have an entry a channel; `planes` is [row, plane, byte]."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,19 +112,29 @@ class Operation:
         return self.code.name.lower()
 
     @property
-    def payload(self) -> int:
-        return sum(self.tables[key].size * np.dtype(kind).itemsize for key, kind in self.layout)
+    def description(self) -> Description:
+        return DESCRIPTIONS[self.code]
 
     @property
-    def layout(self) -> tuple[tuple[str, str], ...]:
-        return TABLES.get(self.code, ())
+    def payload(self) -> int:
+        return sum(
+            self.tables[table.name].size * np.dtype(table.dtype).itemsize
+            for table in self.description.tables
+        )
 
     @property
     def state_rows(self) -> int:
         """How many rows of `width` 32-bit words it keeps for a sequence."""
-        if self.code is Opcode.LAG:
-            return self.parameters["tokens"]
-        return {Opcode.PREFIX_MEAN: 2, Opcode.DECAY: 1}.get(self.code, 0)
+        return self.description.state_rows(self) if self.description.state_rows else 0
+
+
+def infer_types(operations: Sequence[Operation]) -> list[Type]:
+    """Each value's type, found without the C library, so that a fault in either shows."""
+    types: list[Type] = []
+    for op in operations:
+        all_q32 = all(types[argument] is Type.Q32 for argument in op.arguments)
+        types.append(op.description.result or (Type.Q32 if all_q32 else Type.Q64))
+    return types
 
 
 def to_planes(weights: NDArray[np.integer[Any]], bits: int) -> NDArray[np.uint8]:

@@ -1,8 +1,8 @@
 import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
-from hdcc.runtime.random_programs import random_inputs, random_program
 
+from ..random_programs import random_inputs, random_program
 from .hostile import crafted
 from .toolchains import HERE, ROOT
 from .vector_format import TYPES, Case, refused

@@ -5,8 +5,10 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "program.h"
+#include "ops/rules.h"
+#include "ops/weights.h"
 
+enum { HEADER_SIZE = sizeof(program_header), OPERATION_SIZE = sizeof(stored_operation) };
 enum { ROOM = 1 << 17, MOST_CHANNELS = 1 << 13, TOKENS = 9 };
 
 #define REQUIRE(condition) \
@@ -106,7 +108,7 @@ static int64_t draw(uint64_t *seed, int64_t low, int64_t high) {
 static void forge(const hdcc_program *program, uint8_t *saved, uint64_t seed) {
   hdcc_state_init(program, saved);
   int64_t position = draw(&seed, 1024, MAX_POSITION - 2 * TOKENS);
-  write_u32(saved + STATE_POSITION_AT, (uint32_t)position);
+  write_u32(saved + offsetof(state_header, position), (uint32_t)position);
   for (const operation *op = program->operations;
        op < program->operations + program->info.operations; op++) {
     size_t words = op->width * (size_t)(op->code == OP_LAG ? op->parameters[0] : 1);

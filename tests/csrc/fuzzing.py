@@ -10,9 +10,9 @@ import sys
 from pathlib import Path
 
 from hdcc.runtime import ArtifactError
-from hdcc.runtime.random_programs import random_inputs, random_program
 from hdcc.runtime.verify.differences import Verifier, worst_cases
 
+from ..random_programs import random_inputs, random_program
 from .hostile import crafted
 from .toolchains import HERE, Build, run
 from .vector_format import programs

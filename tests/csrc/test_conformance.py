@@ -114,4 +114,4 @@ def test_the_sources_compile_for_apple_silicon(tmp_path):
     run(*apple, *headers, *WARNINGS, "-O2", "-c", *SOURCES, cwd=tmp_path)
     assert (tmp_path / "kernel_neon_i8mm.o").read_bytes().startswith(b"\xcf\xfa\xed\xfe")
     assert b"neon-i8mm" in (tmp_path / "kernel_neon_i8mm.o").read_bytes()
-    assert b"hw.optional.arm.FEAT_I8MM" in (tmp_path / "dispatch.o").read_bytes()
+    assert b"hw.optional.arm.FEAT_I8MM" in (tmp_path / "hdcc.o").read_bytes()

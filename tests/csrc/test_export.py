@@ -10,11 +10,11 @@ import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime import HdccError, kernel_sets, load
 from hdcc.runtime.format.artifact import encode
-from hdcc.runtime.random_programs import random_program
 from hdcc.tools.cli.app import build
 from hdcc.tools.export.c_folder import export, name_for
 from typer.testing import CliRunner
 
+from ..random_programs import random_program
 from .toolchains import CSRC, ROOT, WARNINGS, need, run
 
 DATA = ROOT / "tests/data"
@@ -120,8 +120,8 @@ def test_two_exports_link_into_one_program(first, program, tmp_path):
 
 
 def test_the_sources_are_the_librarys_own(first):
-    for path in CSRC.glob("*.[ch]"):
-        exported = (first[0] / path.name).read_text()
+    for path in CSRC.rglob("*.[ch]"):
+        exported = (first[0] / path.relative_to(CSRC)).read_text()
         assert (
             exported.endswith(path.read_text())
             if path.name == "hdcc.h"
@@ -135,7 +135,7 @@ def test_no_text_from_the_file_or_its_path_reaches_the_c(tmp_path):
     folder = tmp_path / '9 "); reboot(); é'
     assert name_for(folder) == "mesh_9_reboot"
     export(load(encode(artifact)), folder, "plain")
-    assert not any("reboot" in path.read_text() for path in folder.iterdir())
+    assert not any("reboot" in path.read_text() for path in folder.rglob("*.*"))
     strings = re.findall(r'^    "(.*)"', (folder / "plain_artifact.c").read_text(), re.MULTILINE)
     assert bytes.fromhex("".join(strings).replace("\\x", "")) == encode(artifact)
     with pytest.raises(HdccError, match="the name must be"):

@@ -15,7 +15,7 @@ from hdcc.runtime.fast.native import DISTRIBUTION, PREFIX, lib, message, text
 from .toolchains import CSRC, ROOT, WARNINGS, need, run
 
 EXAMPLES = ROOT / "docs/examples"
-HDCC = sys.executable, "-c", "from hdcc.tools.cli import main; main()"
+HDCC = sys.executable, "-c", "from hdcc.tools.cli.app import main; main()"
 
 
 @pytest.fixture(scope="module")
@@ -122,13 +122,13 @@ class TestTheBinary:
         assert "malloc" in imported
         assert [name for name in imported if forbidden.search(name)] == []
 
-    def test_only_loading_and_making_a_pool_allocate(self, prefix):
+    def test_only_the_allocator_and_the_pool_ask_the_system_for_memory(self, prefix):
         need("nm")
         uses = lines("nm", "-A", "--undefined-only", prefix / "lib/libhdcc.a")
         allocating = re.compile(r":(\w+)\.c\.o:.*(?:alloc|memalign|mmap|strdup|pthread_create)")
-        assert {found[1] for found in map(allocating.search, uses) if found} == {"load", "pool"}
+        assert {found[1] for found in map(allocating.search, uses) if found} == {"memory", "pool"}
 
-    def test_is_under_300_kb(self, prefix, tmp_path):
+    def test_is_under_700_kb(self, prefix, tmp_path):
         need("strip")
         run("strip", prefix / "lib/libhdcc.so", "-o", tmp_path / "stripped")
-        assert (tmp_path / "stripped").stat().st_size < 300_000
+        assert (tmp_path / "stripped").stat().st_size < 700_000

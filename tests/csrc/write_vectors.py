@@ -9,8 +9,8 @@ from pathlib import Path
 
 import numpy as np
 from hdcc.runtime.format.ir import MUTED, NO_ESCAPE, Opcode, to_planes
-from hdcc.runtime.random_programs import Builder, random_inputs
 
+from ..random_programs import Builder, random_inputs
 from .vector_format import TYPES, Case, comment
 
 SIZES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 129)

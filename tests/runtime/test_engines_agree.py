@@ -8,9 +8,10 @@ import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import Chain, kernel_sets, load
 from hdcc.runtime.format.ir import Opcode
-from hdcc.runtime.random_programs import random_inputs, random_program
 from hdcc.runtime.rows import to_q24
 from hdcc.runtime.verify.differences import Verifier, worst_cases
+
+from ..random_programs import random_inputs, random_program
 
 
 def same(a, b):

@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 from hdcc.runtime import kernel_sets, load
 from hdcc.runtime.format.ir import Opcode, to_planes
-from hdcc.runtime.random_programs import Builder
+
+from ..random_programs import Builder
 
 
 def tangled(seed):

@@ -41,10 +41,10 @@ def test_no_openmp_is_linked_and_torch_may_come_before_or_after(python, artifact
 def test_the_literal_engine_runs_where_no_cache_can_be_written(python, artifact, tmp_path):
     """Files stand where the cache folders would go, which stops even root."""
     package = tmp_path / "site" / "hdcc" / "runtime"
-    package.mkdir(parents=True)
-    for source in Path(hdcc.runtime.__file__).parent.rglob("*.py"):
-        shutil.copy(source, package)
-    for blocked in (package / "__pycache__", package.parent / "__init__.py", tmp_path / "home"):
+    sources = Path(hdcc.runtime.__file__).parent
+    shutil.copytree(sources, package, ignore=shutil.ignore_patterns("__pycache__"))
+    caches = [folder / "__pycache__" for folder in package.glob("**")]
+    for blocked in (*caches, package.parent / "__init__.py", tmp_path / "home"):
         blocked.touch()
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("NUMBA", "XDG"))}
     environment |= {"HOME": str(tmp_path / "home"), "PYTHONPATH": os.pathsep.join(sys.path)}

@@ -12,11 +12,12 @@ from hdcc.compiler import compile_mesh
 from hdcc.runtime import HdccError, load
 from hdcc.runtime.format.artifact import encode
 from hdcc.runtime.format.ir import NO_ESCAPE, Opcode
-from hdcc.runtime.random_programs import random_inputs, random_program
 from hdcc.runtime.rows import to_q24
 from hdcc.runtime.verify.differences import Verifier
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
+
+from ..random_programs import random_inputs, random_program
 
 TESTS = Path(__file__).parents[1]
 ARTIFACT = TESTS / "csrc/version-1/mesh.hdc"

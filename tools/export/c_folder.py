@@ -32,7 +32,8 @@ def export(program: Program, folder: Path, name: str, force: bool = False) -> li
     def render(template: str, **fields: object) -> str:
         return templates.get_template(f"{template}.jinja").render(name=name, **fields)
 
-    code = {path.name: path.read_text() for path in sorted((PREFIX / "src").glob("*.[ch]"))}
+    sources = PREFIX / "src"
+    code = {str(p.relative_to(sources)): p.read_text() for p in sorted(sources.rglob("*.[ch]"))}
     symbols = sorted({symbol for text in code.values() for symbol in LINKED_NAME.findall(text)})
     code["hdcc.h"] = render("hdcc.h", symbols=symbols, header=code["hdcc.h"])
     code["main.c"] = render("main.c")
@@ -51,8 +52,8 @@ def export(program: Program, folder: Path, name: str, force: bool = False) -> li
                 f"{folder / file} exists, and is not what this export would write: "
                 "choose another folder, or replace it with --force"
             )
-    folder.mkdir(parents=True, exist_ok=True)
     for file, text in (code | data).items():
+        (folder / file).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / file) as output:
             output.write(text.encode())
     return sorted(code | data)

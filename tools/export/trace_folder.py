@@ -13,9 +13,10 @@ import numpy as np
 
 from ...compiler.array_files import read_array
 from ...runtime import HdccError
+from ...runtime.literal.step import Signal
 from ...runtime.rows import Rows
 from ...runtime.verify.hex_files import read_hex, to_hex
-from ...runtime.verify.tracing import Signal, Tracer
+from ...runtime.verify.tracing import Tracer
 
 MANIFEST = "trace.json"
 FOREIGN = "{} is not from hdcc trace: choose another folder"
@@ -49,7 +50,7 @@ def write_trace(tracer: Tracer, folder: Path) -> dict[str, Any]:
         for _, chunk in tracer.chunks():
             for signal in tracer.signals:
                 _append(draft, signal, chunk[signal.name])
-        manifest = {"artifact": tracer.program.digest, "signals": entries}
+        manifest = {"artifact": tracer.digest, "signals": entries}
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
         for path in earlier:
             path.unlink()

@@ -19,13 +19,15 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Write every value that the literal engine computes, as .npy and as hex for $readmemh."""
-    from ....runtime.verify.tracing import Tracer
+    from ....runtime.verify.tracing import MeshTracer
     from ...export.trace_folder import MANIFEST, trace_files, write_trace
 
     for path in trace_files(output) if output.is_dir() else ():
         check_output(path, None, inputs)
     program = load(artifact)
-    manifest = write_trace(Tracer(program, read_rows(inputs, program.width, q24), counts), output)
+    manifest = write_trace(
+        MeshTracer(program, read_rows(inputs, program.width, q24), counts), output
+    )
     if as_json:
         print_json({"output": str(output), **manifest})
     else:

@@ -97,7 +97,7 @@ def _check_ours(program: Program, x: Rows | None, inputs: Path | None) -> Findin
 def _check_theirs(program: Program, x: Rows, outputs: Path | None, trace: Path | None) -> Findings:
     from ....compiler.array_files import read_array
     from ....runtime.verify.differences import compare_outputs
-    from ....runtime.verify.tracing import Tracer
+    from ....runtime.verify.tracing import MeshTracer
     from ...export.trace_folder import compare_trace, trace_files
 
     if not x.size:
@@ -107,7 +107,7 @@ def _check_theirs(program: Program, x: Rows, outputs: Path | None, trace: Path |
         if not (paths := trace_files(trace)):
             raise HdccError(f"{trace} has no file with a name that hdcc trace writes")
         counts = any(path.stem.endswith("counts") for path in paths)
-        differences.append(compare_trace(Tracer(program, x, counts), paths))
+        differences.append(compare_trace(MeshTracer(program, x, counts), paths))
     if outputs:
         paths.append(outputs)
         differences.append(compare_outputs(program, x, read_array(outputs), str(outputs)))

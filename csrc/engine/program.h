@@ -1,0 +1,94 @@
+/* A loaded program, as the loader builds it and the engine reads it. */
+#ifndef HDCC_PROGRAM_H
+#define HDCC_PROGRAM_H
+
+#include "../load/layout.h"
+#include "../ops/table.h"
+
+enum { Q32_BITS = 29, Q64_BITS = 62 };
+
+#define OPCODE(NAME, name) OP_##NAME,
+typedef enum { EACH_OPERATION(OPCODE) OPCODES } opcode;
+#undef OPCODE
+
+/* How the engine holds a value. A q64 value has at most 24 significant bits, so a float32 lane
+ * holds it exactly, and an IEEE sum or product of two is the specification's trimmed one. */
+typedef enum {
+  HELD_RAW,    /* the input, as the caller's float32: readers scale and round it */
+  HELD_Q64,    /* float32 */
+  HELD_Q32,    /* int32 */
+  HELD_BYTES,  /* an operand, or 8-bit weights */
+  HELD_HALVES, /* an operand or weights, as int16 */
+  HELD_7_BIT,  /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
+  HELD_NIBBLES /* weights of at most 4 bits, two to a byte */
+} holding;
+
+typedef struct operation {
+  /* What the file says. */
+  opcode code;
+  uint32_t index, width, count;
+  int32_t parameters[MAX_PARAMETERS]; /* read them by name, with GIVEN */
+  struct operation *arguments[MAX_ARGUMENTS];
+  const uint8_t *blob; /* valid only while loading */
+
+  /* What the loader finds. */
+  holding held;
+  int64_t low, high, accumulator;
+  size_t state_at;
+  uint8_t *data; /* the blob, repacked */
+
+  /* Where its rows lie in a tile: see plan.c. */
+  bool borrows;                 /* its rows point into other values */
+  const struct operation *home; /* a later value, whose rows its own are written into */
+  size_t home_at;
+  size_t stride; /* bytes from row to row, if it has rows of its own */
+  uint32_t readers;
+  uint32_t needed_until; /* the last operation to read anything in its rows */
+
+  /* Work that moves from one operation to another. */
+  uint32_t ceiling; /* float32 bits of the bound of a clip that it applies, or 0 */
+  bool rectifies;   /* it applies the relu after that clip, too */
+  bool absorbed;    /* a clip or relu that an earlier operation applies */
+
+  struct {
+    uint32_t bits; /* 8 or 16; 0 if the value is no operand */
+    bool escapes;
+    uint32_t weight_bits; /* the most that any of its projections has */
+    uint32_t offset;      /* added to each byte, for an instruction that wants it unsigned */
+    int64_t reach;        /* no channel is larger than this, before its gain */
+    const uint8_t *gains; /* while loading: each channel's, as `narrow` stores them, or NULL */
+  } operand;
+
+  struct {
+    holding held;
+    uint32_t depth; /* the operand's padded width */
+    uint32_t run;   /* at 16 bits, so many products always fit in 32 bits */
+  } weights;
+} operation;
+
+/* An operation's parameters as the struct that its file declares: GIVEN(lag, op).tokens. */
+#define GIVEN(name, op) (*(const name##_parameters *)(op)->parameters)
+
+typedef struct kernel_set kernel_set;
+
+struct hdcc_program {
+  hdcc_info info;
+  hdcc_options options;
+  const kernel_set *kernels;
+  void *memory;
+  state_header fresh;
+  char model[MAX_MODEL_NAME + 1];
+  uint32_t widest;
+  uint32_t input_narrow; /* a narrow of the input, which finds each row's peak on its way; or 0 */
+  uint32_t first_stateful, last_stateful; /* 0 if there is none */
+  uint64_t weight_count;
+  operation operations[];
+};
+
+static inline bool is_operand(const operation *op) { return op->operand.bits; }
+
+static inline const operation *last_operation(const hdcc_program *program) {
+  return &program->operations[program->info.operations - 1];
+}
+
+#endif

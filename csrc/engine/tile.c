@@ -1,0 +1,51 @@
+/* Takes one tile of tokens through a program. */
+#include "tile.h"
+
+#include "../platform/float_environment.h"
+
+void hdcc_fill_tile(tile *t, const hdcc_sequence *s, size_t first, size_t tokens) {
+  uint32_t position = hdcc_state_position(s->state);
+  for (size_t token = first; token < first + tokens; token++, t->count++) {
+    t->input[t->count] = (const uint8_t *)s->input + token * s->input_stride;
+    t->output[t->count] = (uint8_t *)s->output + token * s->output_stride;
+    t->state[t->count] = s->state;
+    t->position[t->count] = position + (uint32_t)token;
+  }
+}
+
+uint32_t hdcc_admit_tile(tile *t) {
+  t->program->kernels->admit(t);
+  uint32_t row = 0, limit = input_limit(t->program);
+  while (row < t->count && t->peak[row] <= limit) row++;
+  return row;
+}
+
+typedef struct {
+  const tile *t;
+  const operation *op;
+  kernel_part *part;
+  unsigned parts;
+} shared_operation;
+
+static void run_part(void *argument, unsigned index) {
+  const shared_operation *job = argument;
+  float_environment callers;
+  take_float_environment(&callers);
+  job->part(job->t, job->op, index, job->parts);
+  set_float_environment(&callers);
+}
+
+void hdcc_share(const tile *t, const operation *op, kernel_part *part, unsigned parts) {
+  shared_operation job = {t, op, part, parts};
+  t->threads->run(t->threads->context, run_part, &job, parts);
+}
+
+void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threads *threads) {
+  const hdcc_program *program = t->program;
+  t->threads = threads && threads->count > 1 ? threads : NULL;
+  for (uint32_t i = begin; i < end; i++) {
+    const operation *op = &program->operations[i];
+    if (i != program->input_narrow && (!op->absorbed || t->tapped))
+      program->kernels->run[op->code](t, op);
+  }
+}

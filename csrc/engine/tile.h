@@ -1,0 +1,78 @@
+/* What the scheduler and the kernels share: a tile of tokens, and one instruction set's entries. */
+#ifndef HDCC_TILE_H
+#define HDCC_TILE_H
+
+#include <stdatomic.h>
+
+#include "program.h"
+
+#pragma GCC visibility push(hidden)
+
+enum { TILE_ROWS = 24 };
+
+/* Tokens that go through the program together. They may belong to different sequences. */
+typedef struct {
+  const hdcc_program *program;
+  const hdcc_threads *threads; /* that may share an operation, or NULL */
+  uint32_t count;
+  hdcc_formats formats;
+  bool fused;  /* the last projection adds the input and writes the output */
+  bool tapped; /* every value is wanted, so no operation applies a later one's clip */
+  const uint8_t *input[TILE_ROWS];
+  uint8_t *output[TILE_ROWS];
+  uint8_t *state[TILE_ROWS];
+  uint32_t position[TILE_ROWS];
+  uint32_t peak[TILE_ROWS];        /* float32 bits of each input row's largest magnitude */
+  uint8_t *staged;                 /* input rows of other formats, as float32 */
+  uint8_t *zeros;                  /* the widest row */
+  uint8_t guesses[MAX_OPERATIONS]; /* each narrow's last exponent: only its speed depends on it */
+  uint8_t **rows;                  /* [operation][TILE_ROWS] */
+} tile;
+
+typedef void kernel(tile *t, const operation *op);
+
+struct kernel_set {
+  const char *name;
+  uint32_t lanes, panel_width, operand_offset;
+  bool has_7_bit_dot; /* a faster product, of unsigned operands and weights of at most 7 bits */
+  /* Sets the rows of the input and their peaks, and runs the program's `input_narrow`. */
+  void (*admit)(tile *t);
+  void (*emit)(const tile *t);
+  kernel *run[OPCODES];
+};
+
+struct hdcc_workspace {
+  const hdcc_program *program;
+  hdcc_threads threads;
+  uint8_t *spare_state;
+  tile *tiles[]; /* one for each thread */
+};
+
+static inline uint8_t **rows_of(const tile *t, const operation *op) {
+  return t->rows + (size_t)op->index * TILE_ROWS;
+}
+
+/* Float32 bits of the largest input magnitude; those of NaN and infinity are larger still. */
+static inline uint32_t input_limit(const hdcc_program *program) {
+  return power_bits((int)program->info.input_bits - 24 + program->info.exponent);
+}
+
+/* The named kernel set, or with no name the best; NULL if this CPU cannot run it. */
+const kernel_set *hdcc_find_kernels(const char *name);
+
+bool hdcc_state_belongs(const hdcc_program *program, const void *state);
+void hdcc_state_move(void *state, size_t tokens);
+
+/* Loads up to a tile of one sequence's tokens, from `first`, behind those that the tile holds. */
+void hdcc_fill_tile(tile *t, const hdcc_sequence *s, size_t first, size_t tokens);
+/* Returns the first row with a bad value, or the tile's count. No state is touched. */
+uint32_t hdcc_admit_tile(tile *t);
+/* Runs operations `begin` to `end - 1`, with large ones shared among `threads`, if given. */
+void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threads *threads);
+
+/* For a kernel that shares its work: calls `part` for each of `parts`, on the tile's threads. */
+typedef void kernel_part(const tile *t, const operation *op, unsigned part, unsigned parts);
+void hdcc_share(const tile *t, const operation *op, kernel_part *part, unsigned parts);
+
+#pragma GCC visibility pop
+#endif

@@ -1,0 +1,25 @@
+/* The library but for its kernel sets, as one translation unit, so that the C files of this one
+ * folder are a whole build. CMake compiles the same files one by one instead. */
+#include "platform/features.h"
+
+#include "platform/cpu.c"
+#include "platform/memory.c"
+#include "platform/pool.c"
+#include "platform/sha256.c"
+#include "platform/status.c"
+
+#include "isa/dispatch.c"
+
+#include "ops/rules.c"
+#include "ops/weights.c"
+
+#include "load/decode.c"
+#include "load/prepare.c"
+#include "load/program.c"
+
+#include "engine/plan.c"
+#include "engine/run.c"
+#include "engine/state.c"
+#include "engine/tap.c"
+#include "engine/tile.c"
+#include "engine/workspace.c"

@@ -1,0 +1,94 @@
+/* Plain versions of the vector primitives. A kernel file with a better one defines HAS_<NAME>. */
+
+/* `v`, of whose origin the compiler now knows nothing: it will not load it again, nor share its
+ * register with an equal value. VECTOR_REGISTER is the assembly constraint. */
+INLINE ints in_register(ints v) {
+#ifdef VECTOR_REGISTER
+  __asm__ volatile("" : VECTOR_REGISTER(v));
+#endif
+  return v;
+}
+
+/* The same for an address. Otherwise gcc keeps each offset from it in a register of its own. */
+INLINE uint8_t *opaque(const uint8_t *address) {
+  uintptr_t number = (uintptr_t)address;
+  __asm__ volatile("" : "+r"(number));
+  return (uint8_t *)number;
+}
+
+#ifndef HAS_HALF_STEP
+/* dot_bytes, with the first or the second four of a token's eight bytes in every lane. */
+INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weights) {
+  return dot_bytes(sums, splat(read_u32(eight + 4 * half)), weights);
+}
+#endif
+
+#ifndef HAS_7_BIT_DOT
+#define HAS_7_BIT_DOT 0
+/* The low or the high nibble of each byte, as the top of a byte. */
+INLINE ints from_nibbles(ints both, int high) {
+  return (ints)((high ? (words)both : (words)both << 4) & 0xf0f0f0f0);
+}
+#endif
+
+#ifndef HAS_MIN_MAX
+INLINE ints larger_ints(ints a, ints b) { return choose(a > b, a, b); }
+INLINE ints smaller_ints(ints a, ints b) { return choose(a < b, a, b); }
+#endif
+
+#ifndef HAS_CLAMP
+INLINE floats clamp(floats v, floats low, floats high) {
+  return (floats)choose(v < low, (ints)low, choose(v > high, (ints)high, (ints)v));
+}
+#endif
+
+#ifndef HAS_LARGER_MAGNITUDE
+/* `peak` is the bits of a float32 that is not negative. A NaN in `v` may be missed. */
+INLINE ints larger_magnitude(ints peak, floats v) { return larger_ints(peak, unsigned_bits(v)); }
+#endif
+
+#ifndef HAS_ROUND
+/* To the nearest integer, ties to even. From 2^23 on, a float32 is an integer already. */
+INLINE floats round_even(floats v) {
+  ints size = unsigned_bits(v);
+  floats lift = (floats)((size < (ints)power_of_two(23)) & (ints)power_of_two(23));
+  return (floats)((ints)(((floats)size + lift) - lift) | ((ints)v ^ size));
+}
+#endif
+
+#ifndef HAS_FUSED
+/* a * b + c, where the product is exact, so that fusing changes nothing. */
+INLINE floats exact_product_plus(floats a, floats b, floats c) { return a * b + c; }
+#endif
+
+#ifndef HAS_LARGEST_LANE
+INLINE uint32_t largest_lane(ints v) {
+  int32_t largest = v[0];
+  UNROLLED(i, LANES) largest = v[i] > largest ? v[i] : largest;
+  return (uint32_t)largest;
+}
+#endif
+
+#ifndef HAS_SUM_OF_LANES
+INLINE uint64_t sum_of_lanes(words v) {
+  uint64_t total = 0;
+  UNROLLED(i, LANES) total += v[i];
+  return total;
+}
+#endif
+
+#ifndef HAS_PARTIAL
+KERNEL ints load_partial(const uint8_t *from, size_t lanes) {
+  ints v = {0};
+  memcpy(&v, from, 4 * lanes);
+  return v;
+}
+KERNEL void store_partial(uint8_t *to, ints v, size_t lanes) { memcpy(to, &v, 4 * lanes); }
+#endif
+
+#ifndef HAS_LOW_BYTES
+INLINE void store_low_bytes(uint8_t *to, ints v) {
+  bytes low = CONVERT(CONVERT(v, halves), bytes);
+  memcpy(to, &low, LANES);
+}
+#endif

@@ -1,0 +1,59 @@
+/* The files, as docs/spec/format.md lays them out, and their limits. */
+#ifndef HDCC_LAYOUT_H
+#define HDCC_LAYOUT_H
+
+#include "../platform/platform.h"
+
+enum {
+  PROGRAM_VERSION = 1,
+
+  MAX_FILE_SIZE = 1 << 30,
+  MAX_RECORD_SIZE = 1 << 22,
+  MAX_MODEL_NAME = 1024,
+  MAX_OPERATIONS = 1024,
+  MAX_ARGUMENTS = 8,
+  MAX_PARAMETERS = 4,
+  MAX_WIDTH = 1 << 16,
+  MAX_CHANNELS = 1 << 20,
+  MAX_WEIGHTS = 1 << 29,
+  MAX_STATE_SIZE = 1 << 24,
+  MAX_POSITION = 1 << 30,
+  MAX_EXPONENT = 60,
+  MAX_INPUT_BITS = 46
+};
+
+#define ARTIFACT_MAGIC "\x89HDCC\r\n\x1a"
+
+typedef struct {
+  uint8_t magic[8];
+  uint32_t version, size, operations;
+  int32_t exponent;
+  uint32_t input_bits;
+  int32_t first_block, last_block;
+  uint32_t name_size, record_size;
+  uint8_t spare[20];
+} program_header;
+_Static_assert(sizeof(program_header) == 64, "a program's header");
+
+typedef struct {
+  uint8_t code, count, spare[2];
+  uint32_t width;
+  int32_t parameters[MAX_PARAMETERS];
+  uint16_t arguments[MAX_ARGUMENTS];
+} stored_operation;
+_Static_assert(sizeof(stored_operation) == 40, "a stored operation");
+
+typedef struct {
+  uint8_t magic[3], version;
+  uint8_t owner[16]; /* the start of the artifact's digest */
+  uint32_t position;
+} state_header;
+_Static_assert(sizeof(state_header) == 24, "a state's header");
+
+static inline state_header fresh_header(uint8_t version, const uint8_t *digest) {
+  state_header header = {{'H', 'D', 'S'}, version, {0}, 0};
+  memcpy(header.owner, digest, sizeof header.owner);
+  return header;
+}
+
+#endif

@@ -1,0 +1,47 @@
+/* For memories: operations that carry a state of q32 rows from token to token. */
+#ifdef RULES
+static const char *memory_type(operation *op) {
+  return common_type(op) == HELD_Q32 ? channel_by_channel(op, HELD_Q32)
+                                     : "its argument must be q32";
+}
+
+/* Whether `rows` rows lie in the proven range, and are zero where no token has reached them. */
+static bool rows_are_sound(const operation *op, const uint8_t *memory, size_t rows,
+                           int64_t position) {
+  for (size_t i = 0; i < rows * op->width; i++) {
+    int64_t value = (int32_t)read_u32(memory + 4 * i);
+    bool written = (int64_t)(i / op->width) < position;
+    if (value < op->low || value > op->high || (value && !written)) return false;
+  }
+  return true;
+}
+
+#else
+/* Rows of a tile that are one sequence's. */
+typedef struct {
+  uint8_t *const *out, *const *in;
+  uint8_t *memory;
+  size_t count, width;
+  uint32_t position;
+} span;
+
+/* The span from row `first` on. Past the tile's last row, its count is zero. */
+INLINE span span_from(const tile *t, const operation *op, size_t first) {
+  if (first == t->count) return (span){0};
+  size_t end = first + 1;
+  while (end < t->count && t->state[end] == t->state[first]) end++;
+  return (span){rows_of(t, op) + first,
+                rows_of(t, op->arguments[0]) + first,
+                t->state[first] + op->state_at,
+                end - first,
+                op->width,
+                t->position[first]};
+}
+
+/* Runs the statement for each span `s` of the tile. */
+#define EACH_SPAN(statement)                                                           \
+  do {                                                                                 \
+    span s;                                                                            \
+    for (size_t at_ = 0; (s = span_from(t, op, at_)).count; at_ += s.count) statement; \
+  } while (0)
+#endif

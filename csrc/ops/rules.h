@@ -1,0 +1,57 @@
+/* The description of an operation: all that the loader knows of it. */
+#ifndef HDCC_RULES_H
+#define HDCC_RULES_H
+
+#include "../engine/tile.h"
+
+#pragma GCC visibility push(hidden)
+
+/* How far a value can lie below and above zero. */
+typedef struct {
+  int64_t below, above;
+} range;
+
+/* A function that returns text returns what is wrong, or NULL. */
+typedef struct {
+  const char *name;
+  /* Sets how the result is held, and checks the arguments' types and widths. */
+  const char *(*type)(operation *op);
+  /* Bounds the result, from its arguments' bounds and its tables. */
+  range (*range)(operation *op);
+
+  uint32_t least_arguments, most_arguments;
+  bool takes_operand; /* as its first argument */
+  struct {
+    const char *name;
+    int32_t least, most;
+  } parameters[MAX_PARAMETERS];
+
+  /* If it has tables: their bytes in the file, their rules, and their layout for the kernel.
+   * `pack` runs before `range`, and has room for 16 bits of each channel of any value. */
+  uint64_t (*blob_size)(const operation *op);
+  const char *(*check_blob)(const operation *op);
+  size_t (*packed_size)(const hdcc_program *program, const operation *op);
+  const char *(*pack)(const hdcc_program *program, operation *op, int16_t *scratch);
+
+  /* If it has a state: its rows of 32-bit words, and whether a stored one keeps the proof true. */
+  uint32_t (*state_rows)(const operation *op);
+  bool (*state_is_sound)(const operation *op, const uint8_t *memory, int64_t position);
+
+  /* What the planner may do with it. These change only the speed. */
+  bool (*borrows)(const operation *op); /* its rows can point into other values */
+  uint8_t overwrites;                   /* a bit for each argument whose rows it may write into */
+  bool applies_clip;                    /* its kernel honours `ceiling` and `rectifies` */
+  void (*plan)(hdcc_program *program, operation *op);
+} rules;
+
+#define DESCRIBE(op, ...) \
+  static const rules op##_rules = {.name = #op, .type = op##_type, .range = op##_range, __VA_ARGS__}
+#define ARGUMENTS(least, most) .least_arguments = least, .most_arguments = most
+
+const rules *hdcc_rules(opcode code);
+
+/* Has `guest` write its rows into those of `home`, from byte `at` on, unless they have a place. */
+bool hdcc_place_in(operation *guest, operation *home, size_t at);
+
+#pragma GCC visibility pop
+#endif

@@ -1,0 +1,51 @@
+/* How operands and weights are held for a projection. */
+#ifndef HDCC_WEIGHTS_H
+#define HDCC_WEIGHTS_H
+
+#include "../engine/tile.h"
+
+enum { LIMBS = 3, LIMB_BITS = 5, MAX_GAIN = 15, MUTED = 255 /* in place of a gain */ };
+
+typedef struct {
+  int32_t bits;
+} project_parameters;
+
+/* One token of an operand: this, then its elements. An escaped token has 16-bit elements; where
+ * operands are held as bytes, they are split into LIMBS rows of bytes, the highest first. */
+typedef struct {
+  _Alignas(ALIGNMENT) uint32_t step; /* float32 bits of what one unit of an element stands for */
+  bool escaped;
+} operand_header;
+
+static inline int exponent_of(const operand_header *header) {
+  return (int)(header->step >> 23) - 127;
+}
+
+static inline int64_t operand_limit(const operation *op) {
+  return op->operand.bits == 8 && !op->operand.escapes ? INT8_MAX : INT16_MAX;
+}
+
+static inline bool takes_7_bit_dot(const hdcc_program *program, const operation *operand) {
+  return program->kernels->has_7_bit_dot && operand->operand.weight_bits <= 7;
+}
+
+/* While loading. */
+static inline int row_exponent(const operation *op, size_t row) {
+  return (int8_t)op->blob[op->width + row];
+}
+
+/* Weights are packed in panels of panel_width outputs, then of halves of that, down to `lanes`.
+ * A panel holds, each as a 32-bit lane an output: the starting sums, the scales, then the weights.
+ */
+static inline size_t bytes_per_output(const operation *op) {
+  const size_t depth = op->weights.depth;
+  return 8 + (op->weights.held == HELD_NIBBLES  ? depth / 2
+              : op->weights.held == HELD_HALVES ? depth * 2
+                                                : depth);
+}
+
+__attribute__((visibility("hidden"))) const char *hdcc_pack_weights(const hdcc_program *program,
+                                                                    operation *op,
+                                                                    int16_t *scratch);
+
+#endif

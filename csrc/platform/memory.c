@@ -1,0 +1,31 @@
+/* The one place where the library asks for memory, but for a pool's. */
+#include "features.h"
+
+#include <stdlib.h>
+#ifdef __linux__
+#include <sys/mman.h>
+#endif
+
+#include "platform.h"
+
+/* One token reads every weight once. In small pages it misses each one's translation, and weights
+ * that would just fit the L2 cache collide in it, by the luck of where the pages lie. */
+void *hdcc_allocate(const hdcc_options *options, size_t size) {
+  if (options->allocate) return options->allocate(options->context, size);
+#ifdef MADV_HUGEPAGE
+  const size_t page = 2 << 20, whole = round_up(size, page);
+  if (size >= page / 4) {
+    void *memory = aligned_alloc(page, whole);
+    if (memory) madvise(memory, whole, MADV_HUGEPAGE);
+    return memory;
+  }
+#endif
+  return malloc(size);
+}
+
+void hdcc_release(const hdcc_options *options, void *memory) {
+  if (!options->allocate)
+    free(memory);
+  else if (options->release && memory)
+    options->release(options->context, memory);
+}

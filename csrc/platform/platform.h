@@ -1,0 +1,51 @@
+/* What the rest of the library takes from the machine: memory, threads, hashing and messages. */
+#ifndef HDCC_PLATFORM_H
+#define HDCC_PLATFORM_H
+
+#include "../hdcc.h"
+#include "integers.h"
+
+#pragma GCC visibility push(hidden)
+
+enum { DIGEST_SIZE = 32, MAX_THREADS = 256 };
+
+enum {
+  CPU_AVX2 = 1 << 0, /* with FMA */
+  CPU_AVX_VNNI = 1 << 1,
+  CPU_AVX512_VNNI = 1 << 2, /* with F, BW, DQ and VL */
+  CPU_SHA = 1 << 3,
+  CPU_DOTPROD = 1 << 4,
+  CPU_I8MM = 1 << 5
+};
+
+/* What this CPU, and the system that runs on it, can do. */
+unsigned hdcc_cpu_features(void);
+
+/* The caller's allocator, or else the C library's. */
+void *hdcc_allocate(const hdcc_options *options, size_t size);
+void hdcc_release(const hdcc_options *options, void *memory);
+
+/* Hands out aligned pieces of one block. With no block, it only measures. */
+typedef struct {
+  uint8_t *base;
+  uint64_t used;
+} arena;
+
+static inline void *take(arena *from, size_t size) {
+  uint8_t *start = from->base ? from->base + from->used : NULL;
+  from->used += round_up(size, ALIGNMENT);
+  return start;
+}
+
+/* Waits a little for another thread; `spins` counts the calls so far. */
+void hdcc_relax(unsigned *spins);
+
+void hdcc_sha256(const uint8_t *bytes, size_t size, uint8_t digest[DIGEST_SIZE]);
+
+/* Writes the status in words, and then the rest, to `detail` if there is one. Returns the status.
+ */
+hdcc_status hdcc_refuse(hdcc_detail *detail, hdcc_status status, const char *format, ...)
+    __attribute__((format(printf, 3, 4)));
+
+#pragma GCC visibility pop
+#endif

@@ -1,0 +1,158 @@
+/* A thread pool. Workers spin briefly after a job, since another tends to follow, then sleep.
+ * The caller works too, so a job never waits for a worker that has not begun. */
+#include "features.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+
+#include "platform.h"
+
+#ifdef __wasi__ /* no threads */
+void hdcc_relax(unsigned *spins) { (void)spins; }
+
+hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **created) {
+  static hdcc_threads alone = {1, NULL, NULL};
+  if (!created || count < 1 || count > MAX_THREADS) return HDCC_BAD_ARGUMENT;
+  *created = &alone;
+  return HDCC_OK;
+}
+
+void hdcc_pool_free(hdcc_threads *threads) { (void)threads; }
+
+#else
+#include <pthread.h>
+#include <sched.h>
+#include <signal.h>
+#include <time.h>
+#include <unistd.h>
+
+enum { SPINS_BEFORE_YIELD = 2048, SPIN_NANOSECONDS = 200 * 1000 };
+
+typedef struct {
+  hdcc_threads threads;
+  _Atomic pid_t owner; /* the process whose threads these are */
+  atomic_bool busy, closing;
+  atomic_uint sleepers, unfinished;
+  atomic_uint unclaimed; /* a successful decrement claims a task, and makes the job safe to read */
+  hdcc_task *task;
+  void *argument;
+  unsigned tasks, started;
+  pthread_mutex_t mutex;
+  pthread_cond_t wake;
+  pthread_t workers[];
+} pool;
+
+static inline void spin_once(void) {
+#if defined(__x86_64__) || defined(__i386__)
+  __asm__ volatile("pause");
+#elif defined(__aarch64__)
+  __asm__ volatile("yield");
+#endif
+}
+
+void hdcc_relax(unsigned *spins) {
+  if (++*spins < SPINS_BEFORE_YIELD)
+    spin_once();
+  else
+    sched_yield();
+}
+
+static void work(pool *p) {
+  for (unsigned left = p->unclaimed; left;) {
+    if (!atomic_compare_exchange_weak(&p->unclaimed, &left, left - 1)) continue;
+    p->task(p->argument, p->tasks - left);
+    p->unfinished--;
+    left = p->unclaimed;
+  }
+}
+
+static int64_t now(void) {
+  struct timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
+}
+
+static bool idle(const pool *p) { return !p->unclaimed && !p->closing; }
+
+static void *serve(void *argument) {
+  pool *p = argument;
+  while (!p->closing) {
+    work(p);
+    for (int64_t until = now() + SPIN_NANOSECONDS; idle(p) && now() < until;) spin_once();
+    if (!idle(p)) continue;
+    pthread_mutex_lock(&p->mutex);
+    p->sleepers++;
+    if (idle(p)) pthread_cond_wait(&p->wake, &p->mutex);
+    p->sleepers--;
+    pthread_mutex_unlock(&p->mutex);
+  }
+  return NULL;
+}
+
+static void wake_all(pool *p) {
+  pthread_mutex_lock(&p->mutex);
+  pthread_mutex_unlock(&p->mutex); /* whoever was about to sleep now does */
+  pthread_cond_broadcast(&p->wake);
+}
+
+/* Also runs in the child of a fork, where the workers are gone and the rest is in any state. */
+static void start_workers(pool *p) {
+  p->sleepers = p->unfinished = p->unclaimed = p->started = 0;
+  p->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+  p->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
+  sigset_t all, callers;
+  sigfillset(&all);
+  pthread_sigmask(SIG_SETMASK, &all, &callers);
+  while (p->started + 1 < p->threads.count &&
+         !pthread_create(&p->workers[p->started], NULL, serve, p))
+    p->started++;
+  pthread_sigmask(SIG_SETMASK, &callers, NULL);
+}
+
+static void run(void *context, hdcc_task *task, void *argument, unsigned count) {
+  pool *p = context;
+  if (atomic_exchange(&p->busy, true)) {
+    for (unsigned i = 0; i < count; i++) task(argument, i);
+    return;
+  }
+  pid_t process = getpid();
+  if (atomic_exchange(&p->owner, process) != process) start_workers(p);
+  p->task = task;
+  p->argument = argument;
+  p->unfinished = p->tasks = count;
+  p->unclaimed = count;
+  if (p->sleepers) wake_all(p);
+  work(p);
+  for (unsigned spins = 0; p->unfinished;) hdcc_relax(&spins);
+  p->busy = false;
+}
+
+hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **created) {
+  if (!created || count < 1 || count > MAX_THREADS) return HDCC_BAD_ARGUMENT;
+  *created = NULL;
+  pool *p = calloc(1, sizeof *p + count * sizeof(pthread_t));
+  if (!p) return HDCC_NO_MEMORY;
+  p->threads = (hdcc_threads){count, run, p};
+  p->owner = getpid();
+  start_workers(p);
+  if (p->started + 1 < count) {
+    hdcc_pool_free(&p->threads);
+    return HDCC_NO_MEMORY;
+  }
+  *created = &p->threads;
+  return HDCC_OK;
+}
+
+void hdcc_pool_free(hdcc_threads *threads) {
+  if (!threads) return;
+  pool *p = threads->context;
+  if (p->owner == getpid()) {
+    p->closing = true;
+    wake_all(p);
+    while (p->started) pthread_join(p->workers[--p->started], NULL);
+    pthread_mutex_destroy(&p->mutex);
+    pthread_cond_destroy(&p->wake);
+  }
+  free(p);
+}
+#endif

@@ -1,0 +1,59 @@
+"""Dot products as the specification has them: AND and popcount, on two's-complement bit-planes."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..format.ir import Integers
+from .jit import jit, popcount
+
+
+def weight_planes(stored: NDArray[np.uint8]) -> Integers:
+    """From [row, plane, byte], as a file has them, to [plane, word, row]."""
+    words = np.pad(stored, [(0, 0), (0, 0), (0, -stored.shape[2] % 8)]).view("<i8")
+    return np.ascontiguousarray(words.transpose(1, 2, 0))
+
+
+@jit
+def operand_planes(elements: Integers, bits: int) -> Integers:
+    """One token's two's-complement bit-planes, as [plane, word], lowest bits first."""
+    planes = np.zeros((bits, (len(elements) + 63) // 64), np.int64)
+    for word in range(planes.shape[1]):
+        group = elements[64 * word : 64 * word + 64]
+        for plane in range(bits):
+            packed = 0
+            for bit in range(len(group)):
+                packed |= (group[bit] >> plane & 1) << bit
+            planes[plane, word] = packed
+    return planes
+
+
+@jit
+def count_shared_bits(operand_plane: Integers, weight_plane: Integers, counts: Integers) -> None:
+    """popcount(operand & weights), for every row. `weight_plane` is [word, row]."""
+    for row in range(len(counts)):
+        counts[row] = 0
+    for word in range(len(operand_plane)):
+        operand = operand_plane[word]
+        for row in range(len(counts)):
+            counts[row] += popcount(operand & weight_plane[word, row])
+
+
+@jit
+def accumulate(operand: Integers, weights: Integers) -> Integers:
+    """Each row's sum over plane pairs. A top plane counts as negative."""
+    sums, counts = np.zeros(weights.shape[2], np.int64), np.empty(weights.shape[2], np.int64)
+    for j in range(len(weights)):
+        for i in range(len(operand)):
+            count_shared_bits(operand[i], weights[j], counts)
+            negative = (i == len(operand) - 1) != (j == len(weights) - 1)
+            for row in range(len(sums)):
+                sums[row] += (-counts[row] if negative else counts[row]) << (i + j)
+    return sums
+
+
+def count_planes(operand: Integers, weights: Integers) -> Integers:
+    """Every count that `accumulate` adds up, as [row, operand plane, weight plane]."""
+    counts = np.empty((len(operand), len(weights), weights.shape[2]), np.int64)
+    for i, j in np.ndindex(counts.shape[:2]):
+        count_shared_bits(operand[i], weights[j], counts[i, j])
+    return counts.transpose(2, 0, 1)

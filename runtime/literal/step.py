@@ -1,0 +1,102 @@
+"""What an operation is given when it runs, and what it can note for a trace."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..format.ir import Axes, Integers, Operation, Type
+from .arithmetic import Words, trimmed
+from .planes import operand_planes
+
+Tables = dict[str, Integers]
+
+
+@dataclass(frozen=True)
+class Signal:
+    name: str
+    axes: Axes
+    """Those of one token."""
+    bits: int
+    signed: bool = True
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return tuple(self.axes.values())
+
+    @property
+    def size(self) -> int:
+        return int(np.prod(self.shape, dtype=np.int64))
+
+    @property
+    def dtype(self) -> np.dtype[np.integer]:
+        size = next(size for size in (1, 2, 4, 8) if 8 * size >= self.bits)
+        return np.dtype(f"<{'i' if self.signed else 'u'}{size}")
+
+
+class Notes(NamedTuple):
+    """Every signal of a run, in the order in which it was computed, as [token, ...]."""
+
+    signals: list[tuple[Signal, Integers]]
+    counts: bool
+
+
+class Operand(NamedTuple):
+    elements: Integers
+    bits: Integers
+    """Each token's."""
+    steps: Integers
+    """What one unit of a token's elements stands for."""
+    most_bits: int
+
+
+@dataclass
+class Step:
+    """One operation on one chunk of a sequence."""
+
+    index: int
+    op: Operation
+    type: Type
+    tables: Tables
+    u: Integers
+    """The program's input."""
+    position: int
+    given: list[Integers]
+    operands: dict[int, Operand]
+    """Those so far, by the index of their operation."""
+    memory: Words
+    notes: Notes | None
+
+    @property
+    def positions(self) -> Integers:
+        return self.position + np.arange(len(self.u))
+
+    @property
+    def notes_counts(self) -> bool:
+        return self.notes is not None and self.notes.counts
+
+    def in_own_type(self, rows: Integers) -> Integers:
+        return trimmed(np.ascontiguousarray(rows)) if self.type is Type.Q64 else rows
+
+    def note(
+        self, part: str, words: Integers, axes: tuple[str, ...], bits: int, signed: bool = True
+    ) -> None:
+        if self.notes is not None:
+            sizes = dict(zip(axes, words.shape[1:], strict=True))
+            signal = Signal(signal_name(self.index, self.op, part), sizes, bits, signed)
+            self.notes.signals.append((signal, words))
+
+    def set_operand(self, operand: Operand) -> None:
+        self.operands[self.index] = operand
+        if self.notes is None:
+            return
+        size = (self.op.width + 7) // 8
+        planes = np.zeros((len(self.u), operand.most_bits, size), np.int64)
+        for token, (elements, bits) in enumerate(zip(operand.elements, operand.bits, strict=True)):
+            planes[token, :bits] = operand_planes(elements, bits).view(np.uint8)[:, :size]
+        self.note("value", operand.elements, ("channel",), operand.most_bits)
+        self.note("planes", planes, ("plane", "byte"), 8, signed=False)
+
+
+def signal_name(index: int, op: Operation, part: str) -> str:
+    return f"{index:03}_{op.name}_{part}"
