@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ...runtime.errors import HdccError
-from ...runtime.files import PathLike
-from ..patching.manifest import NAME as MANIFEST
+from ...runtime.files import MANIFEST, PathLike
 
 LOCK = "hdcc-compress.lock"
 REPORT = "report.json"

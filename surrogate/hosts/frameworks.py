@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -13,6 +13,7 @@ from ...runtime.errors import HdccError
 from ...runtime.extras import missing
 
 if TYPE_CHECKING:
+    from ..patching.checking import Tap, Values
     from ..patching.generation import Sampling
     from ..patching.manifest import Manifest
     from ..patching.windows import Anatomy, Run
@@ -24,6 +25,9 @@ _NEEDS = {"transformers": ("torch", "transformers", "accelerate"), "mlx": ("mlx"
 
 class Framework(Protocol):
     """The names that `hosts/transformers` and `hosts/mlx` each export."""
+
+    SAMPLE_TOKENS: int
+    """On how many tokens a saved model is compared with the one in memory."""
 
     @property
     def Host(self) -> type[interface.Host]: ...
@@ -43,22 +47,46 @@ class Framework(Protocol):
     def probe(self, model: Any) -> Anatomy:
         """Run the first block, and refuse a model whose blocks a mesh cannot stand in for."""
 
-    def swap(
-        self, model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack | None
-    ) -> None:
+    def swap(self, model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack) -> None:
         """Put the runs in place of their blocks. Closing `undo` puts the blocks back."""
 
-    def save(self, model: Any, folder: Path, tokenizer: Any) -> None: ...
+    def release(self, blocks: list[Any]) -> None:
+        """Free the blocks that have left a model for good."""
+
+    def trial(
+        self,
+        model: Any,
+        chunks: Sequence[list[int]],
+        taps: Mapping[int, Tap],
+        *,
+        cached: bool,
+        padded: bool,
+    ) -> Values:
+        """The logits of one sequence, given chunk by chunk, with a tap after some blocks."""
+
+    def source_of(self, model: Any, tokenizer: Any) -> str | None:
+        """The folder or Hub name that the model was loaded from."""
+
+    def manifest_of(self, model: Any) -> Manifest:
+        """What `load` will need to know."""
+
+    def save(self, model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> None:
+        """Write the framework's own files, and the checkpoint's tensors that the model lacks."""
 
     def load(
         self, folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[str, Any]
     ) -> Any:
         """Open a saved model, without ever making the weights of its replaced blocks."""
 
-    def load_tokenizer(self, folder: Path) -> Any: ...
+    def reopen(self, folder: Path, manifest: Manifest, runs: Sequence[Run], model: Any) -> Any:
+        """`load` what `model` was just saved as, in little memory."""
 
-    def generation_options(self) -> dict[str, Any]:
-        """The options of `load` that put a model on the best device, quietly."""
+    def placed(self, load: Callable[..., Any]) -> Any:
+        """Call `load` with the options that put a model on the best devices."""
+
+    def load_tokenizer(self, folder: Path, trust_remote_code: bool) -> Any: ...
+
+    def stop_tokens(self, model: Any, tokenizer: Any) -> set[int]: ...
 
     def continue_text(
         self,

@@ -18,8 +18,9 @@ from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from .arrays import Arrays, Tokens
 from .frameworks import framework_of
-from .names import public_name, revision_of
+from .names import cached_folder, public_name
 from .passes import BlockCall, Pass
+from .refusals import refusing
 from .structure import Window, context_of, find_stack, states_of
 
 SMALL_MODEL = 2_000_000_000
@@ -50,6 +51,8 @@ class Host(Arrays):
         """The tokens that the tokenizer puts before every text: none, a BOS, or several."""
         self.bos = self.opening[0] if self.opening else None
         self._opening_marks = {*self.opening} & {*tokenizer.all_special_ids}
+        self.stop_tokens = framework_of(model).stop_tokens(model, tokenizer)
+        """The tokens that end a text or a reply."""
         if framework_of(model).setting(model, "num_kv_shared_layers"):
             raise HdccError(f"blocks of {self.name} share keys and values, so none can run alone")
         model.eval()
@@ -71,7 +74,7 @@ class Host(Arrays):
     def describe(self) -> dict[str, Any]:
         return {
             "name": self.name,
-            "revision": revision_of(self.source),
+            "revision": cached.name if (cached := cached_folder(self.source)) else None,
             "host": self.kind,
             "dtype": self.dtype,
             "fast": self.fast,
@@ -174,7 +177,10 @@ class Host(Arrays):
             outputs.append(block(*args, **kwargs))
             return outputs[-1]
 
-        with self._intercepting(watch):
+        with (
+            self._intercepting(watch),
+            refusing(lambda cause: HdccError(f"{self.name} fails to run ({cause})")),
+        ):
             self.vocabulary: int = self._forward(np.zeros((1, 2), np.int64)).shape[-1]
         chained = all(x is states_of(y) for x, y in zip(inputs[1:], outputs, strict=False))
         if len(outputs) != self.depth or inputs[0] is None or inputs[0].ndim != 3 or not chained:

@@ -1,14 +1,14 @@
 """Opening an original model in a host."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
-
-from safetensors import SafetensorError
 
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST
 from .frameworks import framework_named, framework_of
 from .interface import STORED, Host
+from .refusals import refusing, unopened
 
 DTYPES = ("float32", "bfloat16", "float16")
 
@@ -31,12 +31,8 @@ def load_host(
         raise HdccError(f"there is no dtype {dtype!r}: choose from {', '.join(DTYPES)}")
     _check_folder(model)
     implementation = framework_named(host).Host
-    try:
+    with refusing(partial(unopened, model, "cannot load the model")):
         return implementation.load(model, dtype, fast, trust_remote_code)
-    except HdccError:
-        raise
-    except (OSError, ValueError, SafetensorError) as error:
-        raise HdccError(f"cannot load the model {model}: {error}") from error
 
 
 def host_of(model: Any, tokenizer: Any, name: str | None = None) -> Host:

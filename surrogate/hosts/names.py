@@ -26,12 +26,12 @@ def short_name(name: str) -> str:
     return public_name(name).rpartition("/")[2]
 
 
-def revision_of(name: str) -> str | None:
-    """The commit of a model that came from the Hugging Face Hub."""
+def cached_folder(name: str) -> Path | None:
+    """The folder in the Hub's cache of a model that was loaded by its name."""
     from huggingface_hub import try_to_load_from_cache
 
     with suppress(ValueError):  # not the name of a repository
         found = None if Path(name).exists() else try_to_load_from_cache(name, "config.json")
         if isinstance(found, str):
-            return Path(found).parent.name
+            return Path(found).parent
     return None

@@ -1,8 +1,8 @@
 """Meshes in the place of a model's blocks: attach them, save the result, and open it again."""
 
-from .folder import check_saveable, load_model, load_tokenizer, save_model
+from .folder import load_model, load_tokenizer, save_model
 from .inventory import record_files, written_files
-from .swap import attach, attached, fingerprint, patched
+from .swap import attach, attached, check_saveable, fingerprint, patched
 
 __all__ = [
     "attach",

@@ -2,42 +2,103 @@
 
 import os
 import shutil
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import HdccError
-from ...runtime.files import PathLike
-from ..hosts import Host, choose_host, framework_named, framework_of
+from ...runtime.files import MANIFEST, PathLike
+from ..hosts import choose_host, framework_named, framework_of, public_name
+from ..hosts.checkpoints import checkpoint_of, fetch_companions
+from ..hosts.refusals import refusing, unopened
+from .carrying import carry_companions, forget_places
+from .checking import difference, sample_of
 from .inventory import record_files
-from .manifest import has_tokenizer, read_manifest
+from .manifest import read_manifest, write_meshes
+from .readme import README, write_readme
 from .swap import attached
 from .windows import runs
 
+FULL_DISK = 1 << 20
+"""With fewer bytes free after a failed write, the disk was the cause."""
 
-def save_model(model: Any, folder: PathLike, tokenizer: Any = None) -> None:
+
+def save_model(
+    model: Any,
+    folder: PathLike,
+    tokenizer: Any = None,
+    *,
+    leave_out: Iterable[PathLike | None] = (),
+) -> None:
     """Save a patched model to a new or empty folder, which appears whole or not at all.
 
-    A transformers model knows where its tokenizer is. With mlx-lm, pass it.
+    A transformers model knows where its tokenizer is. With mlx-lm, pass it. The original
+    checkpoint's other files are copied along, but for those in `leave_out`.
     """
     if not attached(model):
         raise HdccError("this model has no mesh attached: save it with its own library")
     target = Path(folder).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise HdccError(f"cannot save to {folder}: it exists, and is not an empty folder")
-    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
-    draft.mkdir(parents=True)
+    framework = framework_of(model)
+    source = framework.source_of(model, tokenizer)
+    fetch_companions(source)
+    checkpoint = checkpoint_of(source)
+    draft = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}")
+
+    def write() -> None:
+        framework.save(model, draft, tokenizer, checkpoint)
+        if checkpoint:
+            carry_companions(checkpoint, draft, leave_out)
+
     try:
-        framework_of(model).save(model, draft, tokenizer)
-        record_files(draft)
+        fill_folder(model, draft, write, shown=folder)
         draft.replace(target)
     finally:
         shutil.rmtree(draft, ignore_errors=True)
 
 
-def check_saveable(host: Host) -> None:
-    """Refuse, before any work, a model that could not be patched and saved whole."""
-    with host.running():
-        framework_of(host.model).probe(host.model)
+def fill_folder(
+    model: Any, folder: Path, write: Callable[[], None], shown: PathLike, check: bool = True
+) -> None:
+    """Put hdcc's files around those that `write` makes, then open the result and compare."""
+    framework, placements = framework_of(model), attached(model)
+    if skipped := [placement for placement in placements if placement.program is None]:
+        raise HdccError(f"a model cannot be saved while {skipped[0]} are skipped")
+    name = framework.name_of(model) or placements[0].program.model
+    manifest = framework.manifest_of(model)._replace(model=name and public_name(name))
+    folder.mkdir(parents=True, exist_ok=True)
+    before = _stamps(folder)
+
+    def unwritten(cause: str) -> HdccError:
+        full = "No space left" in cause or shutil.disk_usage(folder).free < FULL_DISK
+        return HdccError(f"cannot save to {shown}: {'the disk is full' if full else cause}")
+
+    def changed(cause: str) -> HdccError:
+        return HdccError(f"cannot save to {shown}: the saved model would not be this one ({cause})")
+
+    with refusing(unwritten):
+        if check:
+            manifest = manifest._replace(sample=sample_of(model, framework.SAMPLE_TOKENS))
+        manifest = manifest._replace(meshes=write_meshes(folder, placements))
+        manifest.write(folder)
+        write()
+        forget_places(folder)
+        if not (folder / README).exists():
+            write_readme(folder, manifest)
+        own = [path for path, stamp in _stamps(folder).items() if before.get(path) != stamp]
+        for path in own:  # safetensors makes its files private.
+            shutil.copymode(folder / MANIFEST, path)
+        record_files(folder, own)
+    if manifest.sample is not None:
+        with refusing(changed):
+            saved = runs(read_manifest(folder).placements(folder, "fast", 1))
+            reopened = framework.reopen(folder, manifest, saved, model)
+            if gap := difference(manifest.sample, sample_of(reopened, len(manifest.sample))):
+                raise changed(
+                    f"its logits differ by {gap}: hooks, changed code and adapters are not saved"
+                )
 
 
 def load_model(
@@ -50,20 +111,38 @@ def load_model(
 ) -> Any:
     """Open a saved, patched model, by default in the host that saved it.
 
-    `options` go to the host's loader: `dtype` and `device_map`, or mlx-lm's `lazy`.
+    `options` go to the host's loader: `dtype`, `device_map`, mlx-lm's `lazy`, and
+    `trust_remote_code`, which a model with its own code needs.
     """
     path = Path(folder)
     manifest = read_manifest(path)
-    windows = manifest.windows(path, engine, threads)
-    return framework_named(host or manifest.host).load(path, manifest, runs(windows), options)
+    host = choose_host(host or manifest.host)
+    saved = runs(manifest.placements(path, engine, threads))
+    refusal = partial(unopened, folder, f"{host} cannot open")
+    with refusing(refusal):
+        model = framework_named(host).load(path, manifest, saved, options)
+        if host == manifest.host or manifest.sample is None:
+            return model
+        if gap := difference(manifest.sample, sample_of(model, len(manifest.sample))):
+            raise refusal(
+                f"its logits differ by {gap} from those in {manifest.host}, which saved it"
+            )
+    return model
 
 
-def load_tokenizer(folder: PathLike, host: str | None = None) -> Any:
+def load_tokenizer(
+    folder: PathLike, host: str | None = None, *, trust_remote_code: bool = False
+) -> Any:
     """The tokenizer of a saved, patched model, as that host's `generate` wants it."""
     path = Path(folder)
     host = choose_host(host or read_manifest(path).host)
-    if not has_tokenizer(path):
+    if not any(path.glob("tokenizer*")) and not any(path.glob("vocab.*")):
         raise HdccError(
             f"{folder} has no tokenizer: pass one to save_model, or copy its files there"
         )
-    return framework_named(host).load_tokenizer(path)
+    with refusing(partial(unopened, f"the tokenizer of {folder}", f"{host} cannot open")):
+        return framework_named(host).load_tokenizer(path, trust_remote_code)
+
+
+def _stamps(folder: Path) -> dict[Path, int]:
+    return {path: path.stat().st_mtime_ns for path in folder.rglob("*") if path.is_file()}

@@ -1,11 +1,14 @@
 """Text from a patched model, piece by piece, through each host's own generation loop."""
 
+import math
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...runtime.errors import HdccError
 from ..hosts import choose_host, context_of, framework_named, framework_of
+from ..hosts.refusals import refusing
 from .folder import load_model, load_tokenizer
 from .manifest import read_manifest
 
@@ -19,12 +22,14 @@ class Sampling(NamedTuple):
     seed: int
 
 
-def open_for_generation(folder: Path, host: str | None, engine: str) -> tuple[Any, Any]:
+def open_for_generation(
+    folder: Path, host: str | None, engine: str, trust_remote_code: bool = False
+) -> tuple[Any, Any]:
     """The model, on a GPU if there is one, and its tokenizer."""
     host = choose_host(host or read_manifest(folder).host)
-    tokenizer = load_tokenizer(folder, host)
-    options = framework_named(host).generation_options()
-    return load_model(folder, host, engine=engine, **options), tokenizer
+    load = partial(load_model, folder, host, engine=engine, trust_remote_code=trust_remote_code)
+    tokenizer = load_tokenizer(folder, host, trust_remote_code=trust_remote_code)
+    return framework_named(host).placed(load), tokenizer
 
 
 def generate(
@@ -46,17 +51,24 @@ def generate(
         raise HdccError("the prompt is not UTF-8 text")
     if not 0 <= seed < 2**64:
         raise HdccError(f"the seed is from 0 to 2^64 - 1, not {seed}")
+    if not 0 <= temperature < math.inf:
+        raise HdccError(f"the temperature is a finite number from 0 up, not {temperature}")
     if temperature < COLDEST:
         temperature = 0.0
     if chat and not tokenizer.chat_template:
         raise HdccError("this model has no chat template")
     if chat:
         turn = [{"role": "user", "content": prompt}]
-        prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
+        with refusing(lambda cause: HdccError(f"the model's chat template fails ({cause})")):
+            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
     opened = chat or bool(tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
     ids = tokenizer.encode(prompt, add_special_tokens=not opened, verbose=False)
     if not ids:
         raise HdccError("the prompt is empty")
+    vocabulary = framework_of(model).setting(model, "vocab_size")
+    if vocabulary and max(ids) >= vocabulary:
+        unknown = tokenizer.decode([max(ids)])
+        raise HdccError(f"the prompt has the token {unknown!r}, which the model lacks")
     if context := context_of(model):
         if len(ids) >= context:
             raise HdccError(
@@ -64,4 +76,5 @@ def generate(
             )
         tokens = min(tokens, context - len(ids))
     sampling = Sampling(tokens, temperature, seed)
-    return framework_of(model).continue_text(model, tokenizer, ids, sampling, write)
+    with refusing(lambda cause: HdccError(f"the model fails to continue the prompt ({cause})")):
+        return framework_of(model).continue_text(model, tokenizer, ids, sampling, write)

@@ -46,6 +46,11 @@ class History:
     def __deepcopy__(self, memo: object) -> "History":
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """pickle would follow the chain of steps by recursion, so it gets them as a list."""
+        steps = [step._replace(previous=None) for step in self.steps()]
+        return _chained, (self.stream, self.length, steps)
+
     @property
     def nbytes(self) -> int:
         return self.last.held if self.last else 0
@@ -92,6 +97,13 @@ class History:
         )[:count]
         _, (stream,) = advance(program, [base], rows.astype(np.float32)[None], marks[None])
         return base.then(stream, rows, marks, truncatable=True)
+
+
+def _chained(stream: Any, length: int, steps: list[Step]) -> History:
+    last = None
+    for step in reversed(steps):
+        last = step._replace(previous=last)
+    return History(stream, length, last)
 
 
 def check_batch(histories: Sequence[History], batch: int) -> None:

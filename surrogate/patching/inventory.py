@@ -1,11 +1,10 @@
 """Which files of a saved model hdcc wrote, so that replacing the model spares all others."""
 
 import hashlib
-import json
 from collections.abc import Iterable
 from pathlib import Path
 
-from ...runtime.files import MANIFEST, replacing
+from ...runtime.files import MANIFEST
 from .manifest import read_manifest
 
 UNLISTED = (
@@ -30,25 +29,21 @@ UNLISTED = (
 
 def record_files(folder: Path, files: Iterable[Path] | None = None) -> None:
     """List `files` in `hdcc.json` as hdcc's own: by default, all that the folder holds now."""
-    manifest = folder / MANIFEST
-    record = json.loads(manifest.read_bytes())
     found = sorted(folder.rglob("*") if files is None else files)
-    record["files"] = {
+    digests = {
         path.relative_to(folder).as_posix(): _digest(path)
         for path in found
-        if path.is_file() and path != manifest
+        if path.is_file() and path != folder / MANIFEST
     }
-    with replacing(manifest) as file:
-        file.write(json.dumps(record, indent=2).encode())
+    read_manifest(folder)._replace(files=digests).write(folder)
 
 
 def written_files(folder: Path) -> list[Path]:
     """The files that hdcc wrote there and nobody has edited since, with `hdcc.json` last."""
     manifest = read_manifest(folder)
     if manifest.files is None:
-        windows = [f"{first}-{last}" for first, last, _, _ in manifest.meshes]
-        meshes = [f"meshes/{first}-{last}.{suffix}" for first, last, suffix, _ in manifest.meshes]
-        patterns = [*UNLISTED, *meshes, *(f"floating/{window}.npz" for window in windows)]
+        floating = [f"floating/{mesh.first}-{mesh.last}.npz" for mesh in manifest.meshes]
+        patterns = [*UNLISTED, *floating, *(mesh.file for mesh in manifest.meshes)]
         own = {path for pattern in patterns for path in folder.glob(pattern) if path.is_file()}
     else:
         # Starting from the folder's contents means that no listed name can lead out of it.

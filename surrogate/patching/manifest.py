@@ -3,92 +3,101 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from ...compiler import FloatProgram
 from ...runtime.errors import HdccError
-from ...runtime.files import replacing
-from ..hosts import public_name
+from ...runtime.files import MANIFEST, replacing
 from .windows import Placement, open_mesh
 
-NAME = "hdcc.json"
 FORMAT = 1
+"""A reader ignores the fields that it does not know, so adding one keeps this number."""
+
+
+class SavedMesh(NamedTuple):
+    first: int
+    last: int
+    floating: bool
+    digest: str
+
+    @property
+    def file(self) -> str:
+        return f"meshes/{self.first}-{self.last}.{'npz' if self.floating else 'hdc'}"
 
 
 class Manifest(NamedTuple):
     host: str
-    model: str | None
-    extras: int | None
-    meshes: list[tuple[int, int, str, str]]
-    """First block, last block, suffix and digest."""
+    model: str | None = None
+    extras: int | None = None
+    own_code: bool | None = None
+    """Whether the model's class is in the folder's Python files. None if the folder is silent."""
+    meshes: Sequence[SavedMesh] = ()
+    sample: NDArray[Any] | None = None
+    """Some logits of the model that was saved, against which another host is checked."""
     files: dict[str, str] | None = None
     """The name and digest of each file that hdcc wrote."""
 
-    def windows(self, folder: Path, engine: str, threads: int) -> list[Placement]:
-        windows = []
-        for first, last, suffix, digest in self.meshes:
-            path = _path(folder, first, last, suffix)
-            windows.append(Placement(first, last, open_mesh(path, engine, threads)))
-            if windows[-1].program.digest != digest:
-                raise HdccError(f"{path} is not the mesh that this model was saved with")
-        return windows
+    def placements(self, folder: Path, engine: str, threads: int) -> list[Placement]:
+        found = []
+        for mesh in self.meshes:
+            program = open_mesh(folder / mesh.file, engine, threads)
+            if program.digest != mesh.digest:
+                raise HdccError(
+                    f"{folder / mesh.file} is not the mesh that this model was saved with"
+                )
+            found.append(Placement(mesh.first, mesh.last, program))
+        return found
+
+    def write(self, folder: Path) -> None:
+        record = {"format": FORMAT} | self._asdict()
+        record["meshes"] = [
+            {"blocks": [first, last], "floating": floating, "digest": digest}
+            for first, last, floating, digest in self.meshes
+        ]
+        if self.sample is not None:
+            logits = self.sample.astype("<f4").tobytes().hex()
+            half = self.sample.itemsize <= 2
+            record["sample"] = {"tokens": len(self.sample), "half": half, "logits": logits}
+        with replacing(folder / MANIFEST) as file:
+            file.write(json.dumps(record, indent=2).encode())
 
 
-def write_meshes(
-    folder: Path, windows: Sequence[Placement], host: str, model: str | None, extras: int | None
-) -> None:
-    if skipped := [window for window in windows if window.program is None]:
-        raise HdccError(f"a model cannot be saved while {skipped[0]} are skipped")
+def write_meshes(folder: Path, placements: Sequence[Placement]) -> list[SavedMesh]:
     (folder / "meshes").mkdir(parents=True, exist_ok=True)
     meshes = []
-    for first, last, program in windows:
-        floating = isinstance(program, FloatProgram)
-        path = _path(folder, first, last, "npz" if floating else "hdc")
-        if floating:
-            program.mesh.save(path)
+    for first, last, program in placements:
+        mesh = SavedMesh(first, last, isinstance(program, FloatProgram), program.digest)
+        if mesh.floating:
+            program.mesh.save(folder / mesh.file)
         else:
-            with replacing(path) as file:
+            with replacing(folder / mesh.file) as file:
                 file.write(program.data)
-        meshes.append({"blocks": [first, last], "floating": floating, "digest": program.digest})
-    record = {
-        "format": FORMAT,
-        "host": host,
-        "model": model and public_name(model),
-        "extras": extras,
-        "meshes": meshes,
-    }
-    with replacing(folder / NAME) as file:
-        file.write(json.dumps(record, indent=2).encode())
+        meshes.append(mesh)
+    return meshes
 
 
 def read_manifest(folder: Path) -> Manifest:
-    path = folder / NAME
+    path = folder / MANIFEST
     if not path.is_file():
-        cause = f"it has no {NAME}" if folder.is_dir() else "there is no such folder"
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "it is not a folder"
         raise HdccError(f"{folder} is not a patched model: {cause}")
     try:
         record = json.loads(path.read_bytes())
         if record["format"] != FORMAT:
             raise ValueError(f"it has format {record['format']}, and this hdcc reads {FORMAT}")
         meshes = [
-            (
-                int(m["blocks"][0]),
-                int(m["blocks"][1]),
-                "npz" if m["floating"] else "hdc",
-                m["digest"],
-            )
+            SavedMesh(int(m["blocks"][0]), int(m["blocks"][1]), m["floating"], m["digest"])
             for m in record["meshes"]
         ]
-        files = dict(record["files"]) if "files" in record else None
-        return Manifest(record["host"], record["model"], record["extras"], meshes, files)
+        sample, files = record.get("sample"), record.get("files")
+        if sample is not None:
+            logits = np.frombuffer(bytes.fromhex(sample["logits"]), "<f4")
+            sample = logits.reshape(sample["tokens"], -1).astype("f2" if sample["half"] else "f4")
+        described = record["host"], record["model"], record["extras"], record.get("own_code")
+        return Manifest(*described, meshes, sample, None if files is None else dict(files))
     except (ValueError, LookupError, TypeError) as error:
         cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
         raise HdccError(f"cannot read {path}: {cause}") from error
-
-
-def has_tokenizer(folder: Path) -> bool:
-    return any(folder.glob("tokenizer*")) or any(folder.glob("vocab.*"))
-
-
-def _path(folder: Path, first: int, last: int, suffix: str) -> Path:
-    return folder / "meshes" / f"{first}-{last}.{suffix}"

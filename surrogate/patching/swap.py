@@ -4,9 +4,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
+import numpy as np
+
+from ...compiler import Mesh
 from ...runtime.errors import HdccError
-from ..hosts import Window, find_stack, framework_of
-from .windows import Placement, open_mesh, place, runs
+from ..hosts import Host, Window, find_stack, framework_of
+from ..hosts.refusals import refusing
+from .checking import checking_swap
+from .windows import Anatomy, Placement, open_mesh, place, runs, unsupported
 
 Model = TypeVar("Model")
 
@@ -27,7 +32,14 @@ def attach(
     """
     if not meshes:
         raise HdccError("attach needs at least one mesh")
-    _swap(model, meshes, (), blocks, name, engine, threads, undo=None)
+    removed = list(find_stack(model).blocks)
+    with ExitStack() as undo:
+        _swap(model, meshes, (), blocks, name, engine, threads, undo)
+        undo.pop_all()
+    removed = [
+        old for old, new in zip(removed, find_stack(model).blocks, strict=True) if old is not new
+    ]
+    framework_of(model).release(removed)
     return model
 
 
@@ -49,8 +61,15 @@ def patched(
 
 def fingerprint(model: Any) -> list[float]:
     """A few embedding values, by which a mesh knows its model on either host, quantised or not."""
-    values: list[float] = framework_of(model).probe(model).fingerprint
-    return values
+    return _probe(model).fingerprint
+
+
+def check_saveable(host: Host) -> None:
+    """Refuse, before any work, a model that could not be patched and saved."""
+    weights = {"b": np.ones(host.width)}
+    middle = (host.depth - 1) // 2
+    with host.running(), patched(host.model, Mesh("bias", weights, 1.0, blocks=(middle, middle))):
+        pass
 
 
 def attached(model: Any) -> list[Placement]:
@@ -68,13 +87,13 @@ def _swap(
     name: str | None,
     engine: str,
     threads: int,
-    undo: ExitStack | None,
+    undo: ExitStack,
 ) -> None:
     host = framework_of(model)
     if len(meshes) == 1 and isinstance(meshes[0], list | tuple):
         meshes = meshes[0]
     programs = [open_mesh(mesh, engine, threads) for mesh in meshes]
-    anatomy = host.probe(model)
+    anatomy = _probe(model)
     windows = place(
         programs,
         width=anatomy.width,
@@ -84,4 +103,11 @@ def _swap(
         fingerprint=anatomy.fingerprint,
         taken=attached(model) + [Placement(first, last, None) for first, last in skip],
     )
-    host.swap(model, runs(windows), anatomy.extras, undo)
+    joined = runs(windows)
+    with checking_swap(model, joined):
+        host.swap(model, joined, anatomy.extras, undo)
+
+
+def _probe(model: Any) -> Anatomy:
+    with refusing(lambda cause: unsupported(model, f"the model fails to run ({cause})")):
+        return framework_of(model).probe(model)

@@ -73,6 +73,9 @@ class Run:
     def __deepcopy__(self, memo: object) -> "Run":
         return self
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Run, (self.windows, self.first, self.last, self.program, self.key)
+
     def __str__(self) -> str:
         return f"blocks {self.first}-{self.last}"
 
@@ -82,6 +85,9 @@ class Run:
             f"no gradient passes through the {kind} mesh at {self}: "
             f"train only what comes after block {self.last}, or train before attaching"
         )
+
+    def tracing_error(self, tools: str) -> HdccError:
+        return HdccError(f"the mesh at {self} cannot run inside {tools}")
 
     def cache_error(self) -> HdccError:
         return HdccError(

@@ -181,3 +181,18 @@ def tiny_text(tmp_path_factory):
     path = tmp_path_factory.mktemp("text") / "articles.jsonl"
     path.write_text("\n".join(lines))
     return path
+
+
+@pytest.fixture(scope="session")
+def random_model():
+    """`random_model(kind, **settings)`: a tiny transformers model of any family."""
+    import torch
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def make(kind, auto=AutoModelForCausalLM, **settings):
+        torch.manual_seed(0)
+        shape = {"vocab_size": 128, "hidden_size": WIDTH, "num_hidden_layers": DEPTH}
+        shape |= {} if kind == "mamba" else {"num_attention_heads": 2}
+        return auto.from_config(AutoConfig.for_model(kind, **shape | settings)).eval()
+
+    return make

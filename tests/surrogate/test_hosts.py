@@ -7,7 +7,8 @@ import pytest
 from hdcc.compiler.graph.arrays import ArrayOps
 from hdcc.compiler.mesh.features import FORMS
 from hdcc.runtime.errors import HdccError
-from hdcc.surrogate.hosts import choose_host, host_of, load_host
+from hdcc.surrogate.hosts import choose_host, host_of, load_host, public_name
+from hdcc.surrogate.hosts.memory import free_within_limits
 
 TOKENS = np.random.default_rng(0).integers(4, 128, (2, 12))
 
@@ -76,8 +77,9 @@ def test_the_gradient_through_two_windows_matches_finite_differences(
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
-def test_fast_mode_keeps_a_float32_residual(tiny_host, host_name, family):
-    fast = tiny_host(family, host_name, dtype="bfloat16", fast=True)
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+def test_fast_mode_keeps_a_float32_residual(tiny_host, host_name, family, dtype):
+    fast = tiny_host(family, host_name, dtype=dtype, fast=True)
     run = fast.start(TOKENS)
     final = fast.numpy(run.run(run.embedded))
     exact = tiny_host(family, host_name)
@@ -132,13 +134,86 @@ def test_a_missing_extra_gives_the_command_to_run(monkeypatch):
         choose_host("mlx")
     words = shlex.split(str(refusal.value).partition("Run: ")[2])
     assert words[:4] == [sys.executable, "-m", "pip", "install"]
-    assert {re.match(r"[\w-]+", word)[0] for word in words[4:]} - {"mlx"} == {
-        "mlx-lm",
-        "matplotlib",
-    }
+    wanted = {re.match(r"[\w-]+", word)[0] for word in words[4:]}
+    assert "mlx-lm" in wanted and "torch" not in wanted
     assert choose_host() == "transformers"
 
 
 def test_a_folder_without_a_model_is_named(tmp_path, host_name):
     with pytest.raises(HdccError, match=f"cannot load the model {tmp_path}"):
         load_host(str(tmp_path), host_name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        ("bamba", {"attn_layer_indices": [1, 4], "mamba_n_heads": 4, "mamba_d_state": 8}),
+        ("recurrent_gemma", {"lru_width": 64}),
+    ],
+)
+def test_cached_steps_know_their_positions_and_cache(tiny_host, random_model, kind, settings):
+    shared = {"intermediate_size": 64, "num_key_value_heads": 1, "initializer_range": 0.1}
+    host = host_of(random_model(kind, **shared | settings), tiny_host().tokenizer)
+    expected, step = host.numpy(host.logits(host.final_states(TOKENS)[:, -1])), host.decoder()
+    step(TOKENS[:, :11])
+    np.testing.assert_allclose(step(TOKENS[:, 11:]), expected, atol=1e-4)
+
+
+def test_an_opening_of_two_tokens_is_known_whole_and_a_closing_one_is_not_in_it(tiny_host):
+    from tokenizers.processors import TemplateProcessing
+
+    host = tiny_host()
+    host.tokenizer.backend_tokenizer.post_processor = TemplateProcessing(
+        single="<unk> <s> $A </s>", special_tokens=[("<unk>", 3), ("<s>", 1), ("</s>", 2)]
+    )
+    again = host_of(host.model, host.tokenizer)
+    assert (host.opening, again.opening, tiny_host("gpt2").opening) == ([1], [3, 1], [])
+    assert again.encode("<unk><s>a") == [97]
+
+
+def test_a_name_holds_no_place_on_this_machine(tiny_host, tmp_path, monkeypatch):
+    (tmp_path / "private/model").mkdir(parents=True)
+    monkeypatch.chdir(tmp_path)
+    names = {
+        "lab/model": "lab/model",
+        "gpt2": "gpt2",
+        "private/model": "./model",
+        "/home/someone/model/": "./model",
+        "/cache/hub/models--lab--model/snapshots/0123": "lab/model",
+    }
+    assert {source: public_name(source) for source in names} == names
+    assert tiny_host().describe()["name"] == "./tiny-llama"
+
+
+@pytest.mark.parametrize(
+    ("line", "folder", "limit", "used", "cached"),
+    [
+        ("0::/job/step", "job", "memory.max", "memory.current", "inactive_file"),
+        (
+            "4:memory:/hidden",
+            "memory",
+            "memory.limit_in_bytes",
+            "memory.usage_in_bytes",
+            "total_inactive_file",
+        ),
+    ],
+)
+def test_free_memory_is_within_a_containers_limit(tmp_path, line, folder, limit, used, cached):
+    assert free_within_limits(5000, tmp_path) == 5000
+    group = tmp_path / "sys/fs/cgroup" / folder
+    files = {tmp_path / "proc/self/cgroup": f"3:cpu:/\n{line}", group / limit: "1000"}
+    files |= {group / used: "600", group / "memory.stat": f"anon 500\n{cached} 100"}
+    for path, text in files.items():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text + "\n")
+    assert (free_within_limits(5000, tmp_path), free_within_limits(70, tmp_path)) == (500, 70)
+    (group / limit).write_text("max\n")
+    assert free_within_limits(5000, tmp_path) == 5000
+
+
+def test_on_a_mac_the_limit_caps_the_gpu(monkeypatch):
+    from hdcc.surrogate.hosts.transformers import offloading
+
+    monkeypatch.setattr(offloading, "get_max_memory", lambda: {"mps": 10**10})
+    monkeypatch.setenv("HDCC_MAX_MEMORY", "2MB")
+    assert offloading.budget() == {"mps": 2_000_000}

@@ -1,6 +1,7 @@
 """What an mlx-lm model calls in the place of a replaced block."""
 
 import functools
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import mlx.core as mx
@@ -9,7 +10,6 @@ import numpy as np
 from mlx_lm.models.cache import _BaseCache
 
 from ....runtime.bound import BoundCall
-from ....runtime.errors import HdccError
 from ....runtime.stream import Stream
 from ...patching.history import PADDING, History, advance
 from ...patching.windows import Run
@@ -24,7 +24,7 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
 
     def __init__(self, block: Any, index: int, own: Run) -> None:
         super().__init__()
-        self.__dict__.update(vars(block))  # The model reads `is_linear` and the like.
+        vars(self).update(vars(_weightless(block)))
         self.run, self.leads = own, index == own.first and own.program is not None
 
         def refuse(*_: Any) -> NoReturn:
@@ -42,10 +42,7 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
         batch, tokens, _ = x.shape
         cache, marks = _cache_among(args, kwargs), None
         if cache is not None:
-            if not isinstance(cache, MeshCache):
-                MeshCache.adopt(cache, self.run)
-            elif cache.run.key != self.run.key:
-                raise self.run.cache_error()
+            MeshCache.claim(cache, self.run)
             marks = cache.tick(batch, tokens)
         if not self.leads:
             return x
@@ -53,9 +50,7 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
         try:
             wide, stored = to_numpy(x)
         except ValueError as error:
-            raise HdccError(
-                f"the mesh at {self.run} cannot run inside mx.compile or vmap"
-            ) from error
+            raise self.run.tracing_error("mx.compile or vmap") from error
         histories = [History()] * batch if cache is None else cache.histories
         if (
             batch == tokens == len(histories) == 1
@@ -87,6 +82,18 @@ class StandIn(nn.Module):  # type: ignore[misc, name-defined]
         result = call.y[None].copy(), [call.target.copy()]
         self.run.idle.append(call)
         return result
+
+
+def run_of(block: Any) -> Run | None:
+    return block.run if isinstance(block, StandIn) else None
+
+
+def _weightless(module: Any) -> SimpleNamespace:
+    """The attributes of a module and of its children, which the model reads to pick a mask."""
+    children = {
+        name: _weightless(child) for name, child in module.items() if isinstance(child, nn.Module)
+    }
+    return SimpleNamespace(**vars(module) | children)
 
 
 @functools.cache

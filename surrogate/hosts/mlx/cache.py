@@ -39,8 +39,12 @@ class MeshCache(native._BaseCache):
         """Where each row's own tokens lie among the positions to come."""
 
     @classmethod
-    def adopt(cls, cache: Any, own: Run) -> None:
-        """Turn an empty cache that the caller made by hand into one of these, in place."""
+    def claim(cls, cache: Any, own: Run) -> None:
+        """Make sure that `cache` serves this run. An empty one of mlx-lm's is adopted, in place."""
+        if isinstance(cache, cls):
+            if cache.run.key != own.key:
+                raise own.cache_error()
+            return
         if not cache.empty():
             raise own.cache_error()
         clock = copy.copy(cache)
@@ -79,7 +83,11 @@ class MeshCache(native._BaseCache):
         self.spans = list(zip(starts, ends, strict=True))
 
     def finalize(self) -> None:
+        """Padding that was announced before this cache was adopted has to be taken out again."""
         self.clock.finalize()
+        if self.truncatable and isinstance(offset := getattr(self.clock, "offset", None), mx.array):
+            pairs = zip(self.histories, np.array(offset).tolist(), strict=True)
+            self.histories = [history.truncated(self.run.program, n) for history, n in pairs]
         self.spans = [(0, UNBOUNDED)] * len(self.histories)
 
     def is_trimmable(self) -> bool:
@@ -101,7 +109,8 @@ class MeshCache(native._BaseCache):
             [self.spans[r] for r in rows],
         )
 
-    def extend(self, other: "MeshCache") -> None:
+    def extend(self, other: Any) -> None:
+        self.claim(other, self.run)
         self.clock.extend(other.clock)
         self.histories, self.spans = self.histories + other.histories, self.spans + other.spans
 
@@ -109,7 +118,10 @@ class MeshCache(native._BaseCache):
         return self._around(self.clock.extract(row), [self.histories[row]])
 
     @classmethod
-    def merge(cls, caches: Sequence["MeshCache"]) -> "MeshCache":
+    def merge(cls, caches: Sequence[Any]) -> Any:
+        run = next(cache.run for cache in caches if isinstance(cache, cls))
+        for cache in caches:
+            cls.claim(cache, run)
         clocks = [cache.clock for cache in caches]
         return caches[0]._around(clocks[0].merge(clocks), [cache.histories[0] for cache in caches])
 
@@ -156,6 +168,21 @@ class MeshCache(native._BaseCache):
 
 
 native.MeshCache = MeshCache  # type: ignore[attr-defined]  # `load_prompt_cache` looks there
+
+
+def _merging_with_ours(kind: Any) -> None:
+    """mlx-lm lets a batch's first cache merge the others, and a new one is not adopted yet."""
+    merge = kind.merge
+
+    def either(caches: Sequence[Any]) -> Any:
+        ours = any(isinstance(cache, MeshCache) for cache in caches)
+        return MeshCache.merge(caches) if ours else merge(caches)
+
+    kind.merge = staticmethod(either)
+
+
+_merging_with_ours(native.KVCache)
+_merging_with_ours(native.RotatingKVCache)
 
 
 def _saved(history: History) -> tuple[int, mx.array | None, mx.array | None]:

@@ -1,7 +1,7 @@
 """The host for mlx-lm models."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 import mlx.core as mx
@@ -14,6 +14,8 @@ from numpy.typing import NDArray
 from ....compiler.graph.ops import Array
 from ..arrays import Tokens, Weights
 from ..interface import SMALL_MODEL, STORED, Host
+from .calling import Diversion, diverted
+from .settings import translated
 
 SUMMED_AT_ONCE = 256
 
@@ -26,7 +28,9 @@ class MlxHost(Host):
     @classmethod
     def load(cls, name: str, dtype: str | None, fast: bool, trust_remote_code: bool) -> Self:
         trust: Any = {"trust_remote_code": trust_remote_code}
-        model, tokenizer, *_ = mlx_lm.utils.load(name, lazy=True, tokenizer_config=trust, **trust)
+        config = translated(mlx_lm.utils.load_config(mlx_lm.utils._download(name)))
+        model, tokenizer, *_ = mlx_lm.utils.load(name, trust, config, lazy=True, **trust)
+        model._hdcc_source = name
         stored = cls._block_sizes(model)
         small = mlx_lm.utils.get_total_parameters(model) <= SMALL_MODEL
         if dtype != STORED and (dtype or small):
@@ -95,21 +99,14 @@ class MlxHost(Host):
         return nullcontext()
 
     def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
-        return _StandIn(module, call)
+        return Diversion(module, call)
 
-    @contextmanager
-    def watching(self, block: Any, name: str, outputs: list[Any]) -> Iterator[None]:
-        child = block[name]
-
-        def watch(*args: Any, **kwargs: Any) -> Any:
+    def watching(self, block: Any, name: str, outputs: list[Any]) -> AbstractContextManager[Any]:
+        def watch(child: Any, /, *args: Any, **kwargs: Any) -> Any:
             outputs.append(child(*args, **kwargs))
             return outputs[-1]
 
-        block[name] = _StandIn(child, watch)
-        try:
-            yield
-        finally:
-            block[name] = child
+        return diverted(block, name, watch)
 
     def as_residual(self, states: Array) -> Array:
         return states.astype(self._residual)
@@ -119,14 +116,3 @@ class MlxHost(Host):
         if not self.model.training:
             mx.eval(states)
         return states
-
-
-class _StandIn:
-    def __init__(self, module: Any, call: Callable[..., Any]) -> None:
-        self._module, self._call = module, call
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._module, name)
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._call(*args, **kwargs)

@@ -1,21 +1,33 @@
 """All that is particular to transformers and torch."""
 
-from .generation import continue_text, generation_options
+from .block import run_of
+from .calling import trial
+from .generation import continue_text, stop_tokens
 from .host import TransformersHost as Host
-from .model import load, load_tokenizer, name_of, probe, run_of, save, swap
+from .model import probe, release, swap
+from .offloading import placed
+from .opening import load, load_tokenizer, reopen
+from .saving import SAMPLE_TOKENS, manifest_of, name_of, save, source_of
 from .structure import setting, stacks
 
 __all__ = [
+    "SAMPLE_TOKENS",
     "Host",
     "continue_text",
-    "generation_options",
     "load",
     "load_tokenizer",
+    "manifest_of",
     "name_of",
+    "placed",
     "probe",
+    "release",
+    "reopen",
     "run_of",
     "save",
     "setting",
+    "source_of",
     "stacks",
+    "stop_tokens",
     "swap",
+    "trial",
 ]

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from transformers.cache_utils import Cache
@@ -11,19 +11,22 @@ from transformers.cache_utils import Cache
 from ....compiler import FloatProgram
 from ...patching.history import History, advance, check_batch
 from ...patching.windows import Run
+from ..structure import find_stack
 from .cache import slot_for
 from .decoding import Decoding, as_numpy
-from .masks import read_marks
+from .gradients import Barrier
+from .masks import INVERTED, read_marks
 
 
 class StandIn(torch.nn.Module):
     """Runs the mesh at the first block of a run, and passes the state through at the others."""
 
     def __init__(
-        self, block: Any, index: int, own: Run, runs: Sequence[Run], extras: int | None, config: Any
+        self, model: Any, index: int, own: Run, runs: Sequence[Run], extras: int | None
     ) -> None:
         super().__init__()
-        self.run, self.runs = own, runs
+        block, config = find_stack(model).blocks[index], model.config.get_text_config()
+        self.run, self.runs, self.barrier = own, runs, Barrier(model, own)
         self.leads = index == own.first
         self.tail = None if extras is None else (None,) * extras
         self.extras = extras
@@ -31,6 +34,7 @@ class StandIn(torch.nn.Module):
         self.keyword = ""
         """The argument in which a cache last came."""
         self.chunked = bool(getattr(config, "attention_chunk_size", None))
+        self.inverted = config.model_type in INVERTED
 
     def extra_repr(self) -> str:
         return str(self.run)
@@ -41,7 +45,11 @@ class StandIn(torch.nn.Module):
     def forward(self, hidden_states: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         if args:
             kwargs.update(zip(self.names, args, strict=False))
-        call = _uncompiled if torch.compiler.is_compiling() else StandIn.advance
+        call = StandIn.advance
+        if torch.compiler.is_compiling():
+            if torch.compiler.is_exporting():
+                raise self.run.tracing_error("torch.export")
+            call = _uncompiled
         output = call(self, hidden_states, kwargs)
         return output if self.tail is None else (output, *self.tail)
 
@@ -54,6 +62,8 @@ class StandIn(torch.nn.Module):
         if decoding and mask is None and decoding.goes_on(self.run, hidden_states):
             return Decoding.step(decoding, hidden_states)
 
+        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+            raise self.run.tracing_error("torch.jit.trace")
         batch, tokens, _ = hidden_states.shape
         program, slot, offloading = self.run.program, None, False
         for keyword, value in arguments.items():
@@ -73,6 +83,8 @@ class StandIn(torch.nn.Module):
         marks = None
         if mask is not None or tokens > 1:
             positions = arguments.get("position_ids")
+            if self.inverted and mask is not None and mask.ndim == 4:
+                mask = ~mask
             marks = read_marks(mask, positions, batch, tokens, seen, self.chunked)
         simple = batch == tokens == 1 and marks is None and not hidden_states.requires_grad
         if simple and slot and seen and not offloading and not isinstance(program, FloatProgram):
@@ -84,7 +96,10 @@ class StandIn(torch.nn.Module):
             return slot.decoding.step(hidden_states)
 
         here = hidden_states.detach().cpu()
-        x, stored = here.float().numpy(), as_numpy(here)
+        try:
+            x, stored = here.float().numpy(), as_numpy(here)
+        except RuntimeError as error:  # The tensor has no values.
+            raise self.run.tracing_error("torch.func's transforms") from error
         histories = (slot and slot.histories) or [History()] * batch
         y, streams = advance(program, histories, x, marks)
         if slot:
@@ -96,38 +111,43 @@ class StandIn(torch.nn.Module):
             ]
         output = torch.from_numpy(y).to(here.dtype).to(hidden_states.device)
         if hidden_states.requires_grad and torch.is_grad_enabled():
-            output = _NoGradient.apply(hidden_states, [output], self.run)  # type: ignore[no-untyped-call]
+            output = self.barrier(hidden_states, output)
         return output
 
 
 _uncompiled = torch.compiler.disable(StandIn.advance)
 
 
-class _NoGradient(torch.autograd.Function):
-    """Lets a forward pass outside `no_grad` go on, and stops the backward one."""
-
-    @staticmethod
-    def forward(context: Any, x: torch.Tensor, boxed: list[torch.Tensor], own: Run) -> torch.Tensor:
-        context.run = own
-        return boxed[0]
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> NoReturn:
-        raise context.run.gradient_error()
+def run_of(block: Any) -> Run | None:
+    stand_in = getattr(block, "mesh", None)
+    return stand_in.run if isinstance(stand_in, StandIn) else None
 
 
 def hollow(block: torch.nn.Module, stand_in: StandIn) -> torch.nn.Module:
-    """A twin of `block` with no weights.
+    """A twin of `block` that runs `stand_in`, and owns no weights.
 
-    It has the block's class, attributes and hooks, because the model reads them: to pick a mask,
-    to collect hidden states, to spread itself over devices.
+    It keeps the block's class, attributes and hooks, and the outline of its parts, because the
+    model reads them: to pick a mask, to collect hidden states, to set itself up while loading.
     """
-    shell = copy.copy(block)
+    shell = _outline(block)
     state = vars(shell)
+    state |= shell._parameters | shell._buffers | shell._modules
+    state.pop("mesh", None)
     state.update(_modules={"mesh": stand_in}, _parameters={}, _buffers={})
     state["forward"] = stand_in.forward if stand_in.leads else stand_in.follow
-    if {weight.is_meta for weight in block.parameters()} == {True}:
-        state.update(block._modules)  # They cost nothing, and some models visit them while loading.
-    for offloading in ("_hf_hook", "_old_forward"):
-        state.pop(offloading, None)
     return shell
+
+
+def _outline(module: torch.nn.Module) -> torch.nn.Module:
+    """A copy whose tensors have shapes and no values."""
+    twin = copy.copy(module)
+    state = vars(twin)
+    state["_modules"] = {name: _outline(child) for name, child in module.named_children()}
+    for kind in ("_parameters", "_buffers"):
+        state[kind] = {
+            name: held if held is None else torch.empty(held.shape, dtype=held.dtype, device="meta")
+            for name, held in state[kind].items()
+        }
+    for offloading in ("_hf_hook", "_old_forward", "forward"):
+        state.pop(offloading, None)
+    return twin

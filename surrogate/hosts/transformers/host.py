@@ -1,9 +1,6 @@
 """The host for transformers models, on torch."""
 
-import inspect
 import sys
-import tempfile
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
@@ -18,8 +15,11 @@ from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 from ....compiler.graph.ops import Array
 from ....runtime.errors import HdccError
 from ..arrays import Tokens, Weights
-from ..interface import SMALL_MODEL, Host
-from .offloading import placement
+from ..interface import SMALL_MODEL, STORED, Host
+from .calling import Conversation
+from .classes import auto_class
+from .decoding import HALF_TYPES
+from .offloading import placed
 
 
 class TransformersHost(Host):
@@ -28,9 +28,11 @@ class TransformersHost(Host):
     xp = torch
 
     def __init__(self, model: Any, tokenizer: Any, name: str | None, fast: bool = False) -> None:
-        placed = (p.device for p in model.parameters() if not p.is_meta)
-        self.device = next(placed, torch.device("cpu"))
-        self._mixed = fast and model.get_input_embeddings().weight.dtype == torch.bfloat16
+        devices = (p.device for p in model.parameters() if not p.is_meta)
+        self.device = next(devices, torch.device("cpu"))
+        stored = model.get_input_embeddings().weight.dtype
+        self._mixed = stored if fast and stored in HALF_TYPES else None
+        """The type of the model's products, if that is narrower than the residual's."""
         super().__init__(model, tokenizer, name or model.name_or_path, fast)
 
     @classmethod
@@ -38,25 +40,25 @@ class TransformersHost(Host):
         if not sys.stderr.isatty():
             transformers.utils.logging.disable_progress_bar()
         trust: Any = {"trust_remote_code": trust_remote_code}
+        config = transformers.AutoConfig.from_pretrained(name, **trust)
+        auto = auto_class(config, name, trust_remote_code)
         with torch.device("meta"):
-            config = transformers.AutoConfig.from_pretrained(name, **trust)
-            outline = transformers.AutoModelForCausalLM.from_config(config, **trust)
+            outline = auto.from_config(config, **trust)
         small = outline.num_parameters() <= SMALL_MODEL
         if fast:
             dtype = dtype or ("float32" if small and not _gains_by_bfloat16() else "bfloat16")
-        spill = tempfile.TemporaryDirectory(prefix="hdcc-")
-        loaded: Any = transformers.AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype or ("float32" if small else "auto"),
-            output_loading_info=True,
-            **trust,
-            **placement(small, spill.name),
-        )
-        model, loading = loaded
-        if missing := sorted(loading["missing_keys"]):
-            raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+        dtype = dtype or ("float32" if small else STORED)
+
+        def whole(**places: Any) -> Any:
+            model, report = auto.from_pretrained(
+                name, dtype=dtype, output_loading_info=True, **trust, **places
+            )
+            if missing := sorted(report["missing_keys"]):
+                raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
+            return model
+
+        model = placed(whole, 4 * outline.num_parameters() if small else None)
         model.requires_grad_(False)
-        weakref.finalize(model, spill.cleanup)
         if fast:
             _widen_residual(model)
         host = cls(model, transformers.AutoTokenizer.from_pretrained(name, **trust), name, fast)
@@ -78,7 +80,7 @@ class TransformersHost(Host):
         return torch.log_softmax(logits, -1)
 
     def for_products(self, array: Array) -> Array:
-        return array.bfloat16() if self._mixed else array
+        return array.bfloat16() if self._mixed == torch.bfloat16 else array
 
     def product(self, x: Array, y: Array) -> Array:
         return (self.for_products(x) @ self.for_products(y)).float()
@@ -106,18 +108,14 @@ class TransformersHost(Host):
         return float(value.detach()), dict(zip(leaves, slopes, strict=True))
 
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
-        accepted = inspect.signature(self.model.forward).parameters
-        keyword = "cache" if "cache" in accepted else "past_key_values"
-        options: dict[str, Any] = {"logits_to_keep": 1} if "logits_to_keep" in accepted else {}
+        conversation = Conversation(self.model)
         attending: Any = (
             _WideAttention if self._mixed and self.device.type == "cpu" else nullcontext
         )
 
         def step(tokens: Tokens) -> NDArray[np.float32]:
             with self.computing(None), attending():
-                output = self.model(self.array(tokens), use_cache=True, **options)
-            options[keyword] = output[keyword]
-            return self.numpy(output.logits[:, -1])
+                return self.numpy(conversation(self.array(tokens), last=True)[:, -1])
 
         return step
 
@@ -143,7 +141,7 @@ class TransformersHost(Host):
     def computing(self, source: Array | None) -> Iterator[None]:
         with (
             torch.set_grad_enabled(source is not None and source.requires_grad),
-            torch.autocast(self.device.type, torch.bfloat16, enabled=self._mixed),
+            torch.autocast(self.device.type, self._mixed, enabled=bool(self._mixed)),
         ):
             yield
 
@@ -182,7 +180,7 @@ class _WideAttention(torch.overrides.TorchFunctionMode):
 
 
 def _widened(value: Any) -> Any:
-    return value.float() if getattr(value, "dtype", None) == torch.bfloat16 else value
+    return value.float() if getattr(value, "dtype", None) in HALF_TYPES else value
 
 
 def _gains_by_bfloat16() -> bool:

@@ -8,6 +8,9 @@ import torch
 from ....runtime.errors import HdccError
 from ...patching.history import FIRST_TOKEN, PADDING, TOKEN, Marks
 
+INVERTED = ("mpt",)
+"""The families whose masks are true where a key is hidden."""
+
 
 def read_marks(
     mask: Any, positions: Any, batch: int, tokens: int, seen: int, chunked: bool

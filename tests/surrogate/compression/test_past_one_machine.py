@@ -10,7 +10,7 @@ import torch
 from hdcc.runtime import HdccError
 from hdcc.surrogate import load_host, load_model
 from hdcc.surrogate.compression import compress
-from hdcc.surrogate.hosts.transformers import model as torch_model
+from hdcc.surrogate.hosts.transformers import saving
 from hdcc.surrogate.patching import attached
 
 TWO_PROCESSES = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
@@ -83,7 +83,7 @@ def test_a_model_larger_than_the_memory_limit_compresses_alike(
     _, resident = finished()
     asked = job(blocks=[(1, 2), (4, 4)])
     monkeypatch.setenv("HDCC_MAX_MEMORY", "350KB")
-    monkeypatch.setattr(torch_model, "LARGEST_FILE", "200KB")
+    monkeypatch.setattr(saving, "LARGEST_FILE", "200KB")
     assert next(load_host(asked.model).blocks[1].parameters()).is_meta
     offloaded = compress(asked, tmp_path / "small")
     kl = [report["evaluation"]["results"]["joint"]["kl"] for report in (offloaded, resident)]

@@ -5,9 +5,9 @@ import mlx_lm
 import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
-from hdcc.surrogate import attach
+from hdcc.surrogate import attach, load_model, save_model
 from hdcc.surrogate.patching import fingerprint
-from mlx_lm.generate import speculative_generate_step
+from mlx_lm.generate import BatchGenerator, speculative_generate_step
 from mlx_lm.models import cache as caches
 
 
@@ -103,3 +103,36 @@ def test_blocks_that_share_keys_and_values_are_refused_by_name(program):
     model = gemma4_text.Model(gemma4_text.ModelArgs(sliding_window_pattern=2, **settings))
     with pytest.raises(HdccError, match="share keys and values"):
         attach(model, program())
+
+
+@pytest.mark.parametrize("limit", [None, 32])
+def test_a_used_cache_joins_a_batch_of_new_ones(tiny, program, tokens, limit):
+    driver = tiny("qwen3", "mlx")
+    attach(driver.model, program())
+    assert not hasattr(driver.model, "make_cache"), "mlx-lm would then ignore max_kv_size"
+    first, second = tokens[0].tolist(), tokens[1, :9].tolist()
+    used = caches.make_prompt_cache(driver.model, limit)
+    driver.logits(tokens[1:, :5], used)
+    generator = BatchGenerator(driver.model, max_tokens=4, max_kv_size=limit)
+    made = {uid: [] for uid in generator.insert([first, second[5:]], caches=[None, used])}
+    while responses := generator.next_generated():
+        for response in responses:
+            made[response.uid].append(response.token)
+    generator.close()
+    assert list(made.values()) == [driver.greedy_uncached(p, 4) for p in (first, second)]
+
+
+def test_a_model_may_read_the_parts_of_a_replaced_block_and_have_null_settings(
+    drive, program, tokens, tmp_path, close
+):
+    from mlx_lm.models import exaone4
+
+    shape = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 6, "vocab_size": 128}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 32}
+    positions = {"max_position_embeddings": 64, "rope_theta": 100.0, "rope_scaling": None}
+    rest = {"rms_norm_eps": 1e-5, "tie_word_embeddings": True, "sliding_window": 4}
+    settings = shape | heads | positions | rest | {"sliding_window_pattern": "LLG"}
+    driver = drive(exaone4.Model(exaone4.ModelArgs("exaone4", **settings)))
+    expected = driver.reference(tokens, [program()])
+    save_model(attach(driver.model, program()), tmp_path)
+    close(drive(load_model(tmp_path)).chunked(tokens, [5, 1, 7]), expected)

@@ -2,6 +2,7 @@
 
 import copy
 import gc
+import pickle
 import weakref
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import torch
 import transformers
 from hdcc.runtime.errors import HdccError
-from hdcc.surrogate import attach
+from hdcc.surrogate import attach, load_model, save_model
 from hdcc.surrogate.hosts.transformers.masks import read_marks
 
 
@@ -186,23 +187,16 @@ def test_weights_that_accelerate_holds_are_freed(tiny, program, tokens):
     assert np.array_equal(driver.logits(tokens), expected)
 
 
-SMALL = {"vocab_size": 128, "hidden_size": 64, "num_hidden_layers": 6, "num_attention_heads": 2}
-
-
-def random_model(kind, **settings):
-    torch.manual_seed(0)
-    config = transformers.AutoConfig.for_model(kind, **SMALL | settings)
-    return transformers.AutoModelForCausalLM.from_config(config).eval()
-
-
-@pytest.mark.parametrize("kind", ["bloom", "falcon", "gpt_neox", "opt", "phi"])
-def test_older_calling_conventions_work_too(drive, kind, program, tokens):
+@pytest.mark.parametrize("kind", ["bloom", "falcon", "gpt_neox", "opt", "phi", "mpt", "mamba"])
+def test_older_calling_conventions_work_too(drive, random_model, kind, program, tokens):
     driver = drive(attach(random_model(kind), program(0, 0), program(2, 3)))
     prompts = [tokens[0].tolist(), tokens[1, :4].tolist()]
     assert driver.generate(prompts, 4) == [driver.greedy_uncached(p, 4) for p in prompts]
 
 
-def test_blocks_that_share_keys_and_values_are_refused_by_name(drive, program, tokens, close):
+def test_blocks_that_share_keys_and_values_are_refused_by_name(
+    drive, random_model, program, tokens, close, tmp_path
+):
     model = random_model(
         "gemma4_text",
         num_kv_shared_layers=2,
@@ -217,6 +211,8 @@ def test_blocks_that_share_keys_and_values_are_refused_by_name(drive, program, t
             attach(model, program(*window))
     driver = drive(attach(model, program(0, 1)))
     close(driver.chunked(tokens, [5, 1, 7]), driver.logits(tokens))
+    save_model(model, tmp_path)
+    assert np.array_equal(drive(load_model(tmp_path)).logits(tokens), driver.logits(tokens))
 
 
 def test_the_real_model_generates_with_its_fitted_mesh(drive, request):
@@ -257,3 +253,28 @@ def test_torch_compile_steps_around_a_mesh(tiny, program, tokens):
     expected = driver.chunked(tokens[:1], [12, 1])
     driver.model.model.compile(backend="eager")
     assert np.array_equal(driver.chunked(tokens[:1], [12, 1]), expected)
+
+
+def test_a_cache_of_many_steps_pickles_and_can_still_be_cropped(tiny, program):
+    driver, ids = tiny(), np.random.default_rng(0).integers(5, 128, (2, 502))
+    attach(driver.model, program(0, 5))
+    cache = driver.cache()
+    driver.chunked(ids[:, :500], [1] * 500, cache)
+    copied = pickle.loads(pickle.dumps(cache))
+    for each in (cache, copied):
+        driver.trim(each, 40)
+    assert np.array_equal(driver.logits(ids[:, 500:], copied), driver.logits(ids[:, 500:], cache))
+
+
+def test_tracing_and_paging_are_refused_by_name(tiny, program, tokens):
+    model, ids = attach(tiny().model, program(0, 5)), torch.tensor(tokens)
+    states = model.get_input_embeddings()(ids).detach()
+    uses = {
+        "inside torch.export": lambda: torch.export.export(model, (ids,), strict=False),
+        "inside torch.jit.trace": lambda: torch.jit.trace(model, ids),
+        "inside torch.func": lambda: torch.vmap(model.model.layers[0])(states[None]),
+        "which generate_batch needs": lambda: model.generate_batch(tokens.tolist()),
+    }
+    for message, use in uses.items():
+        with pytest.raises(HdccError, match=message):
+            use()

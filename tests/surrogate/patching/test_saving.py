@@ -1,15 +1,12 @@
 """A patched model saves without the removed weights, and opens without them."""
 
 import json
-import subprocess
-import sys
 
 import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach, load_model, save_model
 from hdcc.surrogate.patching import load_tokenizer, patched
-from hdcc.tools.cli.terminal import inert
 from safetensors import safe_open
 
 
@@ -73,61 +70,6 @@ def test_an_offloaded_model_saves_and_opens_offloaded(tiny, drive, program, toke
     model = load_model(tmp_path / "saved", device_map=places, offload_folder=tmp_path / "more")
     assert model.model.layers[0].mlp.up_proj.weight.is_meta
     assert np.array_equal(drive(model).logits(tokens), driver.logits(tokens))
-
-
-def test_a_folder_from_transformers_opens_in_mlx(tiny, drive, program, tokens, tmp_path, close):
-    driver = tiny("qwen3")
-    save_model(attach(driver.model, program()), tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["rope_theta"] = config["rope_parameters"]["rope_theta"]  # as published models have it
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    close(drive(load_model(tmp_path, "mlx")).logits(tokens), driver.logits(tokens))
-
-
-def test_generate_runs_in_a_new_process_without_the_other_host_or_the_removed_weights(
-    tiny, host_name, program, tmp_path
-):
-    """The config claims blocks of 1.6 terabytes each: making any of them would be fatal."""
-    driver = tiny(host=host_name)
-    save_model(attach(driver.model, program(0, 5)), tmp_path, driver.tokenizer)
-    config = json.loads((tmp_path / "config.json").read_text()) | {"intermediate_size": 2**31 - 1}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    absent = "torch" if host_name == "mlx" else "mlx"
-    script = f"import sys; sys.modules['{absent}'] = None; from hdcc.tools.cli import main; main()"
-    command = [sys.executable, "-c", script, "generate", tmp_path, "Once", "--tokens", "6"]
-    result = subprocess.run(command, capture_output=True, text=True)
-    expected = driver.greedy_uncached(driver.tokenizer.encode("Once"), 6)
-    text = driver.tokenizer.decode(expected, skip_special_tokens=True)
-    assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.rstrip("\n") == "".join(
-        c if c in "\n\t" else inert(c) for c in text
-    ).rstrip("\n")
-
-
-def test_generate_samples_by_seed_and_refuses_what_cannot_run(tiny, host_name, program, tmp_path):
-    from hdcc.tools.cli.app import build
-    from typer.testing import CliRunner
-
-    driver = tiny("gpt2", host_name)
-    save_model(attach(driver.model, program()), tmp_path, driver.tokenizer)
-
-    def generate(*arguments):
-        command = ["generate", str(tmp_path), *arguments, "--json", "--tokens", "8"]
-        return json.loads(CliRunner().invoke(build(), command, catch_exceptions=False).stdout)
-
-    samples = [generate("a", "--temperature", "2", "--seed", seed)["tokens"] for seed in "112"]
-    assert samples[0] == samples[1] != samples[2]
-    assert generate("a", "--temperature", "1e-45")["tokens"] == generate("a")["tokens"]
-    assert len(generate("a" * 254)["tokens"]) == 2
-    for message, arguments in {
-        "256 tokens, and the model's context is 256": ["a" * 256],
-        "prompt is empty": [""],
-        "no chat template": ["a", "--chat"],
-        "not UTF-8": ["caf\udce9"],
-        "the seed is from": ["a", "--seed", str(2**64)],
-    }.items():
-        with pytest.raises(HdccError, match=message):
-            generate(*arguments)
 
 
 def test_saving_never_touches_what_exists_or_leaves_half_a_folder(tiny, program, tmp_path):

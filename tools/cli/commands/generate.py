@@ -21,12 +21,16 @@ def command(
         str | None, typer.Option(help="transformers or mlx; by default, the one that saved DIR.")
     ] = None,
     engine: Annotated[str, typer.Option(help="fast or literal.")] = "fast",
+    trust_remote_code: Annotated[
+        bool,
+        typer.Option("--trust-remote-code", help="Let DIR run the Python files that come with it."),
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Stream text from a saved, patched model."""
     from ....surrogate.patching.generation import generate, open_for_generation
 
-    model, tokenizer = open_for_generation(folder, host, engine)
+    model, tokenizer = open_for_generation(folder, host, engine, trust_remote_code)
     pieces: list[str] = []
 
     def show(text: str) -> None:

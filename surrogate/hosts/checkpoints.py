@@ -1,0 +1,88 @@
+"""The files of an original model: where they are, and which of them a saved model takes along."""
+
+import json
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from fnmatch import fnmatch
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+from ...runtime.files import MANIFEST, PathLike
+from .names import cached_folder
+
+CARRIED = "carried.safetensors"
+"""A checkpoint's tensors that its host does not load. No host's loader looks for this name."""
+LAYOUTS = (
+    ("model.hdcc.safetensors", "model.safetensors.index.hdcc.json"),
+    ("model.safetensors", "model.safetensors.index.json"),
+    ("pytorch_model.bin", "pytorch_model.bin.index.json"),
+)
+"""The name of the weights as one file, and of their index when they are several."""
+
+WEIGHTS = (
+    *("model*.safetensors*", "pytorch_model*", "consolidated*", "tf_model*", "flax_model*"),
+    *("rust_model*", "original", "metal", "coreml", "openvino", "onnx", CARRIED),
+)
+"""At a checkpoint's top level: the whole model's weights, in one format or another."""
+EXPORTS = ("*.onnx", "*.onnx_data", "*.tflite", "*.mlmodel", "*.mlpackage", "*.gguf")
+"""The same, in any folder."""
+PRIVATE = (
+    *(".*", "__pycache__", "*.partial", "checkpoint-*", "runs", "wandb", "logs", "*.log"),
+    *("optimizer.*", "scheduler.*", "scaler.*", "rng_state*", "train*_args.*", "trainer_state.*"),
+    *("data", "dataset", "datasets", "*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.gz"),
+    *("*.npy", "*.npz", "*.hdc", MANIFEST, "report.json", "report.html"),
+)
+"""What training or hdcc left in the folder. It is no part of the model, and may hold user text."""
+DERIVED = ("*inv_freq", "*position_ids", "*attn.bias", "*attention.bias", "*.masked_bias")
+"""Tensors that old checkpoints store, and that a model computes from its settings."""
+
+
+def checkpoint_of(source: str | None) -> Path | None:
+    """The folder that a model was loaded from, if it is still on this machine."""
+    if not source:
+        return None
+    return Path(source) if (Path(source) / "config.json").is_file() else cached_folder(source)
+
+
+def fetch_companions(source: str | None) -> None:
+    """Loading a model from the Hub fetches only what running it takes, and so not its licence."""
+    if source and not Path(source).exists() and (folder := cached_folder(source)):
+        anywhere = [*EXPORTS, *PRIVATE]
+        names = [*WEIGHTS, *anywhere, *(f"*/{name}" for name in anywhere)]
+        unwanted = [*names, *(f"{name}/*" for name in names)]
+        with suppress(OSError):  # Offline, the checkpoint is what this machine has of it.
+            snapshot_download(source, revision=folder.name, ignore_patterns=unwanted)
+
+
+def weight_files(checkpoint: Path) -> list[Path]:
+    """The files that hold the checkpoint's tensors."""
+    for name, index in LAYOUTS:
+        if (checkpoint / name).is_file():
+            names = {name}
+        elif (checkpoint / index).is_file():
+            names = set(json.loads((checkpoint / index).read_bytes())["weight_map"].values())
+        else:
+            continue
+        return [path for each in sorted({*names, CARRIED}) if (path := checkpoint / each).is_file()]
+    return sorted(checkpoint.glob("model*.safetensors"))
+
+
+def companions(checkpoint: Path, leave_out: Iterable[PathLike | None] = ()) -> Iterator[Path]:
+    """The checkpoint's other files: its licence, processors, code and the like."""
+    skipped = {Path(path).resolve() for path in [*leave_out, *weight_files(checkpoint)] if path}
+
+    def wanted(path: Path) -> bool:
+        unwanted = [*EXPORTS, *PRIVATE, *(WEIGHTS if path.parent == checkpoint else ())]
+        elsewhere = path.resolve() in skipped or (path / MANIFEST).exists()
+        return not elsewhere and not matches(path.name, unwanted)
+
+    for root, folders, files in os.walk(checkpoint):
+        folders[:] = [name for name in sorted(folders) if wanted(Path(root, name))]
+        paths = (Path(root, name) for name in sorted(files))
+        yield from (path for path in paths if path.is_file() and wanted(path))
+
+
+def matches(name: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatch(name, pattern) for pattern in patterns)
