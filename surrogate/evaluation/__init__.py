@@ -1,8 +1,17 @@
-"""Measuring what replacing a model's blocks costs, against controls, on held-out text."""
+"""Measuring how far meshes, or a whole compiled model, are from the native model."""
 
 from .protocol import Protocol
 from .report import evaluate
-from .scores import Replacement, Scores, score
+from .scores import Replacement, Scores, score, score_logits
 from .statistics import paired, summarise
 
-__all__ = ["Protocol", "Replacement", "Scores", "evaluate", "paired", "score", "summarise"]
+__all__ = [
+    "Protocol",
+    "Replacement",
+    "Scores",
+    "evaluate",
+    "paired",
+    "score",
+    "score_logits",
+    "summarise",
+]

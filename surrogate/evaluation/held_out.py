@@ -1,96 +1,156 @@
 """Choosing the text to score, apart from all that the meshes and the controls have seen."""
 
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any
+from functools import partial, reduce
+from operator import or_
+from pathlib import Path
+from typing import Any, Self
 
+from ...compiler.openings import SCORING
 from ...runtime.errors import HdccError
+from ...runtime.files import PathLike
 from .. import sharding
 from ..hosts import Host
-from ..text.corpus import Article, corpus_digest, leave_out
-from ..text.passages import Passages, draw_passages, write_articles
-from .entries import Given, Means, mean_updates
+from ..text.corpus import Article, Corpus, leave_out
+from ..text.overlap import Seen, apart_from
+from ..text.passages import Passages, draw_passages
+from ..text.reading import read_corpora, read_manifest
+from ..text.written import Written, write
 from .protocol import Protocol
 
 SCORED_TEXT_SEED = 1 << 32
-"""Added to the seed of text written for scoring, so that a fit with that seed wrote other text."""
-MEAN_TOKENS = 64
-MEAN_PASSAGES = 128
-WRITTEN_MEAN_PASSAGES = 16
+"""Added to the seed of text written for scoring, so that no fit made the same random choices."""
 
 
 @dataclass(frozen=True)
-class Texts:
-    scored: list[Article] | None
+class Sources:
+    """The user's text."""
+
+    scored: Corpus | None
     """None: the model writes it."""
     training: list[Article] | None
     excluded: set[str]
+    files: dict[str, Any]
+    """The names of the files, without their folders."""
 
-
-def scored_passages(
-    host: Host, texts: Texts, meshes: Sequence[Given], protocol: Protocol
-) -> tuple[Passages, dict[str, Any]]:
-    """The passages, and the report's account of where they came from."""
-    articles = texts.scored
-    if articles is None:
-        seed = protocol.seed + SCORED_TEXT_SEED
-        articles = sharding.led(
-            partial(write_articles, host, protocol.passages, protocol.tokens, seed)
+    @classmethod
+    def read(
+        cls,
+        text: PathLike | Corpus | list[Article] | None,
+        training: PathLike | None,
+        exclude: Sequence[PathLike],
+        column: str | None,
+    ) -> Self:
+        loaded = Corpus(text) if isinstance(text, list) else text
+        path, corpus = (None, loaded) if isinstance(loaded, Corpus) else (loaded, None)
+        scored, for_mean = read_corpora([path, training], column)
+        return cls(
+            corpus or scored,
+            for_mean.articles if for_mean else None,
+            {sha for manifest in exclude for sha in read_manifest(manifest)},
+            {
+                "text": path and Path(path).name,
+                "training": training and Path(training).name,
+                "exclude": [Path(manifest).name for manifest in exclude],
+            },
         )
-    reasons = {
-        "fitted": {sha for mesh in meshes for sha in mesh.articles},
-        "excluded": texts.excluded,
+
+    def file_names(self, quoted: bool) -> dict[str, Any]:
+        return self.files if quoted else {"text": None, "training": None, "exclude": []}
+
+
+@dataclass(frozen=True)
+class ScoredText:
+    passages: Passages
+    given: list[Article] | None
+    """The user's articles that the passages are from. None: they are the written ones."""
+    written: Passages
+    kinds: list[str]
+    """Of each written passage."""
+    account: dict[str, Any]
+    """What the report says of the passages."""
+
+
+def choose_text(
+    host: Host, sources: Sources, seen: Mapping[str, Seen], protocol: Protocol
+) -> ScoredText:
+    """The passages to score. Beside the user's text, the model writes half as many of its own,
+    for the kinds of text and for the quoted continuations.
+    """
+    if sources.scored is None:
+        written = _write(host, protocol.passages, protocol)
+        passages = written.passages()
+        return ScoredText(passages, None, passages, written.kinds, _written_account(passages))
+    passages, given, account = _draw(host, sources.scored, sources, seen, protocol)
+    count = max(
+        max(protocol.passages // 2, len(SCORING)) if protocol.slices else 0,
+        0 if protocol.quote_text else protocol.continuations,
+    )
+    written = _write(host, count, protocol) if count else Written(passages.tokens[:0], [])
+    return ScoredText(passages, given, written.passages(), written.kinds, account)
+
+
+def _write(host: Host, count: int, protocol: Protocol) -> Written:
+    seed = protocol.seed + SCORED_TEXT_SEED
+    return sharding.led(partial(write, host, SCORING, count, protocol.tokens, seed))
+
+
+def _written_account(passages: Passages) -> dict[str, Any]:
+    """Text written from the scoring openings did not exist when anything was fitted."""
+    return _counts(passages) | {
+        "written_by_model": True,
+        "sha256": hashlib.sha256(passages.tokens.astype("<i8").tobytes()).hexdigest(),
+        "articles": len(passages),
+        "left_out": dict.fromkeys(("fitted", "excluded", "training"), 0),
+        "reused": 0,
+        "unchecked": [],
+        "doubt": None,
+        "held_out": True,
     }
-    training = {article.sha256 for article in texts.training or ()}
-    usable, left_out = articles, {}
-    for reason, hashes in ({} if protocol.allow_seen else reasons).items():
-        before, usable = usable, leave_out(usable, hashes)
-        left_out[reason] = len(before) - len(usable)
-    if not usable:
+
+
+def _draw(
+    host: Host, corpus: Corpus, sources: Sources, seen: Mapping[str, Seen], protocol: Protocol
+) -> tuple[Passages, list[Article], dict[str, Any]]:
+    """Passages of the user's text, the articles that they are from, and the report's account."""
+    articles = corpus.articles
+    overlap = reduce(or_, seen.values(), Seen()).check(articles)
+    unseen = leave_out(overlap.fresh, sources.excluded)
+    allowed = articles if protocol.allow_seen else unseen
+    if not allowed:
         raise HdccError(
             f"all {len(articles)} articles were fitted on or excluded: give other text, "
             "or --allow-seen for a result that is not held out"
         )
-    before, usable = usable, leave_out(usable, training)
-    left_out["training"] = len(before) - len(usable)
+    usable = apart_from(allowed, sources.training) if sources.training else allowed
     if not usable:
         raise HdccError("all of the text is in --train-text too: give separate texts")
+    left_out = {"fitted": len(overlap.seen), "excluded": len(overlap.fresh) - len(unseen)}
+    if protocol.allow_seen:
+        left_out = dict.fromkeys(left_out, 0)
 
     passages = draw_passages(host, usable, protocol.passages, protocol.tokens, protocol.seed)
-    drawn, seen = set(passages.articles), set().union(*reasons.values())
-    reused = sum(article.sha256 in drawn and article.is_among(seen) for article in usable)
-    unchecked = [mesh.label for mesh in meshes if "articles" not in mesh.fitting]
-    return passages, {
-        "written_by_model": texts.scored is None,
-        "sha256": corpus_digest(articles),
-        "articles": len(articles),
-        "left_out": dict.fromkeys(reasons, 0) | left_out,
+    reused = len({*passages.articles} - {article.sha256 for article in unseen})
+    account = {
+        **corpus.describe(),
+        **_counts(passages),
+        "written_by_model": False,
+        "left_out": left_out | {"training": len(allowed) - len(usable)},
         "reused": reused,
-        "unchecked": unchecked,
-        "held_out": False if reused else None if unchecked else True,
+        "unchecked": [label for label, one in seen.items() if one.spacing is None],
+        "doubt": overlap.doubt,
+        "held_out": False if reused else None if overlap.doubt else True,
+    }
+    by_hash = {article.sha256: article for article in usable}
+    return passages, [by_hash[sha] for sha in passages.articles], account
+
+
+def _counts(passages: Passages) -> dict[str, Any]:
+    return {
         "passages": len(passages),
         "groups": len(set(passages.groups.tolist())),
+        "too_short": passages.too_short,
         "manifest": passages.articles,
     }
-
-
-def training_means(
-    host: Host, texts: Texts, meshes: Sequence[Given], protocol: Protocol
-) -> tuple[Means, dict[str, Any]]:
-    """Each window's mean update, and its source. The scored text is never one."""
-    recorded = {mesh.window: mesh.mean_update() for mesh in meshes}
-    means = {w: mean for w, mean in recorded.items() if mean is not None and not texts.training}
-    sources = dict.fromkeys(means, "provenance")
-    manifest: list[str] = []
-    if lacking := [window for window in recorded if window not in means]:
-        tokens = min(protocol.tokens, MEAN_TOKENS)
-        articles = texts.training or write_articles(
-            host, WRITTEN_MEAN_PASSAGES, tokens, protocol.seed
-        )
-        passages = draw_passages(host, articles, MEAN_PASSAGES, tokens, protocol.seed)
-        means |= mean_updates(host, passages, lacking)
-        sources |= dict.fromkeys(lacking, "training text" if texts.training else "written text")
-        manifest = passages.articles
-    account = {"sources": [sources[window] for window in recorded], "manifest": manifest}
-    return {window: means[window] for window in recorded}, account

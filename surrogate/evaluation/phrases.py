@@ -1,6 +1,6 @@
 """How the figures of a report read, in a terminal and on a page alike."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 Report = dict[str, Any]
@@ -28,34 +28,106 @@ def reading(pair: Report, measure: str) -> str:
     return {None: "", True: "crosses zero", False: clear}[pair[f"{measure}_crosses_zero"]]
 
 
+def worse_than_skipping(evaluation: Report) -> str:
+    """The slices on which deleting the blocks does better. Nothing, if there are none."""
+    slices = [evaluation["slices"][key] for key in evaluation["verdict"]["worse_than_skipping"]]
+    return listing(
+        f"{one['label']} (KL {figure(one['rows']['joint']['kl'])}, "
+        f"against {figure(one['rows']['skip']['kl'])})"
+        for one in slices
+    )
+
+
+def verdict_lines(evaluation: Report) -> Iterator[str]:
+    """The conclusion, with the worst news first."""
+    gate, joint = evaluation["gate"], evaluation["results"]["joint"]
+    if worse := worse_than_skipping(evaluation):
+        yield f"Worse than skipping the blocks on {worse}."
+    yield (
+        f"Gate {'passed' if gate['passed'] else 'missed'}: "
+        f"KL {joint['kl']:.4f} is {'within' if gate['kl_met'] else 'above'} {gate['kl']:g}; "
+        f"agreement {joint['agreement']:.2%} {'reaches' if gate['agreement_met'] else 'is below'} "
+        f"{gate['agreement']:.2%}{' (not held out)' if evaluation['text']['reused'] else ''}."
+    )
+    yield from findings(evaluation)
+
+
+def findings(evaluation: Report) -> Iterator[str]:
+    """What a user would notice, and the gate does not show."""
+    gate, slices = evaluation["gate"], evaluation["slices"]
+    if gate["kl_met"] and (above := [slices[key] for key in evaluation["verdict"]["above_gate"]]):
+        named = (f"{one['label']} ({figure(one['rows']['joint']['kl'])})" for one in above)
+        yield f"KL is above {gate['kl']:g} on {listing(named)}."
+    if replies := evaluation["replies"]:
+        own, native = replies["rows"]["joint"], replies["rows"]["native"]
+        yield (
+            f"Of {len(replies['requests'])} replies, {own['ended']} end within "
+            f"{replies['most_tokens']} tokens (native: {native['ended']}). They average "
+            f"{own['tokens']:.0f} tokens (native: {native['tokens']:.0f}), and repeat "
+            f"{own['repetition']:.0%} of their phrases (native: {native['repetition']:.0%})."
+        )
+
+
 def cautions(evaluation: Report) -> Iterator[str]:
     """Whatever makes an evaluation weaker than it looks."""
     text, asked = evaluation["text"], evaluation["protocol"]["passages"]
     if text["reused"]:
         yield f"NOT HELD OUT: {text['reused']} scored articles were fitted on or excluded."
     if text["unchecked"]:
-        yield f"Not checked for overlap, having no manifest: {', '.join(text['unchecked'])}"
+        yield (
+            f"Not checked for overlap: {listing(text['unchecked'])} may have been fitted to "
+            "this text, and the record does not say."
+        )
+    elif text.get("doubt"):
+        yield f"Not known to be held out, because {text['doubt']}."
     if text["passages"] < asked:
-        yield f"The text is too short for the {asked} passages asked for."
-    if text["groups"] < FEW_ARTICLES:
-        yield f"With under {FEW_ARTICLES} articles the intervals are too narrow; with one, absent."
+        yield f"The text holds only {text['passages']} of the {asked} passages asked for."
+    if text["groups"] == 1:
+        yield "There are no intervals, because all the passages come from one article."
+    elif text["groups"] < FEW_ARTICLES:
+        yield f"The intervals are too narrow, because they rest on only {text['groups']} articles."
+
+
+def listing(parts: Iterable[str]) -> str:
+    """`a`, `a and b`, or `a, b and c`."""
+    names = list(parts)
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def span(ends: Sequence[int]) -> str:
+    """A run of blocks or of positions."""
+    first, last = ends
+    return str(first) if first == last else f"{first}-{last}"
+
+
+def reply_outcome(reply: Report) -> str:
+    ending = "ends after" if reply["ended"] else "has not ended after"
+    return f"{ending} {reply['tokens']} tokens, {reply['repetition']:.0%} repeated"
+
+
+def speedup(speed: Report, stage: str) -> Report | None:
+    """A row's speed over the native model's in `prefill` or `decode`, if that has an interval."""
+    found = speed.get(f"{stage}_speedup")
+    return found if found and found["interval"] else None
 
 
 def scored_text(evaluation: Report) -> str:
     protocol, text = evaluation["protocol"], evaluation["text"]
     written = f"written by the model itself, seed {protocol['seed']}"
     return (
-        f"{written if text['written_by_model'] else text['path'] or 'given articles'}; "
+        f"{written if text['written_by_model'] else text['path'] or 'the given text'}; "
         f"{text['passages']} passage(s) of {protocol['tokens']} tokens "
         f"from {text['groups']} article(s), last {protocol['scored']} positions scored"
     )
 
 
 def left_out(evaluation: Report) -> str:
-    counts = evaluation["text"]["left_out"]
+    text = evaluation["text"]
+    counts, unread = text["left_out"], text.get("unread", {})
     return (
         f"{counts['fitted']} fitted or selected on, {counts['excluded']} excluded, "
-        f"{counts['training']} in --train-text"
+        f"{counts['training']} in --train-text, {text.get('too_short', 0)} passed over as too short"
+        + "".join(f"; not read: {count} {reason}" for reason, count in unread.items())
     )
 
 
@@ -73,7 +145,8 @@ def steadiness(native: Report) -> str:
     prefill, decode = (max(speeds) / min(speeds) - 1 for speeds in rounds)
     return (
         f"Speeds are medians of {len(rounds[0])} rounds. The native rounds spread by "
-        f"{prefill:.0%} in prefill and {decode:.0%} in decode."
+        f"{prefill:.0%} in prefill and {decode:.0%} in decode. A speed-up whose 95% interval "
+        "includes 1 shows no difference."
     )
 
 

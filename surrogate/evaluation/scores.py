@@ -1,9 +1,13 @@
-"""Scoring rows of replacements against the native model, position by position."""
+"""Scoring rows against the native model, position by position.
 
-from collections.abc import Callable, Mapping, Sequence
+A row is a set of functions in the place of windows, or any function from tokens to logits.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
-from dataclasses import dataclass, fields
-from itertools import pairwise
+from dataclasses import dataclass, fields, replace
+from functools import partial
+from itertools import islice, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,7 +17,7 @@ from ...compiler.graph.ops import Array
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
-from ..hosts import Host, Pass, Window, watching_mlp
+from ..hosts import Host, Pass, Tokens, Window, watching_mlp
 from ..text.passages import Passages
 
 
@@ -22,10 +26,12 @@ class Replacement(NamedTuple):
     apply: Callable[..., Array] | None
     """From the window's input to its output, on the host's arrays. None runs the native blocks."""
     wants_mlp: bool = False
-    """Also pass what the MLP of the block before the window added."""
+    """Whether `apply` also receives what the MLP of the block before the window added."""
 
 
 Rows = Mapping[str, Sequence[Replacement]]
+Logits = Callable[[Tokens], Iterable[NDArray[np.float32]]]
+"""From one passage to the logits of each of its positions: an array, or its rows as they come."""
 
 
 @dataclass(frozen=True)
@@ -66,22 +72,44 @@ class Scores:
             np.concatenate([shard.groups for shard in shards]),
         )
 
+    def part(self, passages: Any = slice(None), positions: slice = slice(None)) -> "Scores":
+        """Some of the passages, with the KL and agreement of some of the scored positions."""
+
+        def cut(row: RowScores) -> RowScores:
+            row = RowScores(*(getattr(row, f.name)[passages] for f in fields(RowScores)))
+            return replace(row, kl=row.kl[:, positions], agrees=row.agrees[:, positions])
+
+        rows = {name: cut(row) for name, row in self.rows.items()}
+        return Scores(rows, self.native_surprise[passages], self.groups[passages])
+
 
 def score(host: Host, passages: Passages, rows: Rows, scored: int) -> Scores:
     """Score the last `scored` positions. One native pass gives every row its prefix."""
-    count, tokens = passages.tokens.shape
-    if not 1 <= scored <= tokens:
-        raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
     rows = {name: sorted(row, key=lambda step: step.window) for name, row in rows.items()}
     for name, row in rows.items():
         for step in row:
             host.check_window(step.window)
         if not row or any(b.window[0] <= a.window[1] for a, b in pairwise(row)):
             raise HdccError(f"the row {name!r} needs one or more windows that do not overlap")
+    return _in_batches(host, passages, scored, partial(_score_windows, host, rows, scored))
+
+
+def score_logits(
+    host: Host, passages: Passages, rows: Mapping[str, Logits | None], scored: int
+) -> Scores:
+    """`score`, for rows that are whole models. A row of None is the native model."""
+    return _in_batches(host, passages, scored, partial(_score_logits, host, rows, scored))
+
+
+def _in_batches(
+    host: Host, passages: Passages, scored: int, score_batch: Callable[[Passages], Scores]
+) -> Scores:
+    count, tokens = passages.tokens.shape
+    if not 1 <= scored <= tokens:
+        raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
     own = passages[sharding.share(count)]
     batches = track(host.batches(len(own), tokens), "Scoring")
-    parts = [_score_batch(host, own[batch], rows, scored) for batch in batches]
-    return Scores.merge(sharding.gathered(parts))
+    return Scores.merge(sharding.gathered([score_batch(own[batch]) for batch in batches]))
 
 
 class _Native:
@@ -99,15 +127,57 @@ class _Native:
         """Copies that no row can reach, against which what each one receives is checked."""
 
 
-def _score_batch(host: Host, passages: Passages, rows: Rows, scored: int) -> Scores:
+def _score_windows(host: Host, rows: Rows, scored: int, passages: Passages) -> Scores:
     native, run = _Native(host, passages, rows), host.start(passages.tokens)
+    reference = native.record[host.depth][:, -scored:].reshape(-1, host.width)
     finals, measures = {}, {}
     for name, row in rows.items():
         final, measures[name] = _run_row(run, native, row, scored)
         finals[name] = final[:, -scored:].reshape(-1, host.width)
-    reference = native.record[host.depth][:, -scored:].reshape(-1, host.width)
-    labels = np.roll(passages.tokens, -1, axis=1)[:, -scored:].ravel()
 
+    def predict(name: str, chunk: slice) -> Array | None:
+        same = np.array_equal(finals[name][chunk], reference[chunk])
+        return None if same else host.log_probabilities(host.array(finals[name][chunk]))
+
+    return _compare(host, passages, scored, reference, predict, measures)
+
+
+def _score_logits(
+    host: Host, rows: Mapping[str, Logits | None], scored: int, passages: Passages
+) -> Scores:
+    reference = host.numpy(host.final_states(passages.tokens))[:, -scored:].reshape(-1, host.width)
+
+    def scored_logits(row: Logits) -> Iterator[NDArray[np.float32]]:
+        for tokens in passages.tokens:
+            yield from islice(row(tokens), len(tokens) - scored, None)
+
+    coming = {name: scored_logits(row) for name, row in rows.items() if row}
+
+    def predict(name: str, chunk: slice) -> Array | None:
+        if name not in coming:
+            return None
+        logits = np.stack(list(islice(coming[name], chunk.stop - chunk.start)))
+        return host.log_softmax(host.array(logits))
+
+    no_windows = dict.fromkeys(("error", "update", "input_change"), np.zeros((len(passages), 0)))
+    measures = no_windows | {"final_change": np.zeros(len(passages), np.float32)}
+    return _compare(host, passages, scored, reference, predict, dict.fromkeys(rows, measures))
+
+
+def _compare(
+    host: Host,
+    passages: Passages,
+    scored: int,
+    reference: NDArray[np.float32],
+    predict: Callable[[str, slice], Array | None],
+    measures: Mapping[str, Mapping[str, Any]],
+) -> Scores:
+    """Each row of `measures` against the native final states of the scored positions.
+
+    `predict` gives a row's log-probabilities for the next chunk of those positions, or None if they
+    are the native ones. So only one chunk of logits exists at a time.
+    """
+    rows, labels = list(measures), np.roll(passages.tokens, -1, axis=1)[:, -scored:].ravel()
     shape = (len(passages), scored)
     native_surprise = np.empty(shape, np.float32)
     kl, surprise = ({name: np.empty(shape, np.float32) for name in rows} for _ in range(2))
@@ -117,9 +187,8 @@ def _score_batch(host: Host, passages: Passages, rows: Rows, scored: int) -> Sco
         expected = host.log_probabilities(host.array(reference[chunk]))
         top = expected.argmax(-1)
         native_surprise.flat[chunk] = -host.numpy(expected[picked])
-        for name, final in finals.items():
-            same = np.array_equal(final[chunk], reference[chunk])
-            got = expected if same else host.log_probabilities(host.array(final[chunk]))
+        for name in rows:
+            got = expected if (own := predict(name, chunk)) is None else own
             kl[name].flat[chunk] = host.numpy(host.divergence(expected, got))
             agrees[name].flat[chunk] = host.numpy(got.argmax(-1) == top)
             surprise[name].flat[chunk] = -host.numpy(got[picked])

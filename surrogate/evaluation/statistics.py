@@ -1,5 +1,7 @@
 """Figures from scores, with 95% intervals from a bootstrap over articles."""
 
+import math
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -50,6 +52,18 @@ def paired(scores: Scores, row: str, other: str, seed: int = 0) -> dict[str, Any
     return result
 
 
+def median_ratio(values: Sequence[float], references: Sequence[float]) -> dict[str, Any]:
+    """The median of paired ratios, with the sign test's 95% interval, which needs six pairs.
+
+    That interval assumes nothing about the noise of timings, which has long tails.
+    """
+    ratios, count = np.sort(np.divide(values, references)), len(values)
+    tails = np.cumsum([math.comb(count, below) / 2**count for below in range(count)])
+    rank = int((tails <= 0.025).sum())
+    interval = [float(ratios[rank - 1]), float(ratios[-rank])] if rank else None
+    return {"ratio": float(np.median(ratios)), "interval": interval}
+
+
 def _intervals(
     measured: Sequence[NDArray[Any]], groups: NDArray[np.int64], seed: int
 ) -> list[list[float] | None]:
@@ -69,7 +83,9 @@ def _mean(values: NDArray[Any]) -> float:
 
 
 def _perplexity(surprise: NDArray[np.float32]) -> float | None:
-    return float(np.exp(_mean(surprise))) if surprise.size else None
+    """None if no next token is known, or if the figure is too large for a float."""
+    known = surprise.size and _mean(surprise) < math.log(sys.float_info.max)
+    return math.exp(_mean(surprise)) if known else None
 
 
 def _root_ratio(squares: float, reference: float) -> float | None:

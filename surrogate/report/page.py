@@ -1,20 +1,30 @@
 """Filling the templates. Every value is escaped: none is ever marked safe."""
 
+import re
 from os.path import commonprefix
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from ...runtime.files import PathLike, replacing
+from ...runtime.files import Kind, PathLike, replacing
 from ..evaluation import phrases
 from ..evaluation.phrases import Report
 from . import plots
 from .canvas import picture
-from .study import Study, blocks, short_name, span
+from .study import Study, blocks, short_name
 
 CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}
 """A browser would drop these characters, or show nothing for them."""
+TITLE = re.compile(rb"<title>[^<]*: hdcc (compress|eval|scan|diagnose)</title>")
+
+
+def _is_page(path: Path) -> bool:
+    with path.open("rb") as file:
+        return bool(TITLE.search(file.read(8192)))
+
+
+PAGE = Kind("a report page of hdcc", _is_page)
 
 
 def render(report: Report) -> str:
@@ -31,7 +41,7 @@ def render(report: Report) -> str:
         figure=phrases.figure,
         interval=phrases.interval,
         size=plots.size,
-        span=span,
+        span=phrases.span,
         blocks=blocks,
         short_name=short_name,
     )
@@ -43,8 +53,9 @@ def render(report: Report) -> str:
 
 
 def write_report(report: Report, path: PathLike) -> None:
+    """Write the page. It may take the place of an earlier one, but of no other file."""
     page = render(report).encode(errors="backslashreplace")  # a file's name need not be Unicode
-    with replacing(path) as file:
+    with replacing(path, PAGE) as file:
         file.write(page)
 
 

@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import cycle
 
 from ...runtime.errors import HdccError
-from ..evaluation.phrases import Report
+from ..evaluation.phrases import Report, span, speedup
 
 ACCENT = "#2456d6"
 CONTROL_COLOURS = {"mean": "#d08a1d", "skip": "#8a93a3", "native": "#1b2230"}
@@ -15,6 +15,12 @@ SPLIT_NAMES = {
     "validation_first_token": "its first tokens",
     "train": "training",
 }
+UNSLICED: Report = {
+    "verdict": {"worse_than_skipping": [], "above_gate": []},
+    "slices": {},
+    "replies": None,
+}
+"""What a report saved by version 0.1 lacks."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +44,8 @@ class Study:
             case {"command": "diagnose", "model": model, "blocks": blocks}:
                 return cls("diagnose", model, [blocks], diagnosis=report)
             case {"gate": _, "model": model, "results": {"joint": {"meshes": meshes}}}:
-                return cls("eval", model, [mesh["blocks"] for mesh in meshes], report)
+                windows = [mesh["blocks"] for mesh in meshes]
+                return cls("eval", model, windows, UNSLICED | report)
         raise HdccError("a page is made from the JSON report of compress, eval, scan or diagnose")
 
     @property
@@ -76,6 +83,12 @@ class Study:
         }
 
     @property
+    def clear_speedup(self) -> Report | None:
+        """The speed-up in decoding, if its interval leaves out 1. No other may lead a page."""
+        gain = speedup(self.rows["joint"]["speed"] or {}, "decode")
+        return gain if gain and not gain["interval"][0] <= 1 <= gain["interval"][1] else None
+
+    @property
     def compared(self) -> dict[str, Report]:
         """The rows that plots show. A mesh alone replaces fewer blocks, so it is no rival."""
         return {key: row for key, row in self.rows.items() if row["colour"]}
@@ -85,11 +98,6 @@ class Study:
         """The patched model minus each other row."""
         pairs, rivals = self.evaluation["differences"], self.compared
         return [pair for pair in pairs if pair["row"] == "joint" and pair["other"] in rivals]
-
-
-def span(window: list[int]) -> str:
-    first, last = window
-    return str(first) if first == last else f"{first}-{last}"
 
 
 def blocks(window: list[int]) -> str:

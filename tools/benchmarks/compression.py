@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 from importlib.resources import files
 from pathlib import Path
@@ -23,7 +22,8 @@ import typer
 from ...runtime import load
 from ...surrogate.compression.request import Amounts, Request
 from ...surrogate.evaluation import Replacement, paired, phrases, score, summarise
-from ...surrogate.evaluation.generation import Swap, measure_speeds
+from ...surrogate.evaluation.decoding import in_host
+from ...surrogate.evaluation.speed import measure_speeds
 from ...surrogate.fitting import Source, Split, Store, controls, replacement, split_text
 from ...surrogate.fitting.moments import Moments
 from ...surrogate.fitting.scanning import check_scan
@@ -107,8 +107,8 @@ def speeds(folder: Path) -> Figures:
     passage, found = np.array(report["evaluation"]["positions"]["tokens"][0]), {}
     for dtype in ("bfloat16", "float32"):
         host = load_host(report["model"]["name"], dtype=dtype)
-        models: dict[str, Swap] = {"native": nullcontext}
-        models["patched"] = partial(patched, host.model, *programs)
+        models = {"native": in_host(host)}
+        models["patched"] = in_host(host, partial(patched, host.model, *programs))
         found[dtype] = measure_speeds(host, models, passage, SPEED_ROUNDS)
     return {"types": found, "rounds": SPEED_ROUNDS, "threads": torch.get_num_threads()}
 

@@ -11,18 +11,22 @@ POSITION_BANDS = 8
 
 
 def print_evaluation(report: Report) -> None:
-    say(*_setting(report), "")
+    """The verdict leads, and comes again at the end, where a terminal leaves the reader."""
+    verdict = list(phrases.verdict_lines(report))
+    say(*verdict, "", *_setting(report), "")
     results = report["results"]
     print_table(
         ["row", "KL", "95% interval", "agreement", "95% interval", "perplexity", "endpoint error"],
         map(_quality, results.values()),
     )
     say("")
+    _print_slices(report)
+    say("")
     percentiles = results["joint"]["kl_percentiles"]
     print_table(
         ["row", *(f"KL p{p}" for p in percentiles), "bytes replaced", "bytes added"]
         + ["prefill tok/s", "decode tok/s"] * report["protocol"]["speed"],
-        (_cost(row, results["native"]["speed"]) for row in results.values()),
+        map(_cost, results.values()),
     )
     if report["protocol"]["speed"]:
         say(phrases.steadiness(results["native"]["speed"]))
@@ -33,7 +37,10 @@ def print_evaluation(report: Report) -> None:
     )
     say("", "KL by position:")
     _print_positions(report)
-    say("", *_continuations(report), *_checks(results), "", _verdict(report))
+    say("", *_continuations(report), *_checks(results))
+    if report["replies"]:
+        say(*_replies(report))
+    say("", *verdict)
 
 
 def _setting(report: Report) -> Iterator[str]:
@@ -57,11 +64,35 @@ def _quality(row: Report) -> list[str]:
     ]
 
 
-def _cost(row: Report, native: Report | None) -> list[str]:
+def _print_slices(report: Report) -> None:
+    others = [key for key in report["slices"]["text"]["rows"] if key != "joint"]
+    skipping = "skip" in others
+
+    def cells(key: str, one: Report) -> list[str]:
+        own = one["rows"]["joint"]
+        found = [one["label"], "written" if one["written_by_model"] else "given", one["passages"]]
+        found += [phrases.span(one["positions"]), figure(own["kl"]), interval(own["kl_interval"])]
+        found += [f"{own['agreement']:.2%}", *(figure(one["rows"][row]["kl"]) for row in others)]
+        if skipping:
+            worse = key in report["verdict"]["worse_than_skipping"]
+            found += [figure(one["of_skip"], ".2f"), "WORSE" if worse else ""]
+        return found
+
+    print_table(
+        ["slice", "text", "passages", "positions", "KL", "95% interval", "agreement"]
+        + [f"KL of {key}" for key in others]
+        + ["times skip's", ""] * skipping,
+        (cells(key, one) for key, one in report["slices"].items()),
+    )
+
+
+def _cost(row: Report) -> list[str]:
     cells = [row["label"], *(f"{value:.3f}" for value in row["kl_percentiles"].values())]
     cells += [f"{row['bytes_replaced']:,}", f"{row['bytes_added']:,}"]
-    if native and (speed := row["speed"]):
-        cells += [f"{speed[k]:.1f} ({speed[k] / native[k]:.2f}x)" for k in ("prefill", "decode")]
+    for stage in ("prefill", "decode") if row["speed"] else ():
+        cells.append(f"{row['speed'][stage]:.1f}")
+        if gain := phrases.speedup(row["speed"], stage):
+            cells[-1] += f" ({gain['ratio']:.2f}x, {interval(gain['interval'], '.2f')})"
     return cells
 
 
@@ -112,11 +143,9 @@ def _checks(results: Report) -> Iterator[str]:
             yield f"Input to {row['label']}: {', '.join(inputs)}{chained}."
 
 
-def _verdict(report: Report) -> str:
-    gate, joint = report["gate"], report["results"]["joint"]
-    return (
-        f"Gate {'passed' if gate['passed'] else 'missed'}: "
-        f"KL {joint['kl']:.4f} is {'within' if gate['kl_met'] else 'above'} {gate['kl']:g}; "
-        f"agreement {joint['agreement']:.2%} {'reaches' if gate['agreement_met'] else 'is below'} "
-        f"{gate['agreement']:.2%}" + " (not held out)" * bool(report["text"]["reused"])
-    )
+def _replies(report: Report) -> Iterator[str]:
+    for each in report["replies"]["requests"]:
+        yield from ("", f"Request: {each['request']}")
+        for key, reply in each["rows"].items():
+            label = report["results"][key]["label"]
+            yield f"  {label} ({phrases.reply_outcome(reply)}): {reply['text']}"

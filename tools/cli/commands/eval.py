@@ -18,7 +18,7 @@ MISSED_GATE = 3
 
 
 class Command(parsing.Command):
-    """Lets one `--against` take several paths."""
+    """Lets one `--against` take several paths, by joining them with a character that none has."""
 
     def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
         joined: list[str] = []
@@ -35,43 +35,83 @@ def command(
     model: shared.ModelArgument,
     meshes: Annotated[
         list[Path],
-        typer.Argument(metavar="MESH...", help="Artifacts or floating .npz meshes, run jointly."),
+        typer.Argument(
+            metavar="MESH...",
+            help="Compiled or floating meshes, which run together, or a result folder.",
+        ),
     ],
     against: Annotated[
         list[str] | None,
         typer.Option(metavar="MESH...", help="A set to compare with. Repeat it for another set."),
     ] = None,
     text: shared.TextOption = None,
-    passages: shared.PassagesOption = 64,
+    column: shared.ColumnOption = None,
+    quick: Annotated[
+        bool,
+        typer.Option("--quick", help="Score about half as much. Amounts that you give still hold."),
+    ] = False,
+    passages: Annotated[
+        int | None, typer.Option(help="How many passages to score. Default: 64.")
+    ] = None,
     tokens: shared.TokensOption = 64,
     scored: shared.ScoredOption = None,
+    slices: Annotated[
+        bool,
+        typer.Option(help="Also score the first positions, a long passage and each kind of text."),
+    ] = True,
+    long_tokens: Annotated[
+        int | None,
+        typer.Option(help="The long passage's length, up to the model's context. Default: 2048."),
+    ] = None,
+    replies: Annotated[
+        int | None, typer.Option(help="How many requests a chat model answers. Default: 8.")
+    ] = None,
+    reply_tokens: Annotated[
+        int | None, typer.Option(help="Cut a reply off after so many tokens. Default: 256.")
+    ] = None,
+    continuations: Annotated[int, typer.Option(help="How many passages to continue greedily.")] = 4,
+    quote_text: Annotated[
+        bool,
+        typer.Option(
+            "--quote-text", help="Put passages of your text, and its name, in the report."
+        ),
+    ] = False,
     exclude: shared.ExcludeOption = None,
     allow_seen: Annotated[
         bool,
-        typer.Option("--allow-seen", help="Score fitted and excluded articles too: not held out."),
+        typer.Option(
+            "--allow-seen",
+            help="Score fitted and excluded articles too. The result is then not held out.",
+        ),
     ] = False,
     train_text: Annotated[
         Path | None,
-        typer.Option(exists=True, metavar="FILE", help="Text for the mean update control."),
+        typer.Option(
+            exists=True, metavar="FILE", help="Measure the control's mean update on this text."
+        ),
     ] = None,
-    gate_kl: Annotated[float, typer.Option(help="The gate: the most KL.")] = 0.05,
-    gate_agreement: Annotated[float, typer.Option(help="The gate: the least agreement.")] = 0.95,
+    gate_kl: Annotated[float, typer.Option(help="The most KL that passes the gate.")] = 0.05,
+    gate_agreement: Annotated[
+        float, typer.Option(help="The least agreement that passes the gate.")
+    ] = 0.95,
     require_gate: Annotated[
         bool,
         typer.Option("--require-gate", help=f"Exit with status {MISSED_GATE} on a missed gate."),
     ] = False,
     speed: Annotated[bool, typer.Option(help="Time prefill and decoding.")] = True,
-    continuations: Annotated[int, typer.Option(min=0, help="Passages to continue greedily.")] = 4,
     blocks: Annotated[
         list[str] | None,
         typer.Option(metavar="FIRST-LAST", help="Each mesh's window, if the meshes record none."),
     ] = None,
     name: shared.NameOption = None,
-    engine: Annotated[str, typer.Option(metavar="fast|literal", help="What runs meshes.")] = "fast",
+    engine: Annotated[
+        str, typer.Option(metavar="fast|literal", help="The engine that runs the artifacts.")
+    ] = "fast",
     threads: ThreadsOption = 1,
     seed: shared.SeedOption = 0,
     host: shared.HostOption = None,
     dtype: shared.DtypeOption = None,
+    trust_remote_code: shared.TrustOption = False,
     html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -79,7 +119,8 @@ def command(
     from ....surrogate.evaluation import Protocol, evaluate
 
     write_page = page_writer(html, text, train_text, *exclude or ())
-    protocol = Protocol(
+    protocol = Protocol.of(
+        quick,
         passages=passages,
         tokens=tokens,
         scored=scored,
@@ -91,6 +132,11 @@ def command(
         threads=threads,
         continuations=continuations,
         speed=speed,
+        slices=slices,
+        long_tokens=long_tokens,
+        replies=replies,
+        reply_tokens=reply_tokens,
+        quote_text=quote_text,
     )
     print(f"Gate: KL at most {gate_kl:g}, agreement at least {gate_agreement:.2%}", file=sys.stderr)
     report = evaluate(
@@ -101,10 +147,12 @@ def command(
         protocol=protocol,
         exclude=exclude or (),
         train_text=train_text,
+        column=column,
         blocks=[shared.parse_blocks(window) for window in blocks or ()],
         name=name,
         host=host,
         dtype=dtype,
+        trust_remote_code=trust_remote_code,
     )
     (print_json if as_json else print_evaluation)(report)
     write_page(report)

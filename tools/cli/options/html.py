@@ -26,7 +26,6 @@ def page_writer(path: Path | None, *inputs: Path | None) -> Callable[[dict[str, 
         return lambda report: None
     if path.suffix.lower() not in (".html", ".htm"):  # `--html mesh.hdc` must not cost the mesh
         raise HdccError(f"--html takes the name of the page to write, ending in .html: not {path}")
-    check_output(path, None, *inputs)
     folder = path.resolve().parent
     try:
         tempfile.TemporaryFile(dir=folder).close()
@@ -35,8 +34,10 @@ def page_writer(path: Path | None, *inputs: Path | None) -> Callable[[dict[str, 
     from ....surrogate import sharding
     from ....surrogate.hosts import choose_host
 
-    choose_host()  # its extra also brings the plotting library
-    from ....surrogate.report import write_report
+    choose_host()  # names the extra to install, which also brings the plotting library
+    from ....surrogate.report import PAGE, write_report
+
+    check_output(path, PAGE, *inputs)
 
     def write(report: dict[str, Any]) -> None:
         if sharding.leads():

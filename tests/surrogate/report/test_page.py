@@ -13,7 +13,7 @@ import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import Protocol, evaluate
 from hdcc.surrogate.compression import Job, Request, compress
-from hdcc.surrogate.report import plots, render, write_report
+from hdcc.surrogate.report import PAGE, plots, render, write_report
 from hdcc.surrogate.report.study import Study
 from hdcc.surrogate.text.reading import read_manifest
 from hdcc.tools.cli.app import build
@@ -79,7 +79,7 @@ def hdcc(tiny_folder, tiny_text, mesh):
 
 def test_an_evaluation_shows_its_own_figures(evaluation):
     page = Page(render(json.loads(json.dumps(evaluation))))
-    assert page.order == ["verdict", "model", *EVALUATED, "continuations", "protocol"]
+    assert page.order == ["verdict", "slices", "model", *EVALUATED, "continuations", "protocol"]
     assert page.marked == [2, 3, 5]
     joint = evaluation["results"]["joint"]
     for words in ("Gate missed", f"{joint['kl']:.4f}", "3 of 6 blocks", "Not checked for overlap"):
@@ -135,7 +135,7 @@ def test_a_compression_has_every_section_in_order(tiny_folder, tiny_text, tmp_pa
     report = compress(job, tmp_path / "small")
     page = Page((tmp_path / "small/report.html").read_text(encoding="utf-8"))
     middle = ["windows", *EVALUATED, "split", "continuations"]
-    assert page.order == ["verdict", "model", *middle, "protocol"]
+    assert page.order == ["verdict", "slices", "model", *middle, "protocol"]
     chosen = [window["blocks"] for window in report["windows"]]
     assert page.marked == [block for first, last in chosen for block in range(first, last + 1)]
     assert f"{report['validation'][report['kept']]['kl']:.4f}" in page.sections["windows"]
@@ -162,8 +162,44 @@ def test_the_smallest_evaluation_has_a_page_either_way(hdcc, tmp_path, kl, statu
     result = hdcc("eval", *words.split(), "--require-gate", "--html", tmp_path / "page.html")
     page = Page((tmp_path / "page.html").read_text(encoding="utf-8"))
     assert result.exit_code == status and f"Gate {verdict}" in page.sections["verdict"]
-    assert page.order == ["verdict", "model", *EVALUATED, "protocol"]
+    assert page.order == ["verdict", "slices", "model", *EVALUATED, "protocol"]
     assert read_manifest(tmp_path / "page.html") >= {*json.loads(result.stdout)["text"]["manifest"]}
+
+
+@pytest.mark.parametrize(("ends", "leads"), [([0.9, 2.3], False), ([1.2, 1.7], True)])
+def test_a_speed_up_leads_only_if_its_interval_leaves_out_1(evaluation, ends, leads):
+    report = deepcopy(evaluation)
+    report["results"]["joint"]["speed"]["decode_speedup"] = {"ratio": 1.5, "interval": ends}
+    page, shown = Page(render(report)), "{:.2f} to {:.2f}".format(*ends)
+    assert shown in page.sections["quality"]
+    assert ("1.50" in page.sections["verdict"]) == (shown in page.sections["verdict"]) == leads
+
+
+def test_a_report_saved_before_there_were_slices_has_its_page(evaluation):
+    report = deepcopy(evaluation)
+    del report["verdict"], report["slices"], report["replies"], report["protocol"]["quote_text"]
+    for speed in (row["speed"] for row in report["results"].values() if row["speed"]):
+        speed.pop("decode_speedup", None)
+        speed.pop("prefill_speedup", None)
+    assert Page(render(report)).order == [
+        "verdict",
+        "model",
+        *EVALUATED,
+        "continuations",
+        "protocol",
+    ]
+
+
+def test_a_page_replaces_an_earlier_page_and_no_other_file(evaluation, hdcc, tmp_path):
+    (tmp_path / "earlier.html").write_text("<title>gpt2: hdcc scan</title>")
+    write_report(evaluation, tmp_path / "earlier.html")
+    assert PAGE.recognises(tmp_path / "earlier.html")
+    (own := tmp_path / "index.html").write_text("<title>My hdcc notes</title>")
+    with pytest.raises(HdccError, match="not a report page"):
+        write_report(evaluation, own)
+    with pytest.raises(HdccError, match="not a report page"):
+        hdcc("eval", "--html", own, model=tmp_path / "no model")
+    assert own.read_text() == "<title>My hdcc notes</title>"
 
 
 @pytest.mark.parametrize("command", ["eval", "scan", "diagnose"])

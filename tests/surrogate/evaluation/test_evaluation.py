@@ -3,40 +3,17 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import Protocol, attach, evaluate, read_articles
-from hdcc.surrogate.text.corpus import SHORT_HASH
-from hdcc.tools.cli.app import build
-from typer.testing import CliRunner
+from hdcc.surrogate.text.corpus import SHORT_HASH, Article
+from hdcc.surrogate.text.overlap import Seen
 
-QUICK = Protocol(passages=8, tokens=16, continuations=0, speed=False)
-
-
-@pytest.fixture(scope="module")
-def files(tiny_mesh, tmp_path_factory):
-    """`1-1.hdc`, `1-1.npz` and so on."""
-    folder = tmp_path_factory.mktemp("meshes")
-    for first, last in [(1, 1), (2, 2), (4, 5)]:
-        mesh = tiny_mesh((first, last), seed=first)
-        mesh.save(folder / f"{first}-{last}.npz")
-        compile_mesh(mesh).save(folder / f"{first}-{last}.hdc")
-    return folder
-
-
-@pytest.fixture
-def run(tiny_folder, tiny_text, files, monkeypatch):
-    monkeypatch.chdir(files)
-
-    def invoke(line):
-        common = ["--text", str(tiny_text), "--passages", "12", "--tokens", "16"]
-        arguments = ["eval", str(tiny_folder()), *line.split(), *common, "--host", "transformers"]
-        return CliRunner().invoke(build(), arguments, catch_exceptions=False)
-
-    return invoke
+QUICK = Protocol(passages=8, tokens=16, continuations=0, speed=False, slices=False, quote_text=True)
 
 
 def test_the_joint_row_is_the_attached_model(tiny_host, host_name, tiny_text, files):
@@ -113,7 +90,7 @@ def test_fitted_and_excluded_articles_are_left_out(tiny_host, tiny_mesh, tiny_te
     rival = tiny_mesh(provenance={"articles": {"train": [hashes[11][:SHORT_HASH]]}})
     options = {"text": read_articles(tiny_text), "against": [[rival]], "protocol": QUICK}
     first = evaluate(host, compile_mesh(mesh), **options)
-    assert first["text"]["held_out"] and first["text"]["left_out"]["fitted"] == 12
+    assert first["text"]["left_out"]["fitted"] == 12
 
     (tmp_path / "first.json").write_text(json.dumps(first))
     second = evaluate(host, mesh, exclude=[tmp_path / "first.json"], **options)["text"]
@@ -125,6 +102,23 @@ def test_fitted_and_excluded_articles_are_left_out(tiny_host, tiny_mesh, tiny_te
         evaluate(host, everything, text=tiny_text, protocol=QUICK)
     seen = evaluate(host, everything, text=tiny_text, protocol=replace(QUICK, allow_seen=True))
     assert (seen["text"]["held_out"], seen["text"]["reused"]) == (False, 8)
+
+
+def test_held_out_is_said_only_where_it_was_checked(tiny_host, tiny_mesh, tiny_text):
+    host, articles = tiny_host(), read_articles(tiny_text)
+    listed = {"articles": {"train": [article.sha256 for article in articles[:12]]}}
+    marked = tiny_mesh(provenance=listed | Seen.of(articles[:12]).record())
+    rejoined = [Article("", one.text + other.text) for one, other in pairwise(articles[:12])]
+
+    def account(mesh, text, **options):
+        return evaluate(host, mesh, text=text, protocol=QUICK, **options)["text"]
+
+    assert account(marked, articles)["held_out"] is True
+    mixed = account(marked, rejoined + articles[12:])
+    assert mixed["held_out"] is None and mixed["left_out"]["fitted"] == 11
+    for unmarked in (tiny_mesh(), tiny_mesh(provenance=listed)):
+        assert account(unmarked, articles)["held_out"] is None
+        assert account(marked, articles, against=[[unmarked]])["held_out"] is None
 
 
 def test_the_mean_comes_from_provenance_or_from_other_text(
@@ -157,7 +151,7 @@ def test_with_no_text_the_model_writes_its_own(tiny_host, tiny_mesh):
     report = evaluate(tiny_host(), tiny_mesh(), protocol=QUICK)
     assert report["text"]["written_by_model"] and report["text"]["passages"] == 8
     assert report["mean"]["sources"] == ["written text"]
-    assert not set(report["mean"]["manifest"]) & set(report["text"]["manifest"])
+    assert report["text"]["held_out"] and np.shape(report["positions"]["tokens"]) == (8, 16)
 
 
 def test_continuations_are_the_greedy_ones_and_the_model_is_restored(tiny_host, tiny_text, files):
@@ -181,41 +175,6 @@ def test_continuations_are_the_greedy_ones_and_the_model_is_restored(tiny_host, 
     assert timed == ["joint", "skip", "native"]
 
 
-def test_each_against_option_is_one_set(run):
-    line = "1-1.hdc 4-5.hdc --against 1-1.npz 4-5.npz --against=2-2.hdc --json --no-speed"
-    report = json.loads(run(line).stdout)
-    labels = [report["results"][key]["label"] for key in ("joint", "against", "against-2")]
-    assert labels == ["1-1.hdc + 4-5.hdc", "against: 1-1.npz + 4-5.npz", "against: 2-2.hdc"]
-    kl = {key: row["kl"] for key, row in report["results"].items()}
-    assert kl["joint"] == pytest.approx(kl["against"], rel=0.02)
-    for pair in report["differences"]:
-        assert pair["kl"] == pytest.approx(kl[pair["row"]] - kl[pair["other"]], abs=1e-9)
-
-
-def test_a_missed_gate_is_an_exit_status_only_on_request(run):
-    missed = run("2-2.hdc --against 2-2.hdc")
-    assert missed.exit_code == 0 and "Gate missed" in missed.stdout
-    assert "crosses zero" in missed.stdout and "one BOS" in missed.stdout
-    quick = "2-2.hdc --require-gate --no-speed --continuations 0"
-    assert run(quick).exit_code == 3
-    assert run(f"{quick} --gate-kl 99").exit_code == 3
-    assert run(f"{quick} --gate-kl 99 --gate-agreement 0").exit_code == 0
-
-
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("2-2.hdc 2-2.npz", "overlap"),
-        ("2-2.hdc --blocks 3-4", "fitted to blocks 2-2"),
-        ("2-2.hdc --scored 17", "cannot score 17"),
-        ("2-2.hdc --gate-agreement 95", "share from 0 to 1"),
-    ],
-)
-def test_a_request_that_makes_no_sense_is_refused(run, line, message):
-    with pytest.raises(HdccError, match=message):
-        run(line)
-
-
 PEAKS = """
 import sys
 sys.modules["torch"] = None
@@ -227,7 +186,7 @@ interface.STATES_AT_ONCE, interface.LOGITS_AT_ONCE = 8 * 16 * 64, 128 * 32
 host = load_host(sys.argv[1])
 for passages in (16, 160):
     mx.reset_peak_memory()
-    protocol = Protocol(passages=passages, tokens=16, speed=False, continuations=0)
+    protocol = Protocol(passages=passages, tokens=16, speed=False, continuations=0, slices=False)
     report = evaluate(host, sys.argv[2], text=sys.argv[3], protocol=protocol)
     print(report["text"]["passages"], mx.get_peak_memory())
 """

@@ -2,11 +2,12 @@ from pathlib import Path
 
 import numpy as np
 from hdcc.compiler import compile_mesh
+from hdcc.compiler.openings import SCORING
 from hdcc.runtime import load
 from hdcc.surrogate.hosts import load_host
-from hdcc.surrogate.text.passages import draw_passages, write_articles
+from hdcc.surrogate.text.written import write
 
-DATA = Path(__file__).parent.parent / "data"
+DATA = Path(__file__).parents[2] / "data"
 
 
 def log_probabilities(host, tokens, program):
@@ -21,7 +22,7 @@ def test_the_hosts_agree_to_within_the_noise_of_their_native_outputs():
     compiled = compile_mesh(DATA / "causal.npz", inputs=np.load(DATA / "inputs.npy"))
     program = load(compiled.data)
     hosts = [load_host(program.model, name) for name in ("transformers", "mlx")]
-    passages = draw_passages(hosts[0], write_articles(hosts[0], 4, 64), 4, 64)
+    passages = write(hosts[0], SCORING, 4, 64)
     native, patched = np.stack([log_probabilities(h, passages.tokens, program) for h in hosts], 1)
     noise = np.abs(native[0] - native[1]).max()
     kl = (np.exp(native) * (native - patched)).sum(-1).mean(-1)
