@@ -1,7 +1,6 @@
 """From a path to its files, through folders, archives and packing; and from bytes to text."""
 
 import io
-import os
 import tarfile
 import zipfile
 from collections import Counter
@@ -13,6 +12,8 @@ import chardet
 from xopen import xopen
 
 from ...runtime.errors import HdccError
+from ...runtime.files import MANIFEST
+from ..work_folder import LOCK
 
 PACKED = (".gz", ".bz2", ".xz", ".zst")
 HIDDEN, BROKEN = "hidden files or folders", "broken links or special files"
@@ -57,7 +58,9 @@ def _walk(folder: Path, visited: set[Path], left_out: Counter[str]) -> Iterator[
     for path in sorted(folder.iterdir()):
         if _hidden(path.name):
             left_out[HIDDEN] += 1
-        elif os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises on some broken links)
+        elif (path / MANIFEST).exists() or (path / LOCK).exists():
+            left_out["folders that hdcc wrote"] += 1
+        elif path.is_dir():
             yield from _walk(path, visited, left_out)
         elif path.is_file():
             yield path

@@ -12,7 +12,7 @@ from .files import File, NotText, decode, files_in
 from .records import KNOWN_COLUMNS, articles_in, columns_of, listing, records_in, tidied
 
 JSON = (".json", ".jsonl", ".ndjson")
-SEPARATORS = {".csv": None, ".tsv": "\t", ".tab": "\t"}
+DELIMITED = (".csv", ".tsv", ".tab")
 OTHER_TABLES = (".arrow", ".feather", ".xls", ".xlsx", ".ods")
 FEW_ARTICLES = 8
 """With fewer, each is cut into sections, so that sets can be kept apart."""
@@ -78,18 +78,14 @@ class Reading:
         self._encodings.add(encoding)
         if file.suffix in JSON or _JSON_START.match(text):
             return self._of_values(file, tables.json_values(file.name, text))
-        if (rows := self._rows(file, text)) is not None:
+        spreadsheet = file.suffix in (".txt", "") and tables.has_tab_columns(file.name, text)
+        if spreadsheet or (file.suffix in DELIMITED and text.strip()):
             known = [self._column or "text", *KNOWN_COLUMNS]
-            named = tables.named_rows(file.name, text, rows, known, self._left_out)
-            return self._of_values(file, named)
+            records = tables.delimited_records(file.name, text, known, self._left_out)
+            return self._of_values(file, records)
         if not (prose := tidied(text)):
             raise NotText(f"there is no text in {file.name}")
         return [Article(Path(file.name).name, prose)]
-
-    def _rows(self, file: File, text: str) -> list[tables.Row] | None:
-        if file.suffix in SEPARATORS:
-            return tables.delimited_rows(file.name, text, SEPARATORS[file.suffix])
-        return tables.spreadsheet_rows(file.name, text) if file.suffix in (".txt", "") else None
 
     def _of_values(self, file: File, values: list[Any]) -> list[Article]:
         records = records_in(values)

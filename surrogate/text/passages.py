@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import Host
+from ..notes import note
 from .corpus import Article, shuffled
-from .reading import note
 
 WRITTEN_AT_ONCE = 256
 CACHED_AT_ONCE = 1 << 28

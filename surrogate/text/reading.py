@@ -2,14 +2,13 @@
 
 import importlib.util
 import re
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.errors import HdccError
 from ...runtime.extras import missing
 from ...runtime.files import PathLike
-from .. import sharding
+from ..notes import note
 from .corpus import SHORT_HASH, Article, Corpus
 
 _HASH = re.compile(rf'\b[0-9a-f]{{64}}\b|(?<=")[0-9a-f]{{{SHORT_HASH}}}(?=")')
@@ -55,12 +54,6 @@ def read_manifest(path: PathLike) -> set[str]:
     if not (hashes := set(_HASH.findall(text.lower()))):
         raise HdccError(f"{path} lists no article hashes: give the --json report of an earlier run")
     return hashes
-
-
-def note(text: str) -> None:
-    """Tell the user. A file's name may hold control characters, so those are spelled out."""
-    if sharding.leads():
-        print("".join(c if c.isprintable() else ascii(c)[1:-1] for c in text), file=sys.stderr)
 
 
 def _check_libraries() -> None:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
+from itertools import takewhile
 from typing import Any
 
 import duckdb
@@ -13,14 +14,14 @@ import duckdb
 from ...runtime.errors import HdccError
 from .files import File
 
-ROWS_ABOVE_HEADER = 10
-LONGEST_NAME = 48
-"""A first row with a longer cell is no header."""
+LINES_ABOVE_HEADER = 10
 
 Row = tuple[str | None, ...]
 _BETWEEN_VALUES = re.compile(r"[\s\ufeff]*")
-_FENCE = re.compile(r"```\w*")
-_UNUSED_SEPARATOR = "\x1f"
+_NAME = re.compile(r'(?!"?\d+"?$).{0,48}')
+"""A cell that could name a column: short, and no number."""
+_SEPARATORS = "\x1f\t;,|"
+"""No text holds the first, which serves a header of one column."""
 
 
 def json_values(name: str, text: str) -> list[Any]:
@@ -51,68 +52,71 @@ def parquet_records(file: File) -> list[Any]:
         return [json.loads(row) for (row,) in rows.fetchall()]
 
 
-def delimited_rows(name: str, text: str, separator: str | None = None) -> list[Row]:
-    """Every row, the header among them. The separator and the quoting are worked out."""
-    if not text.strip():
-        return []
-    data = text.encode()
-    with _database(name) as database:
-        return database.read_csv(
-            io.BytesIO(data),
-            header=False,
-            all_varchar=True,
-            null_padding=True,
-            parallel=False,
-            comment="",
-            sample_size=-1,
-            max_line_size=len(data) + 1024,
-            **({"sep": separator} if separator else {}),
-        ).fetchall()
-
-
-def spreadsheet_rows(name: str, text: str) -> list[Row] | None:
-    """The rows of a `.txt` that a spreadsheet saved, or None if it is prose."""
-    if "\t" in text.lstrip().partition("\n")[0].strip():
-        with suppress(HdccError):
-            rows = [row for row in delimited_rows(name, text, "\t") if _filled(row)]
-            full = sum(_filled(row) > 1 for row in rows)
-            if 2 * full > len(rows) > 1 and _filled(rows[0]) == max(map(_filled, rows)):
-                return rows
-    return None
-
-
-def named_rows(
-    name: str, text: str, rows: list[Row], known: Collection[str], left_out: Counter[str]
+def delimited_records(
+    name: str, text: str, known: Collection[str], left_out: Counter[str]
 ) -> list[Any]:
-    """Each row as a record. The header is the first row with a `known` name, or a full one."""
-    rows = [row for row in rows if _filled(row) and not _FENCE.fullmatch(row[0] or "")]
-    if not (top := rows[:ROWS_ABOVE_HEADER]):
-        return []
-    naming = (row for row in top if any(column_key(cell or "") in known for cell in row))
-    header = next(naming, None)
-    if header is None:
-        header = max(top, key=_filled)
-        if any(len(cell) > LONGEST_NAME or cell.strip().isdigit() for cell in header if cell):
-            return [{f"column {n}": cell for n, cell in enumerate(row, 1)} for row in rows]
-    if header[0] and _filled(header) == 1 < len(header) and _UNUSED_SEPARATOR not in text:
-        # A spreadsheet that separates by semicolons leaves the commas of its one column bare.
-        whole = delimited_rows(name, text, _UNUSED_SEPARATOR)
-        if (header[0],) in whole:
-            return named_rows(name, text, whole, known, left_out)
-    above = rows.index(header)
-    left_out["rows above a header"] += above
+    """The header gives the separator, since free text below it is full of every candidate."""
+    lines = text.strip("\n").split("\n", LINES_ABOVE_HEADER + 1)
+    if (above := _header(lines[: LINES_ABOVE_HEADER + 1], known)) is None:
+        rows = _rows(name, text, skiprows=0)
+        return [{f"column {n}": cell for n, cell in enumerate(row, 1)} for row in rows]
+    left_out["lines above a header"] += sum(any(_cells(line)) for line in lines[:above])
+    separator = max(_SEPARATORS, key=lines[above].count)
+    header, *rows = _rows(name, "\n".join(lines[above:]), sep=separator, null_padding=True) or [()]
     names: list[str] = []
     for number, cell in enumerate(header, 1):
         names.append(cell if cell and cell.strip() and cell not in names else f"column {number}")
-    last = max(number for number, cell in enumerate(header, 1) if cell and cell.strip())
-    body = [row for row in rows[above + 1 :] if row != header]
-    for number, row in enumerate(body, 1):
-        if _filled(row[last:]):
+    width = len(_cells(lines[above]))
+    for number, row in enumerate(rows, 1):
+        if _filled(row[width:]):
             raise HdccError(
                 f"row {number} below the header of {name} has more cells than the header: "
                 "put quotes around each text that holds the separator"
             )
-    return [dict(zip(names, row, strict=True)) for row in body]
+    return [dict(zip(names, row, strict=True)) for row in rows if row != header]
+
+
+def has_tab_columns(name: str, text: str) -> bool:
+    """Whether a `.txt` is a table that a spreadsheet saved, and not prose."""
+    if "\t" in text.lstrip().partition("\n")[0].strip():
+        with suppress(HdccError):
+            filled = list(map(_filled, _rows(name, text, sep="\t", null_padding=True)))
+            return 2 * sum(count > 1 for count in filled) > len(filled) > 1
+    return False
+
+
+def _header(lines: list[str], known: Collection[str]) -> int | None:
+    """The first line with a known name, or else with several names, or else with any."""
+    short = [n for n, line in enumerate(lines) if all(map(_NAME.fullmatch, _cells(line)))]
+    unquoted = len(list(takewhile(lambda line: line.count('"') % 2 == 0, lines)))
+    possible = [n for n in short if n < unquoted and not (n and ", " in lines[n])]
+    for number in possible:
+        if any(column_key(cell) in known for cell in _cells(lines[number])):
+            return number
+    top = [number for place, number in enumerate(possible) if number == place]
+    several = (number for number in top if sum(map(bool, _cells(lines[number]))) > 1)
+    return next(several, 0 if top else None)
+
+
+def _cells(line: str) -> list[str]:
+    return [cell.strip() for cell in line.split(max(_SEPARATORS, key=line.count))]
+
+
+def _rows(name: str, text: str, **dialect: Any) -> list[Row]:
+    """Those that are not empty, and are no fence of Markdown."""
+    data = text.encode()
+    with _database(name) as database:
+        rows = database.read_csv(
+            io.BytesIO(data),
+            header=False,
+            all_varchar=True,
+            parallel=False,
+            comment="",
+            sample_size=-1,
+            max_line_size=len(data) + 1024,
+            **dialect,
+        ).fetchall()
+    return [row for row in rows if _filled(row) and row[0] != "```"]
 
 
 def column_key(name: str) -> str:

@@ -7,6 +7,7 @@ import lzma
 import shutil
 
 import duckdb
+import numpy as np
 import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate.text.reading import read_articles, read_corpora, read_corpus
@@ -63,6 +64,8 @@ FORMS = {
     "titled.csv": f"Harbour report,\n,\n{CSV},\n,\n",
     "excel.csv": f"sep=,\r\n{CSV}",
     "fenced.csv": f"```csv\n{CSV}```\n",
+    "titled-body.csv": "Harbour report\n" + table(["id", "body"], ROWS),
+    "commas.tsv": CSV,
     "twice.csv": CSV + CSV,
     "tabs.tsv": table(["id", "text"], ROWS, "\t"),
     "spreadsheet.txt": table(["id", "note"], ROWS, "\t").encode("utf-16"),
@@ -113,6 +116,15 @@ def test_every_form_of_chat_gives_the_same_messages(written, name):
     corpus = read_corpus(written(name, CHATS[name]))
     assert [list(article.messages) for article in corpus.articles] == [CHAT]
     assert corpus.describe()["chats"] == 1
+
+
+@pytest.mark.parametrize("separator", ",;\t")
+@pytest.mark.parametrize("header", [["body"], ["id", "body"]])
+def test_text_full_of_separators_and_quotes_keeps_its_cells(written, separator, header):
+    random, marks = np.random.default_rng(0), [*",;|\t\n'\"#\\", " word", " other words"]
+    cells = [f"Text, {n} {''.join(random.choice(marks, 60))}." for n in range(30)]
+    rows = ([n, cell][-len(header) :] for n, cell in enumerate(cells))
+    assert texts(written("a.csv", table(header, rows, separator))) == cells
 
 
 def test_parquet_holds_text_or_chats(written):

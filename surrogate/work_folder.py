@@ -1,0 +1,62 @@
+"""`OUTPUT.partial`: where a run keeps its work, and the lock that keeps a second run out."""
+
+import fcntl
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import BinaryIO
+
+from ..runtime.errors import HdccError
+from .notes import note
+
+SUFFIX, LOCK = ".partial", "hdcc.lock"
+IGNORE_ALL = "# Unfinished work of hdcc. It holds the text that was given: do not publish it.\n*\n"
+
+
+def beside(output: Path) -> Path:
+    return output.with_name(output.name + SUFFIX)
+
+
+@contextmanager
+def claimed(output: Path) -> Iterator[Path]:
+    """The folder, which only its owner can read and git ignores. It goes if it ends up empty."""
+    folder = beside(output)
+    if folder.exists() and not folder.is_dir():
+        raise HdccError(f"the work would go in {folder}, which is a file: choose another -o")
+    ignore = folder / ".gitignore"
+    with _lock(folder, output):
+        try:
+            if not ignore.exists():
+                ignore.write_text(IGNORE_ALL)
+            yield folder
+        finally:
+            if set(folder.iterdir()) <= {folder / LOCK, ignore}:
+                ignore.unlink(missing_ok=True)
+                (folder / LOCK).unlink()
+                with suppress(OSError):  # the next run is already in it
+                    folder.rmdir()
+            else:
+                note(
+                    f"Unfinished work stays in {folder}. Run the same command again to resume, or "
+                    "delete it. Do not publish it: any text that you gave can be read from it."
+                )
+
+
+def _lock(folder: Path, output: Path) -> BinaryIO:
+    while True:  # a run that is just ending may remove the folder, or the file that was locked
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        try:
+            file = (folder / LOCK).open("ab")
+        except FileNotFoundError:
+            if folder.exists():
+                raise
+            continue
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            file.close()
+            raise HdccError(f"another run is writing {output}") from None
+        if os.fstat(file.fileno()).st_nlink:
+            return file
+        file.close()
