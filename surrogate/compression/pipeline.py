@@ -2,7 +2,6 @@
 
 import gc
 import json
-import os
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import asdict, dataclass, field
@@ -14,12 +13,14 @@ from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
 from .. import sharding
 from ..evaluation import Protocol, evaluate
-from ..fitting import Store, split_text
+from ..fitting import Source, Store, split_text
+from ..fitting.jobs import sources
 from ..fitting.store import check_room, digest_of
 from ..hosts import STORED, Host, load_host
-from ..patching import attach, fingerprint, save_model
+from ..patching import attach, check_saveable, save_model
 from ..report import write_report
-from ..text.passages import draw_passages
+from ..text.corpus import Corpus
+from ..text.passages import opening_of
 from .building import Builder, Built
 from .costs import Rates, Shape, costs, in_words
 from .limit import most_within
@@ -27,7 +28,7 @@ from .request import Amounts, Request
 from .selection import Selection
 from .stages import Stages
 from .texts import Texts
-from .workspace import REPORT, Workspace
+from .workspace import Workspace
 
 
 @dataclass(frozen=True)
@@ -43,77 +44,87 @@ class Job:
     """Of the held-out evaluation. Its tokens, scored positions and seed serve fitting too."""
     host: str | None = None
     dtype: str | None = None
+    column: str | None = None
+    """Of the tables that hold the text."""
+    blend: float | None = None
+    """The share of the training text that the model writes, beside `text`."""
+    trust_remote_code: bool = False
 
-    def texts(self) -> Texts:
-        return Texts.read(self.text, self.held_out, self.exclude, self.protocol.seed)
+    @property
+    def files(self) -> list[PathLike]:
+        return [path for path in (self.text, self.held_out, *self.exclude) if path]
+
+    def read(self) -> list[Source]:
+        """`text` and `held_out`."""
+        paths, quote = [self.text, self.held_out], self.protocol.quote_text
+        return sources(paths, self.column, self.exclude, self.blend, quote)
+
+    def load(self, dtype: str | None, fast: bool = False) -> Host:
+        trust = self.trust_remote_code
+        return load_host(self.model, self.host, dtype=dtype, fast=fast, trust_remote_code=trust)
 
 
 def estimate(job: Job) -> dict[str, Any]:
-    """The time, memory and disk that `compress` would take on this machine."""
-    return _prepare(job, job.texts())[2]
+    """The time, memory and disk that `compress` would take on this machine, and its gate."""
+    return _prepare(job)[-1]
+
+
+def gate_in_words(expected: dict[str, Any]) -> str:
+    return "Gate: KL at most {kl:g}, agreement at least {agreement:.2%}".format(**expected["gate"])
 
 
 def compress(job: Job, folder: PathLike, overwrite: bool = False) -> dict[str, Any]:
     """Write the smaller model and its report to `folder`. The same call resumes a stopped run."""
-    texts, stages = job.texts(), Stages()
+    stages = Stages()
     with closing(Workspace(folder, overwrite)) as work:
-        sharding.led(partial(work.open, [job.model, job.text, job.held_out, *job.exclude]))
-        built, report = _choose_and_build(job, texts, work, stages)
+        sharding.led(partial(work.open, [job.model, *job.files]))
+        built, held_out, report = _choose_and_build(job, work, stages)
         gc.collect()  # one copy of the model at a time
-        with stages.during("saving", "the choice is frozen"):
+        with stages.during("saving", "nothing is chosen after this"):
             report |= sharding.led(partial(_freeze, job, built, work.draft))
         gc.collect()
-        with stages.during("evaluating", "on held-out text"):
-            evaluation = evaluate(
-                job.model,
-                *built.programs,
-                text=texts.held_out,
-                protocol=job.protocol,
-                host=job.host,
-                dtype=job.dtype,
-            )
-        origin = job.held_out or job.text
-        evaluation["text"] |= {
-            "path": origin and os.fspath(origin),
-            "exclude": [os.fspath(path) for path in job.exclude],
-        }
-        report |= {"evaluation": evaluation, "stages": stages.seconds, "folder": os.fspath(folder)}
-        sharding.led(partial(_publish, report, work))
+        with stages.during("evaluating", "on text that decided nothing"):
+            host = job.load(job.dtype)
+            evaluation = evaluate(host, *built.programs, text=held_out, protocol=job.protocol)
+        report = {"verdict": evaluation["verdict"]} | report
+        report |= {"evaluation": evaluation, "stages": stages.seconds}
+        sharding.led(partial(_publish, job, report, work))
     return report
 
 
-def _prepare(job: Job, texts: Texts) -> tuple[Host, Amounts, dict[str, Any]]:
-    protocol = job.protocol
-    host = load_host(job.model, job.host, dtype=job.dtype, fast=True)
+def _prepare(job: Job) -> tuple[Host, Texts, Amounts, dict[str, Any]]:
+    protocol, (text, held_out) = job.protocol, job.read()
+    host = job.load(job.dtype, fast=True)
     job.request.check(host)
-    # What cannot be patched, or is too short to score, is refused now and not at the end.
-    with host.running():
-        fingerprint(host.model)
-    if texts.held_out:
-        draw_passages(host, texts.held_out, 1, protocol.tokens, protocol.seed)
+    check_saveable(host)
+    opening_of(host, protocol.passages, protocol.tokens)
+    texts = Texts.apart(host, text, held_out, protocol.tokens, protocol.seed)
     amounts = Amounts.of(job.request, texts.fitting, host.width, protocol.tokens)
     written = 0 if texts.fitting.articles else amounts.train + amounts.validation
     written += 0 if texts.held_out else protocol.passages
-    rates = Rates.measure(host)
-    return host, amounts, costs(Shape.of(host), rates, job.request, amounts, protocol, written)
+    expected = costs(Shape.of(host), Rates.measure(host), job.request, amounts, protocol, written)
+    gate = {"kl": protocol.gate_kl, "agreement": protocol.gate_agreement}
+    return host, texts, amounts, expected | {"gate": gate}
 
 
 def _choose_and_build(
-    job: Job, texts: Texts, work: Workspace, stages: Stages
-) -> tuple[Built, dict[str, Any]]:
+    job: Job, work: Workspace, stages: Stages
+) -> tuple[Built, Corpus | None, dict[str, Any]]:
+    """Also gives the held-out articles, which it has not used."""
     request, protocol = job.request, job.protocol
-    host, amounts, expected = _prepare(job, texts)
+    host, texts, amounts, expected = _prepare(job)
     each = f" for each try, at {expected['blocks']} blocks" if request.max_kl else ""
     stages.note(f"This takes {in_words(expected)}{each}.")
-    stages.note(
-        f"Gate: KL at most {protocol.gate_kl:g}, agreement at least {protocol.gate_agreement:.2%}"
-    )
+    stages.note(gate_in_words(expected))
     if held := work.held_bytes():
         stages.note(f"Resuming from {work.folder}")
     store = Store(host, work.cache)
     sharding.led(partial(check_room, work.folder, expected["disk_bytes"] - held))
 
-    with stages.during("preparing", "text" if job.text else "the model writes its own text"):
+    with stages.during(
+        "preparing",
+        "cutting the text into passages" if job.text else "the model writes its own text",
+    ):
         split = split_text(
             store,
             texts.fitting,
@@ -143,7 +154,7 @@ def _choose_and_build(
     report["diagnoses"] = builder.error_splits(built)
     if not sharding.leads():
         store.finish(keep_activations=False)
-    return built, report | built.report
+    return built, texts.held_out, report | built.report
 
 
 def _most_blocks(
@@ -175,7 +186,7 @@ def _most_blocks(
 
 def _freeze(job: Job, built: Built, draft: Path) -> dict[str, Any]:
     """Save the model, in the types that it came in, and say what was saved."""
-    host = load_host(job.model, job.host, dtype=STORED)
+    host = job.load(STORED)
     before = host.weight_bytes()
     windows: list[dict[str, Any]] = [
         {
@@ -189,7 +200,8 @@ def _freeze(job: Job, built: Built, draft: Path) -> dict[str, Any]:
         for (first, last), program in zip(built.windows, built.programs, strict=True)
     ]
     after = before + sum(entry["bytes"] - entry["bytes_replaced"] for entry in windows)
-    save_model(attach(host.model, *built.programs, name=host.name), draft, host.tokenizer)
+    model = attach(host.model, *built.programs, name=host.name)
+    save_model(model, draft, host.tokenizer, leave_out=job.files)
     (draft / "floating").mkdir()
     for mesh, entry in zip(built.meshes, windows, strict=True):
         mesh.save(draft / entry["mesh"])
@@ -200,8 +212,32 @@ def _freeze(job: Job, built: Built, draft: Path) -> dict[str, Any]:
     }
 
 
-def _publish(report: dict[str, Any], work: Workspace) -> None:
-    with replacing(work.draft / REPORT) as file:
+def _publish(job: Job, report: dict[str, Any], work: Workspace) -> None:
+    with replacing(work.draft / "report.json") as file:
         file.write(json.dumps(report).encode())
     write_report(report, work.draft / "report.html")
+    with (work.draft / "README.md").open("a", encoding="utf-8") as readme:
+        readme.write(_account(report, job.protocol.quote_text))
     work.publish()
+
+
+def _account(report: dict[str, Any], quoted: bool) -> str:
+    """For the README that saving wrote, which says what the model is and how to open it."""
+    size = report["size"]
+    privacy = (
+        "**This folder holds parts of the text that it was made with**, in the reports and in "
+        "`floating/`, since `--quote-text` was given."
+        if quoted
+        else "No file here holds any text that was given for fitting or scoring, only its hashes."
+    )
+    return f"""
+## What it cost
+
+{report["verdict"]["summary"]}
+
+`hdcc compress` took the weights from {size["before"]:,} to {size["after"]:,} bytes. `report.html`
+has the measurements and their method, and `report.json` the same as data. `floating/` has the
+meshes before compiling, for further training. The model runs without them.
+
+{privacy}
+"""

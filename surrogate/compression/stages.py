@@ -1,11 +1,10 @@
 """Announcing the stages of a long run, and timing them."""
 
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from .. import sharding
+from ..notes import note
 
 
 class Stages:
@@ -14,9 +13,8 @@ class Stages:
         self._began = time.monotonic()
 
     def note(self, text: str) -> None:
-        if sharding.leads():
-            minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
-            print(f"[{minutes}:{seconds:02}] {text}", file=sys.stderr)
+        minutes, seconds = divmod(round(time.monotonic() - self._began), 60)
+        note(f"[{minutes}:{seconds:02}] {text}")
 
     @contextmanager
     def during(self, stage: str, detail: str) -> Iterator[None]:

@@ -1,41 +1,50 @@
 """Setting the held-out articles apart, before anything is fitted or chosen."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Self
+from dataclasses import dataclass, replace
+from functools import partial
 
 from ...runtime.errors import HdccError
-from ...runtime.files import PathLike
 from ..fitting import Source
-from ..text.corpus import Article, leave_out, split_articles
+from ..hosts import Host
+from ..notes import note
+from ..text.corpus import Corpus, leave_out, split_articles
+from ..text.overlap import apart_from
+from ..text.passages import draw_passages, fills
 
 HELD_OUT_SHARE = 0.15
+SHARED = "articles that share text with the held-out ones"
 
 
 @dataclass(frozen=True)
 class Texts:
     fitting: Source
-    held_out: list[Article] | None
+    held_out: Corpus | None
     """None: the model writes them, from a seed that no fit uses."""
 
     @classmethod
-    def read(
-        cls,
-        text: PathLike | None,
-        held_out: PathLike | None,
-        exclude: Sequence[PathLike],
-        seed: int,
-    ) -> Self:
-        source = Source.read(text, exclude)
-        held = Source.read(held_out, exclude).articles if held_out else None
-        if source.articles is None:
-            return cls(source, held)
-        if held is None:
+    def apart(cls, host: Host, text: Source, held_out: Source, tokens: int, seed: int) -> "Texts":
+        """With no `held_out` articles, some of `text`'s take their place."""
+        articles, held = text.articles, held_out.articles
+        if articles and held is None:
             # A third set is asked for so that too little text is refused with the true need.
-            held = split_articles(source.articles, [HELD_OUT_SHARE, 0], seed)[1]
-        rest = leave_out(source.articles, {article.sha256 for article in held})
-        if not rest:
+            usable = partial(fills, host, tokens)
+            held = split_articles(articles, [HELD_OUT_SHARE, 0], seed, usable)[1]
+            articles = leave_out(articles, {article.sha256 for article in held})
+        if held:
+            draw_passages(host, held, 1, tokens, seed)  # refused now, and not after the work
+        scored = Corpus(held, held_out.unread) if held else None
+        if not (articles and held):
+            return cls(text, scored)
+        if not (rest := apart_from(articles, held)):
+            if held_out.articles:
+                raise HdccError(
+                    "all of --text is in --held-out too: give separate texts, or --text alone"
+                )
             raise HdccError(
-                "all of --text is in --held-out too: give separate texts, or --text alone"
+                "every article of --text repeats those that were set apart for the score: "
+                "give more varied text"
             )
-        return cls(Source(rest, source.left_out), held)
+        shared = {SHARED: len(articles) - len(rest)} if len(rest) < len(articles) else {}
+        if shared:
+            note(f"Left out of the fit: {SHARED}: {shared[SHARED]:,}.")
+        return cls(replace(text, articles=rest, unread=text.unread | shared), scored)

@@ -6,7 +6,7 @@ import pytest
 from hdcc.surrogate import Protocol
 from hdcc.surrogate.compression import Job, Request, compress
 
-PROTOCOL = Protocol(passages=6, tokens=16, continuations=1, speed=False)
+PROTOCOL = Protocol(passages=6, tokens=16, continuations=1, speed=False, slices=False)
 
 
 @pytest.fixture(scope="session")

@@ -1,15 +1,18 @@
 import json
 import shutil
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import HdccError, load
-from hdcc.surrogate import evaluate, host_of, load_host, load_model, read_articles
+from hdcc.surrogate import Protocol, evaluate, host_of, load_host, load_model, read_articles
 from hdcc.surrogate.compression import Request, building, compress, pipeline
 from hdcc.surrogate.compression.limit import most_within
 from hdcc.surrogate.compression.workspace import Workspace
 from hdcc.surrogate.patching import attached, load_tokenizer
+from hdcc.surrogate.text.passages import draw_passages
 from hdcc.tools.cli.app import build
 from safetensors import safe_open
 from typer.testing import CliRunner
@@ -27,7 +30,7 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def test_the_folder_is_the_model_that_was_scored(finished, job, host_name):
+def test_the_folder_is_the_model_that_was_scored(finished, job, tiny_text, host_name):
     folder, report = finished(host_name)
     assert [path.name for path in folder.parent.iterdir()] == ["small"]
     assert json.loads((folder / "report.json").read_text()) == report
@@ -41,7 +44,9 @@ def test_the_folder_is_the_model_that_was_scored(finished, job, host_name):
     model = load_model(folder)
     assert [window[:2] for window in attached(model)] == [(1, 2), (4, 4)]
     native = load_host(job(host_name, replace=1).model, host_name)
-    tokens = np.array(report["evaluation"]["positions"]["tokens"])
+    drawn = report["evaluation"]["text"]["manifest"]
+    held_out = [article for article in read_articles(tiny_text) if article.sha256 in drawn]
+    tokens = draw_passages(native, held_out, 6, 16).tokens
     small = host_of(model, load_tokenizer(folder))
     logits = [host.numpy(host._forward(tokens)) for host in (native, small)]
     logs = [native.log_softmax(native.array(each)) for each in logits]
@@ -94,7 +99,6 @@ def test_a_stopped_run_resumes_and_the_old_folder_stays_whole(finished, job, tmp
 
     source, whole = finished()
     folder, asked = shutil.copytree(source, tmp_path / "small"), job(blocks=[(1, 2), (4, 4)])
-    (folder / "old.txt").write_text("of the earlier result")
     before = contents(folder)
     stopped_in(building, "tune")
     monkeypatch.setattr(building, "fit", stop)
@@ -102,17 +106,6 @@ def test_a_stopped_run_resumes_and_the_old_folder_stays_whole(finished, job, tmp
     monkeypatch.setattr(building, "tune", stop)
     assert compress(asked, folder, overwrite=True)["frozen"] == whole["frozen"]
     assert [path.name for path in tmp_path.iterdir()] == ["small"]
-    assert not (folder / "old.txt").exists()
-
-
-def test_a_death_between_the_two_renames_loses_nothing(finished, job, tmp_path):
-    work = Workspace(tmp_path / "small", overwrite=True)
-    work.open([])
-    shutil.copytree(finished()[0], work.folder / "previous")
-    work.close()
-    with pytest.raises(HdccError, match="--overwrite replaces it"):
-        compress(job(replace=1), tmp_path / "small")
-    assert attached(load_model(tmp_path / "small"))
 
 
 def test_what_would_lose_data_or_fail_late_is_refused_at_once(finished, job, tiny_text, tmp_path):
@@ -137,7 +130,7 @@ def test_what_would_lose_data_or_fail_late_is_refused_at_once(finished, job, tin
     refused("needs a budget of at least", job(replace=1, budget=100))
     refused("in --held-out too", job(fields={"held_out": tiny_text}, replace=1))
     short = {"held_out": tmp_path / "mine" / "notes.txt"}
-    refused("no article has 15 tokens", job(fields=short, replace=1))
+    refused("fills a passage of 16 tokens", job(fields=short, replace=1))
     running = Workspace(tmp_path / "new", overwrite=False)
     running.open([])
     refused("another run is writing", job(replace=1))
@@ -200,7 +193,9 @@ def test_every_block_can_go_and_the_weights_keep_their_type(job, tiny_folder, tm
     assert len(report["evaluation"]["results"]["joint"]["windows"]) == 1
 
 
-def test_the_command_needs_only_a_model_a_count_and_a_folder(tiny_folder, tmp_path, host_name):
+def test_the_command_needs_only_a_model_a_count_and_a_folder(
+    tiny_folder, tmp_path, host_name, monkeypatch
+):
     def hdcc(*words):
         result = CliRunner().invoke(build(), list(map(str, words)), catch_exceptions=False)
         assert result.exit_code == 0, result.output
@@ -209,7 +204,10 @@ def test_the_command_needs_only_a_model_a_count_and_a_folder(tiny_folder, tmp_pa
     model, folder = tiny_folder("llama", host_name), tmp_path / "small"
     words = "compress", model, "--host", host_name, "--replace", 2, "-o", folder
     words += "--effort", 0.005, "--passages", 16, "--tokens", 16, "--held-out-passages", 4
-    assert json.loads(hdcc(*words, "--estimate", "--json").stdout)["seconds"] > 0
+    monkeypatch.setattr(Protocol, "of", partial(Protocol.of, long_tokens=32, speed=False))
+    expected = json.loads(hdcc(*words, "--estimate", "--json").stdout)
+    assert expected["seconds"] > 0 and expected["gate"] == {"kl": 0.05, "agreement": 0.95}
+    assert "Gate: KL at most 0.3," in hdcc(*words, "--estimate", "--gate-kl", 0.3).stdout
     assert not list(tmp_path.iterdir())
     result = hdcc(*words)
     assert "GB of memory" in result.stderr.splitlines()[0]
@@ -219,8 +217,38 @@ def test_the_command_needs_only_a_model_a_count_and_a_folder(tiny_folder, tmp_pa
     assert hdcc("generate", folder, "Once", "--tokens", 3).stdout
 
 
-def test_the_report_serves_as_a_manifest_for_fresh_text(finished, tiny_text):
+def test_the_report_serves_as_a_manifest_for_fresh_text(finished, tiny_folder, tiny_text):
     folder, report = finished()
     meshes = [read_mesh(folder / entry["mesh"]) for entry in report["windows"]]
     with pytest.raises(HdccError, match="all 24 articles"):
-        evaluate(report["model"]["name"], *meshes, text=tiny_text, exclude=[folder / "report.json"])
+        evaluate(str(tiny_folder()), *meshes, text=tiny_text, exclude=[folder / "report.json"])
+
+
+def test_a_result_holds_none_of_the_text_and_no_path(finished, tiny_text, tmp_path_factory):
+    folder, _ = finished()
+    texts = [article.text for article in read_articles(tiny_text)]
+    pieces = [text[at : at + 8] for text in texts for at in range(0, 192, 4)]
+    secrets = [*pieces, *(",".join(map(str, piece.encode())) for piece in pieces)]
+    secrets += [tmp_path_factory.getbasetemp().name, tiny_text.name]
+    for path, data in contents(folder).items():
+        held = b"".join(data.split())
+        assert not [secret for secret in secrets if secret.encode() in held], path.name
+    assert all(word in (folder / "README.md").read_text() for word in ("load_model", "report.html"))
+
+
+def test_the_text_is_quoted_only_when_asked_and_the_readme_says_so(job, tiny_text, tmp_path):
+    asked = job(blocks=[(2, 2)])
+    asked = replace(asked, protocol=replace(asked.protocol, quote_text=True))
+    report = compress(asked, tmp_path / "small")
+    assert bytes(report["evaluation"]["positions"]["tokens"][0][1:]) in tiny_text.read_bytes()
+    assert "holds parts of the text" in (tmp_path / "small" / "README.md").read_text()
+
+
+def test_held_out_text_in_another_arrangement_is_not_fitted_on(job, tiny_text, tmp_path):
+    articles = read_articles(tiny_text)
+    (joined := tmp_path / "joined.txt").write_text("\n\n".join(a.text for a in articles[:12]))
+    report = compress(job(fields={"held_out": joined}, blocks=[(2, 2)]), tmp_path / "small")
+    text = report["selection"]["text"]
+    fitted = {*text["train"]["manifest"], *text["validation"]["manifest"]}
+    assert fitted and fitted <= {article.sha256 for article in articles[12:]}
+    assert report["evaluation"]["text"]["held_out"]

@@ -5,53 +5,45 @@ from typing import Annotated, Any
 
 import typer
 
+from ....runtime.errors import HdccError
 from ....surrogate.evaluation.phrases import figure, fitting_text
 from ..options import fitting
-from ..options import text as shared
+from ..options.groups import grouped
 from ..options.html import HtmlOption, page_writer
+from ..options.text import NameOption, parse_blocks
 from ..terminal import JsonOption, print_json, print_table, say
 
 
+@grouped
 def command(
-    model: shared.ModelArgument,
-    path: Annotated[Path, typer.Argument(metavar="MESH", help="A floating mesh, .npz.")],
+    inputs: fitting.StudyInputs,
+    path: Annotated[Path, typer.Argument(metavar="MESH", help="The .npz file of a fitted mesh.")],
     ranks: fitting.RanksOption = None,
     blocks: Annotated[
-        str | None, typer.Option(metavar="FIRST-LAST", help="The window, if the mesh records none.")
+        str | None,
+        typer.Option(metavar="FIRST-LAST", help="The mesh's blocks, if it does not record them."),
     ] = None,
-    name: shared.NameOption = None,
-    text: shared.TextOption = None,
-    passages: fitting.TrainPassagesOption = None,
-    validation: fitting.ValidationOption = None,
-    tokens: shared.TokensOption = 64,
-    scored: shared.ScoredOption = None,
-    exclude: shared.ExcludeOption = None,
-    cache: fitting.CacheOption = None,
-    seed: shared.SeedOption = 0,
-    host: shared.HostOption = None,
-    dtype: fitting.FitDtypeOption = None,
+    name: NameOption = None,
     html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Split a mesh's error by its decoder's span, and show what an oracle reaches at each rank."""
+    """Say whether a mesh needs a higher rank, or better features and more training."""
     from ....compiler import read_mesh
-    from ....surrogate.fitting import Source, diagnose, scanning, split_text
-    from ....surrogate.fitting.store import opened_store
-    from ....surrogate.hosts import load_host
 
-    write_page = page_writer(html, path, text, *exclude or ())
-    mesh, window = read_mesh(path), shared.parse_blocks(blocks) if blocks else None
-    wanted, source = fitting.parse_ranks(ranks), Source.read(text, exclude or ())
-    fitting.keep_freed_memory()
-    loaded = load_host(model, host, dtype=dtype, fast=True)
-    count = passages or source.passages_for(scanning.wanted_tokens(loaded.width), tokens)
-    with opened_store(loaded, cache) as store:
-        split = split_text(
-            store, source, count, tokens, scored=scored, validation=validation, seed=seed, mesh=mesh
-        )
-        report = diagnose(store, split, mesh, window, wanted, name)
+    write_page = page_writer(html, path, *inputs.files)
+    window = None if blocks is None else parse_blocks(blocks)
+    mesh = read_mesh(_only_mesh(path) if path.is_dir() else path)
+    report = inputs.study().diagnose(mesh, window, fitting.parse_ranks(ranks), name)
     (print_json if as_json else _print)(report)
     write_page(report)
+
+
+def _only_mesh(result: Path) -> Path:
+    meshes = sorted(result.glob("floating/*.npz"))
+    if len(meshes) != 1:
+        choice = f": choose from {', '.join(map(str, meshes))}" if meshes else ""
+        raise HdccError(f"diagnose takes one fitted mesh, and {result} has {len(meshes)}{choice}")
+    return meshes[0]
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -77,4 +69,8 @@ def _print(report: dict[str, Any]) -> None:
     rows.append(reached(f"oracle, this decoder ({rank})", report["decoder_oracle"]))
     rows += [reached(f"oracle, rank {row['rank']}", row) for row in report["ladder"]]
     print_table(["capacity ladder", "residual", "KL", "agreement"], rows)
-    say("", "An oracle is handed the true coordinates, which no mesh has.", fitting.SELECTION_NOTE)
+    say(
+        "",
+        "An oracle runs the real blocks and keeps that many directions of what they add.",
+        fitting.SELECTION_NOTE,
+    )

@@ -1,140 +1,136 @@
 """`hdcc fit`: a mesh for one window of a model."""
 
-import json
-from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 from ....runtime.errors import HdccError
-from ....runtime.files import replacing
 from ....surrogate.evaluation.phrases import figure, fitting_text
 from ..options import fitting
-from ..options import text as shared
+from ..options.groups import grouped
+from ..options.text import parse_blocks
 from ..terminal import JsonOption, print_json, print_table, say
 
 
+@grouped
 def command(
-    model: shared.ModelArgument,
-    output: Annotated[Path, typer.Option("--output", "-o", dir_okay=False, help="The mesh, .npz.")],
+    inputs: fitting.StudyInputs,
+    output: Annotated[
+        Path, typer.Option("--output", "-o", dir_okay=False, help="The .npz file to save it in.")
+    ],
     blocks: Annotated[
-        str | None, typer.Option(metavar="FIRST-LAST", help="The window, from 0, inclusive.")
+        str | None,
+        typer.Option(metavar="FIRST-LAST", help="The blocks to replace, counted from 0."),
     ] = None,
     budget: Annotated[
         int | None,
-        typer.Option(min=1, metavar="BYTES", help="Compiled size. Default: 2 x width x width."),
+        typer.Option(
+            min=1,
+            metavar="BYTES",
+            help="The most that the compiled mesh may take. Default: 2 x width x width.",
+        ),
     ] = None,
     effort: Annotated[
-        float, typer.Option(help="Multiplies the amounts of text and of training.")
+        float, typer.Option(help="Multiplies the amounts of text and of training, and so the time.")
     ] = 1.0,
     features: Annotated[
         list[str] | None,
         typer.Option(
             metavar="NAME[,NAME...]",
-            help="gated (the default) or normalised; or, by the classic fit, linear, causal, "
-            "multiscale or bias. Several make a sweep.",
+            help="The form of the mesh: gated (the default), normalised, or one of the classic "
+            "linear, causal, multiscale and bias. Give several to compare them.",
         ),
     ] = None,
     ranks: fitting.RanksOption = None,
     start: Annotated[
         Path | None,
-        typer.Option("--from", metavar="MESH", help="Train this mesh on output KL instead."),
+        typer.Option("--from", metavar="MESH", help="Train this mesh further, and fit no new one."),
+    ] = None,
+    endpoint_steps: Annotated[
+        int | None,
+        typer.Option(
+            min=0,
+            help="Steps of the first training, in which the mesh imitates its blocks. "
+            "Default: set by --effort.",
+        ),
     ] = None,
     steps: Annotated[
         int | None,
-        typer.Option(min=0, help="Steps on output KL. Default: by effort; 0 after a classic fit."),
+        typer.Option(
+            min=0,
+            help="Steps of the second training, which lowers the KL of the model's output. "
+            "Default: set by --effort, and 0 for a classic form.",
+        ),
     ] = None,
     rate: Annotated[
-        float | None, typer.Option(help="Their first size, as a share of a weight's usual size.")
+        float | None,
+        typer.Option(
+            help="The learning rate at which the second training starts, as a share of a weight's "
+            "usual size."
+        ),
     ] = None,
     endpoint_weight: Annotated[
-        float, typer.Option(help="Of the relative squared endpoint error, beside the KL.")
-    ] = 0.1,
-    order: Annotated[
-        str, typer.Option(metavar="shuffled|sequential", help="Of the passages in those steps.")
-    ] = "shuffled",
-    endpoint_steps: Annotated[
-        int | None, typer.Option(min=0, help="Steps on weighted endpoints. Default: by effort.")
+        float | None,
+        typer.Option(
+            help="How much the mesh's own squared error counts beside the KL, in the second "
+            "training. Default: 0.1."
+        ),
     ] = None,
-    text: shared.TextOption = None,
-    passages: fitting.TrainPassagesOption = None,
-    validation: fitting.ValidationOption = None,
-    tokens: shared.TokensOption = 64,
-    scored: shared.ScoredOption = None,
-    exclude: shared.ExcludeOption = None,
-    cache: fitting.CacheOption = None,
-    seed: shared.SeedOption = 0,
-    host: shared.HostOption = None,
-    dtype: fitting.FitDtypeOption = None,
+    order: Annotated[
+        str | None,
+        typer.Option(
+            metavar="shuffled|sequential",
+            help="The order of the passages in the second training. Default: shuffled.",
+        ),
+    ] = None,
+    quote_text: Annotated[
+        bool,
+        typer.Option(
+            "--quote-text",
+            help="Take the mesh's calibration samples from your text, which can be read back "
+            "from them.",
+        ),
+    ] = False,
+    overwrite: Annotated[
+        bool, typer.Option("--overwrite", help="Replace an earlier mesh of the same name.")
+    ] = False,
     as_json: JsonOption = False,
 ) -> None:
     """Fit a mesh to a window of blocks. Run the same command again to resume one that stopped."""
-    from ....compiler import read_mesh
-    from ....surrogate import fitting as api
-    from ....surrogate import sharding
-    from ....surrogate.hosts import load_host
+    from ....surrogate.fitting import Recipe, Training
+    from ....surrogate.fitting.recipes import TRAINED
 
-    _check_output(output)
-    if start and (features or ranks or endpoint_steps is not None):
-        raise HdccError("--from keeps the mesh's shape: drop --features, --rank, --endpoint-steps")
-    training = api.Training(endpoint_weight=endpoint_weight, order=order)
-    training = training if rate is None else replace(training, rate=rate)
-    names = fitting.listed(features) or api.Recipe.features
-    recipe = api.Recipe(
-        names, fitting.parse_ranks(ranks), budget, effort, endpoint_steps, steps, training
+    settings: dict[str, Any] = {"rate": rate, "endpoint_weight": endpoint_weight, "order": order}
+    given = {name: value for name, value in settings.items() if value is not None}
+    recipe = Recipe(
+        features=fitting.listed(features) or Recipe.features,
+        ranks=fitting.parse_ranks(ranks),
+        budget=budget,
+        effort=effort,
+        endpoint_steps=endpoint_steps,
+        steps=steps,
+        training=Training(**given),
     )
-    mesh = read_mesh(start) if start else None
-    window = shared.parse_blocks(blocks) if blocks else mesh.blocks if mesh else None
-    if window is None:
-        raise HdccError("give the window with --blocks, as in 14-15; hdcc scan ranks them")
-    source = api.Source.read(text, exclude or ())
-
-    fitting.keep_freed_memory()
-    loaded = load_host(model, host, dtype=dtype, fast=True)
-    recipe.check(loaded, window)
-    count = passages or source.passages_for(recipe.wanted_tokens(tuning=bool(mesh)), tokens)
-    store = api.Store(loaded, cache or output.with_name(f"{output.name}.partial"))
-    try:
-        split = api.split_text(
-            store, source, count, tokens, scored=scored, validation=validation, seed=seed, mesh=mesh
+    if start and (features or ranks or endpoint_steps is not None):
+        raise HdccError(
+            "--from trains a mesh in the shape that it has, so --features, --rank and "
+            "--endpoint-steps do not apply"
         )
-        if sharding.processes() > 1:  # under torchrun, the others help to capture and then leave
-            for part in (split.train, split.validation):
-                store.capture(part, window)
-            if not sharding.disband():
-                return
-        if mesh:
-            mesh = replace(mesh, precision=mesh.precision | ({"budget": budget} if budget else {}))
-            fitted = api.refine(store, split, mesh, recipe.training_for(True), window)
-        else:
-            fitted = api.fit(store, split, window, recipe)
-    except HdccError as error:
-        store.abandon(keep_activations=cache is not None)
-        if not isinstance(error, api.GradientError):
-            raise
-        record = output.with_suffix(".gradient.json")
-        with replacing(record) as file:
-            file.write(json.dumps(error.record, indent=2).encode())
-        raise HdccError(f"{error}\nThe sweep is in {record}") from None
+    if not set(recipe.features) & set(TRAINED):
+        if endpoint_steps is not None:
+            raise HdccError(f"--endpoint-steps applies only to the forms {' and '.join(TRAINED)}")
+        if given and steps is None:
+            option = next(iter(given)).replace("_", "-")
+            raise HdccError(f"--{option} needs --steps, since a classic form takes none by default")
 
-    report = fitted.report
-    report["saved"] = api.save_and_replay(fitted.mesh, output)
-    for name, candidate in fitted.candidates.items() if report["compared"] > 1 else ():
-        path = output.with_suffix(f".{name}.npz")
-        report["candidates"][name]["saved"] = api.save_and_replay(candidate, path)
-    store.finish(keep_activations=cache is not None)
-    (print_json if as_json else _print)(report)
-    if not fitted.compiled:
-        reason = report["candidates"][report["chosen"]]["compile_error"]
-        raise HdccError(f"{output} is saved, but does not compile as it stands: {reason}")
-
-
-def _check_output(output: Path) -> None:
-    if output.suffix != ".npz":
-        raise HdccError(f"a mesh is an .npz file: {output} needs that suffix")
-    if not output.parent.is_dir():
-        raise HdccError(f"cannot write {output}: there is no folder {output.parent}")
+    window = None if blocks is None else parse_blocks(blocks)
+    if fitted := inputs.study(quote_text).fit(output, window, recipe, start, overwrite):
+        report = fitted.report
+        (print_json if as_json else _print)(report)
+        if not fitted.compiled:
+            reason = report["candidates"][report["chosen"]]["compile_error"]
+            raise HdccError(f"{output} is saved, but does not compile as it stands: {reason}")
 
 
 def _print(report: dict[str, Any]) -> None:
@@ -166,4 +162,7 @@ def _print(report: dict[str, Any]) -> None:
     if report["compared"] > 1:
         paths = ", ".join(c["saved"]["path"] for c in report["candidates"].values())
         say(f"Compared {report['compared']} candidates, saved as {paths}.")
-    say(f"Saved {report['chosen']} as {report['saved']['path']}; it replays exactly and is causal.")
+    say(
+        f"Saved {report['chosen']} as {report['saved']['path']}. The file gives the same outputs "
+        "as the fitted mesh, and none depends on a later token."
+    )

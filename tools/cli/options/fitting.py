@@ -1,43 +1,91 @@
-"""The options shared by `fit`, `scan` and `diagnose`."""
+"""The options shared by `scan`, `fit`, `diagnose` and `compress`."""
 
 import ctypes
 import platform
 import re
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from ....runtime.errors import HdccError
+from . import text as shared
 
-CacheOption = Annotated[
-    Path | None,
-    typer.Option(
-        "--cache",
-        file_okay=False,
-        metavar="DIR",
-        help="Keep captured activations here, and reuse any that are already there.",
-    ),
-]
-TrainPassagesOption = Annotated[
-    int | None, typer.Option("--passages", min=1, help="The most training passages.")
-]
-ValidationOption = Annotated[
-    int | None, typer.Option("--validation", min=1, help="The most validation passages.")
-]
+if TYPE_CHECKING:
+    from ....surrogate.fitting.jobs import Study
+
 RanksOption = Annotated[
     list[str] | None,
-    typer.Option("--rank", "--ranks", metavar="R[,R...]", help="One rank, or several to compare."),
-]
-FitDtypeOption = Annotated[
-    str | None,
     typer.Option(
-        "--dtype",
-        metavar="float32|bfloat16|float16",
-        help="Of the model's products. Default: bfloat16 where that is faster.",
+        "--rank",
+        "--ranks",
+        metavar="R[,R...]",
+        help="How many directions a mesh works in. Give several to compare them.",
     ),
 ]
-SELECTION_NOTE = "Selection evidence, from validation articles: use hdcc eval for held-out figures."
+SELECTION_NOTE = (
+    "Selection evidence, from the validation text. For held-out figures, run hdcc eval."
+)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The model, and the text to fit on."""
+
+    model: shared.ModelArgument
+    text: shared.TextOption = None
+    column: shared.ColumnOption = None
+    blend: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SHARE",
+            help="With --text, the share of the training text that the model writes, so that "
+            "other kinds of text still work. 0 fits on --text alone.",
+        ),
+    ] = None
+    exclude: shared.ExcludeOption = None
+    passages: Annotated[
+        int | None, typer.Option(min=1, help="Train on at most this many passages.")
+    ] = None
+    tokens: shared.TokensOption = 64
+    scored: shared.ScoredOption = None
+    seed: shared.SeedOption = 0
+    host: shared.HostOption = None
+    dtype: Annotated[
+        str | None,
+        typer.Option(
+            metavar="float32|bfloat16|float16",
+            help="The type in which the model multiplies. Default: bfloat16 where that is faster.",
+        ),
+    ] = None
+    trust_remote_code: shared.TrustOption = False
+
+    @property
+    def files(self) -> list[Path | None]:
+        return [self.text, *(self.exclude or ())]
+
+
+@dataclass(frozen=True)
+class StudyInputs(Inputs):
+    validation: Annotated[
+        int | None, typer.Option(min=1, help="Validate on at most this many passages.")
+    ] = None
+    cache: Annotated[
+        Path | None,
+        typer.Option(
+            file_okay=False,
+            metavar="DIR",
+            help="Keep the captured activations here, and reuse those already there. Your text "
+            "can be read back from them.",
+        ),
+    ] = None
+
+    def study(self, quote_text: bool = False) -> "Study":
+        from ....surrogate.fitting.jobs import Study
+
+        keep_freed_memory()
+        return Study(**vars(self) | {"exclude": self.exclude or (), "quote_text": quote_text})
 
 
 def keep_freed_memory() -> None:
@@ -59,4 +107,4 @@ def parse_ranks(given: list[str] | None) -> list[int]:
     for item in (items := listed(given)):
         if not re.fullmatch(r"[0-9]{1,9}", item):
             raise HdccError(f"--rank takes whole numbers, as in 64,128, not {item!r}")
-    return [int(item) for item in items]
+    return list(dict.fromkeys(map(int, items)))

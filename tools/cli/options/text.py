@@ -30,10 +30,14 @@ TrustOption = Annotated[
     typer.Option("--trust-remote-code", help="Let MODEL run the Python files that come with it."),
 ]
 PassagesOption = Annotated[int, typer.Option("--passages", min=1, help="How many passages.")]
-TokensOption = Annotated[int, typer.Option("--tokens", min=2, help="Tokens in each passage.")]
+TokensOption = Annotated[
+    int, typer.Option("--tokens", min=2, help="How many tokens a passage has.")
+]
 ScoredOption = Annotated[
     int | None,
-    typer.Option("--scored", min=1, help="Score each passage's last N positions (default: half)."),
+    typer.Option(
+        "--scored", min=1, metavar="N", help="Score the last N tokens of a passage. Default: half."
+    ),
 ]
 ExcludeOption = Annotated[
     list[Path] | None,
@@ -46,19 +50,27 @@ ExcludeOption = Annotated[
     ),
 ]
 NameOption = Annotated[
-    str | None, typer.Option("--name", help="The model that MODEL is a copy or a quantisation of.")
+    str | None,
+    typer.Option(
+        "--name", help="If MODEL is a renamed or quantised copy, the name of the original."
+    ),
 ]
-SeedOption = Annotated[int, typer.Option("--seed", min=0, help="Seed of every random choice.")]
+SeedOption = Annotated[int, typer.Option("--seed", min=0, help="The seed of every random choice.")]
 HostOption = Annotated[
     str | None,
-    typer.Option("--host", metavar="transformers|mlx", help="Default: MLX on a Mac."),
+    typer.Option(
+        "--host",
+        metavar="transformers|mlx",
+        help="The library that runs the model. Default: mlx on a Mac.",
+    ),
 ]
 DtypeOption = Annotated[
     str | None,
     typer.Option(
         "--dtype",
         metavar="float32|bfloat16|float16",
-        help="Default: float32 up to two billion parameters, and as stored above that.",
+        help="The type that the model runs in. Default: float32 up to two billion parameters, "
+        "and as stored above that.",
     ),
 ]
 

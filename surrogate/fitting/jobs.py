@@ -1,0 +1,216 @@
+"""A scan, a fit or a diagnosis from end to end: from a model's name and files to a report."""
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from ...compiler import Mesh, read_mesh
+from ...compiler.mesh.definition import MESH
+from ...runtime.errors import HdccError
+from ...runtime.files import Kind, PathLike, check_output, replacing
+from .. import sharding, work_folder
+from ..hosts import Host, Window, load_host
+from ..text.reading import read_corpora
+from . import scanning
+from .diagnosis import diagnose
+from .gradient_check import GradientError
+from .recipes import Fitted, Recipe, fit, refine
+from .replay import save_and_replay
+from .store import Store, opened_store
+from .texts import Source, Split, split_text
+
+GRADIENT_SWEEP = Kind("a gradient check", lambda path: b'"sweep": [' in path.read_bytes())
+
+
+@dataclass(frozen=True)
+class Study:
+    """A model and a text, as `hdcc scan`, `fit` and `diagnose` take them."""
+
+    model: str
+    """A folder, or a Hugging Face name."""
+    text: PathLike | None = None
+    column: str | None = None
+    exclude: Sequence[PathLike] = ()
+    blend: float | None = None
+    quote_text: bool = False
+    passages: int | None = None
+    validation: int | None = None
+    tokens: int = 64
+    scored: int | None = None
+    seed: int = 0
+    cache: PathLike | None = None
+    host: str | None = None
+    dtype: str | None = None
+    trust_remote_code: bool = False
+
+    def scan(self, length: int = 2, ranks: Sequence[int] = ()) -> dict[str, Any]:
+        source, host = self._source(), self._host()
+        scanning.check_scan(host, length, ranks)
+        count = self._passages(source, scanning.wanted_tokens(host.width))
+        held = self.validation or min(count, max(2, scanning.VALIDATION_TOKENS // self.tokens))
+        with opened_store(host, self.cache) as store:
+            split = replace(self, validation=held)._split(store, source, count)
+            return scanning.scan(store, split, length, ranks).report
+
+    def diagnose(
+        self,
+        mesh: Mesh,
+        window: Window | None = None,
+        ranks: Sequence[int] = (),
+        name: str | None = None,
+    ) -> dict[str, Any]:
+        source, host = self._source(), self._host()
+        count = self._passages(source, scanning.wanted_tokens(host.width))
+        with opened_store(host, self.cache) as store:
+            split = self._split(store, source, count, mesh)
+            return diagnose(store, split, mesh, window, ranks, name)
+
+    def fit(
+        self,
+        output: PathLike,
+        window: Window | None = None,
+        recipe: Recipe | None = None,
+        start: PathLike | None = None,
+        overwrite: bool = False,
+    ) -> Fitted | None:
+        """Fit a mesh, or train the one at `start`, and save it. The same call resumes a stopped
+        run. Under torchrun the other processes help to capture, and then return None.
+        """
+        recipe = recipe or Recipe()
+        files = _MeshFiles(Path(output), overwrite, [start, self.text, *self.exclude])
+        mesh = read_mesh(start) if start else None
+        if not (window := window or (mesh.blocks if mesh else None)):
+            raise HdccError("give the window with --blocks, as in 14-15; hdcc scan ranks them")
+        with ExitStack() as stack:
+            sharding.led(partial(files.claim, recipe, stack))
+            source, host = self._source(), self._host()
+            recipe.check(host, window)
+            count = self._passages(source, recipe.wanted_tokens(tuning=bool(mesh)))
+            store = Store(host, self.cache or work_folder.beside(files.output))
+            with self._abandoned_on_error(store, files.output):
+                split = self._split(store, source, count, mesh)
+                if sharding.processes() > 1:
+                    for part in (split.train, split.validation):
+                        store.capture(part, window)
+                    if not sharding.disband():
+                        return None
+                fitted = _fitted(store, split, window, recipe, mesh)
+            files.save(fitted)
+            store.finish(keep_activations=self.cache is not None)
+        return fitted
+
+    def _source(self) -> Source:
+        return sources([self.text], self.column, self.exclude, self.blend, self.quote_text)[0]
+
+    def _host(self) -> Host:
+        trust = self.trust_remote_code
+        return load_host(
+            self.model, self.host, dtype=self.dtype, fast=True, trust_remote_code=trust
+        )
+
+    def _passages(self, source: Source, wanted_tokens: int) -> int:
+        return self.passages or source.passages_for(wanted_tokens, self.tokens)
+
+    def _split(self, store: Store, source: Source, count: int, mesh: Mesh | None = None) -> Split:
+        return split_text(
+            store,
+            source,
+            count,
+            self.tokens,
+            scored=self.scored,
+            validation=self.validation,
+            seed=self.seed,
+            mesh=mesh,
+        )
+
+    @contextmanager
+    def _abandoned_on_error(self, store: Store, output: Path) -> Iterator[None]:
+        try:
+            yield
+        except HdccError as error:
+            store.abandon(keep_activations=self.cache is not None)
+            if isinstance(error, GradientError):
+                raise HdccError(f"{error}\n{_save_sweep(error, output)}") from None
+            raise
+
+
+def sources(
+    paths: Sequence[PathLike | None],
+    column: str | None,
+    exclude: Sequence[PathLike],
+    blend: float | None,
+    quote_text: bool,
+) -> list[Source]:
+    """One for each path. The first is the text to fit on."""
+    if blend is not None and not paths[0]:
+        raise HdccError("--blend needs --text: without it, the model writes all of the text")
+    if quote_text and not any(paths):
+        raise HdccError("--quote-text needs --text: without it, there is no text of yours to quote")
+    first, *others = (Source.of(corpus, exclude) for corpus in read_corpora(paths, column))
+    first = replace(first, keep_text=quote_text, blend=first.blend if blend is None else blend)
+    return [first, *others]
+
+
+def _fitted(
+    store: Store, split: Split, window: Window, recipe: Recipe, mesh: Mesh | None
+) -> Fitted:
+    if mesh is None:
+        return fit(store, split, window, recipe)
+    if recipe.budget:
+        mesh = replace(mesh, precision=mesh.precision | {"budget": recipe.budget})
+    return refine(store, split, mesh, recipe.training_for(True), window)
+
+
+def _save_sweep(error: GradientError, output: Path) -> str:
+    """Returns a sentence that says where it is."""
+    path = output.with_suffix(".gradient.json")
+    try:
+        with replacing(path, GRADIENT_SWEEP) as file:
+            file.write(json.dumps(error.record, indent=2).encode())
+    except (HdccError, OSError) as cause:
+        return f"The sweep was not saved: {cause}"
+    return f"The sweep is in {path}"
+
+
+@dataclass(frozen=True)
+class _MeshFiles:
+    """What a fit saves: the chosen mesh, and beside it each candidate of a sweep."""
+
+    output: Path
+    overwrite: bool
+    inputs: Sequence[PathLike | None]
+
+    def claim(self, recipe: Recipe, stack: ExitStack) -> None:
+        """Refuse now whatever would stop the saving, and keep other runs from this output."""
+        if self.output.suffix != ".npz":
+            raise HdccError(f"a mesh is an .npz file: {self.output} needs that suffix")
+        self._check(self.output)
+        if len(recipe.features) > 1 or len(recipe.ranks) > 1:
+            ranks = "|".join(map(str, recipe.ranks)) or "[0-9]+"
+            name = (
+                rf"{re.escape(self.output.stem)}\.({'|'.join(recipe.features)})(-({ranks}))?\.npz"
+            )
+            for path in self.output.parent.iterdir():
+                if re.fullmatch(name, path.name):
+                    self._check(path)
+        stack.enter_context(work_folder.claimed(self.output))
+
+    def save(self, fitted: Fitted) -> None:
+        report = fitted.report
+        swept = fitted.candidates if report["compared"] > 1 else {}
+        paths = {name: self.output.with_suffix(f".{name}.npz") for name in swept}
+        for path in (self.output, *paths.values()):
+            self._check(path)
+        for name, path in paths.items():
+            report["candidates"][name]["saved"] = save_and_replay(swept[name], path)
+        report["saved"] = save_and_replay(fitted.mesh, self.output)
+
+    def _check(self, path: Path) -> None:
+        check_output(path, MESH, *self.inputs)
+        if path.exists() and path.stat().st_size and not self.overwrite:
+            raise HdccError(f"{path} holds an earlier mesh: --overwrite replaces it")
