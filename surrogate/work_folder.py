@@ -57,6 +57,7 @@ def _lock(folder: Path, output: Path) -> BinaryIO:
         except BlockingIOError:
             file.close()
             raise HdccError(f"another run is writing {output}") from None
-        if os.fstat(file.fileno()).st_nlink:
-            return file
+        with suppress(FileNotFoundError):
+            if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):
+                return file
         file.close()

@@ -83,7 +83,7 @@ class Workspace:
         for new in list(self.draft.iterdir()):
             old = self.target / new.name
             if new.is_file() and new.suffix in ("", ".md") and old.is_file() and old not in own:
-                if filecmp.cmp(old, new, shallow=False):
+                if _same(old, new):
                     new.unlink()
                 else:
                     other = new.rename(new.with_stem(f"{new.stem}.hdcc"))
@@ -108,11 +108,15 @@ def _merge(source: Path, target: Path) -> None:
         if new.is_dir() and place.is_dir():
             _merge(new, place)
             continue
-        if os.path.lexists(place):
+        if os.path.lexists(place) and not _same(place, new):
             names = (place.with_name(f"{place.name}.kept-{n}") for n in count(1))
             kept = place.rename(next(name for name in names if not os.path.lexists(name)))
             note(f"Your {place} is now {kept.name}, since the new result needs its name.")
         new.rename(place)
+
+
+def _same(old: Path, new: Path) -> bool:
+    return old.is_file() and filecmp.cmp(old, new, shallow=False)
 
 
 def _occupied(path: Path) -> bool:

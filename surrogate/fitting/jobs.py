@@ -81,7 +81,7 @@ class Study:
         """Fit a mesh, or train the one at `start`, and save it. The same call resumes a stopped
         run. Under torchrun the other processes help to capture, and then return None.
         """
-        recipe = recipe or Recipe()
+        recipe, start = recipe or Recipe(), start and fitted_mesh_in(start)
         files = _MeshFiles(Path(output), overwrite, [start, self.text, *self.exclude])
         mesh = read_mesh(start) if start else None
         if not (window := window or (mesh.blocks if mesh else None)):
@@ -154,6 +154,16 @@ def sources(
     first, *others = (Source.of(corpus, exclude) for corpus in read_corpora(paths, column))
     first = replace(first, keep_text=quote_text, blend=first.blend if blend is None else blend)
     return [first, *others]
+
+
+def fitted_mesh_in(path: PathLike) -> Path:
+    """The file at `path`, or the one mesh in `floating/` of the result there."""
+    if not Path(path).is_dir():
+        return Path(path)
+    if len(meshes := sorted(Path(path).glob("floating/*.npz"))) != 1:
+        choice = f": choose from {', '.join(map(str, meshes))}" if meshes else ""
+        raise HdccError(f"{path} is a folder with {len(meshes)} fitted meshes, not one{choice}")
+    return meshes[0]
 
 
 def _fitted(

@@ -94,10 +94,11 @@ class Reading:
         column = self._column if self._column in columns else None
         try:
             return articles_in(file.name, records, column, self._left_out)
-        except HdccError:
-            if self._column and not column and file.alone:
-                raise lacking_column(self._column, columns) from None
-            raise
+        except HdccError as error:
+            lacking = lacking_column(self._column, columns) if self._column and not column else None
+            if not file.alone and (lacking or len(records) == 1):  # such as a file of settings
+                raise NotText(str(error)) from None
+            raise lacking or error from None
 
 
 def lacking_column(column: str, columns: list[str]) -> HdccError:

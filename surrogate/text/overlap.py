@@ -96,7 +96,7 @@ class Seen:
 
     def check(self, articles: Sequence[Article]) -> Overlap:
         """An article is seen if it is a listed one, or holds a marked phrase."""
-        fresh, seen, letters = [], [], 0
+        fresh, seen, letters = list[Article](), list[Article](), 0
         stray: set[bytes] = set()
         for article in articles:
             if article.is_among(self.articles):

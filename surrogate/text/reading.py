@@ -35,7 +35,7 @@ def read_corpora(
     from .formats import Reading, lacking_column
 
     readings = [None if path is None else Reading(Path(path), column) for path in paths]
-    corpora = [reading and reading.corpus() for reading in readings]
+    corpora = [reading.corpus() if reading else None for reading in readings]
     made = [reading for reading in readings if reading]
     if column is not None and not any(reading.has_column for reading in made):
         raise lacking_column(column, list({c: None for each in made for c in each.columns}))

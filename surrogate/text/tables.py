@@ -48,7 +48,7 @@ def parquet_records(file: File) -> list[Any]:
         ]
         if not textual:
             return []
-        rows = table.project(", ".join(textual)).query("rows", "SELECT to_json(rows) FROM rows")
+        rows = table.project(", ".join(textual)).set_alias("rows").project("to_json(rows)")
         return [json.loads(row) for (row,) in rows.fetchall()]
 
 

@@ -214,6 +214,16 @@ def test_what_a_folder_leaves_out_is_counted_and_said(written, tmp_path, capsys)
     assert not any(word in json.dumps(corpus.describe()) for word in ("Three", tmp_path.name))
 
 
+def test_a_data_sets_settings_are_passed_over_but_an_unclear_table_is_not(written, tmp_path):
+    written("set/train.jsonl", LINES)
+    written("set/info.json", json.dumps({"description": TEXTS[0], "citation": TEXTS[1]}))
+    assert texts(tmp_path / "set") == TEXTS
+    written("set/unclear.csv", table(["a", "b"], ([text, text] for text in TEXTS)))
+    with pytest.raises(HdccError, match=r"unclear\.csv has several columns"):
+        read_corpus(tmp_path / "set")
+    assert read_corpus(tmp_path / "set", "text").left_out == {"files with no text": 2}
+
+
 def test_a_folder_with_one_book_is_that_book(written, prose, tmp_path):
     alone = read_articles(written("shelf/book.txt", prose(1000)))
     assert len(alone) > 10 and read_articles(tmp_path / "shelf") == alone

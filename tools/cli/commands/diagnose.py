@@ -5,7 +5,6 @@ from typing import Annotated, Any
 
 import typer
 
-from ....runtime.errors import HdccError
 from ....surrogate.evaluation.phrases import figure, fitting_text
 from ..options import fitting
 from ..options.groups import grouped
@@ -17,7 +16,10 @@ from ..terminal import JsonOption, print_json, print_table, say
 @grouped
 def command(
     inputs: fitting.StudyInputs,
-    path: Annotated[Path, typer.Argument(metavar="MESH", help="The .npz file of a fitted mesh.")],
+    path: Annotated[
+        Path,
+        typer.Argument(metavar="MESH", help="A fitted mesh's .npz file, or a result that has one."),
+    ],
     ranks: fitting.RanksOption = None,
     blocks: Annotated[
         str | None,
@@ -29,21 +31,14 @@ def command(
 ) -> None:
     """Say whether a mesh needs a higher rank, or better features and more training."""
     from ....compiler import read_mesh
+    from ....surrogate.fitting.jobs import fitted_mesh_in
 
     write_page = page_writer(html, path, *inputs.files)
     window = None if blocks is None else parse_blocks(blocks)
-    mesh = read_mesh(_only_mesh(path) if path.is_dir() else path)
+    mesh = read_mesh(fitted_mesh_in(path))
     report = inputs.study().diagnose(mesh, window, fitting.parse_ranks(ranks), name)
     (print_json if as_json else _print)(report)
     write_page(report)
-
-
-def _only_mesh(result: Path) -> Path:
-    meshes = sorted(result.glob("floating/*.npz"))
-    if len(meshes) != 1:
-        choice = f": choose from {', '.join(map(str, meshes))}" if meshes else ""
-        raise HdccError(f"diagnose takes one fitted mesh, and {result} has {len(meshes)}{choice}")
-    return meshes[0]
 
 
 def _print(report: dict[str, Any]) -> None:

@@ -5,7 +5,7 @@ import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -85,7 +85,8 @@ class StudyInputs(Inputs):
         from ....surrogate.fitting.jobs import Study
 
         keep_freed_memory()
-        return Study(**vars(self) | {"exclude": self.exclude or (), "quote_text": quote_text})
+        fields: dict[str, Any] = vars(self) | {"exclude": self.exclude or ()}
+        return Study(**fields, quote_text=quote_text)
 
 
 def keep_freed_memory() -> None:
