@@ -148,4 +148,5 @@ def _replies(report: Report) -> Iterator[str]:
         yield from ("", f"Request: {each['request']}")
         for key, reply in each["rows"].items():
             label = report["results"][key]["label"]
-            yield f"  {label} ({phrases.reply_outcome(reply)}): {reply['text']}"
+            yield f"  {label}, which {phrases.reply_outcome(reply)}:"
+            yield from (f"  | {line}" for line in reply["text"].split("\n"))
