@@ -61,8 +61,8 @@ def findings(evaluation: Report) -> Iterator[str]:
     if replies := evaluation["replies"]:
         own, native = replies["rows"]["joint"], replies["rows"]["native"]
         yield (
-            f"Of {len(replies['requests'])} replies, {own['ended']} end within "
-            f"{replies['most_tokens']} tokens (native: {native['ended']}). They average "
+            f"The reply ends within {replies['most_tokens']} tokens for {own['ended']} of "
+            f"{len(replies['requests'])} requests (native: {native['ended']}). Replies average "
             f"{own['tokens']:.0f} tokens (native: {native['tokens']:.0f}), and repeat "
             f"{own['repetition']:.0%} of their phrases (native: {native['repetition']:.0%})."
         )
