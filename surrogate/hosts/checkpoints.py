@@ -14,13 +14,6 @@ from .names import cached_folder
 
 CARRIED = "carried.safetensors"
 """A checkpoint's tensors that its host does not load. No host's loader looks for this name."""
-LAYOUTS = (
-    ("model.hdcc.safetensors", "model.safetensors.index.hdcc.json"),
-    ("model.safetensors", "model.safetensors.index.json"),
-    ("pytorch_model.bin", "pytorch_model.bin.index.json"),
-)
-"""The name of the weights as one file, and of their index when they are several."""
-
 WEIGHTS = (
     *("model*.safetensors*", "pytorch_model*", "consolidated*", "tf_model*", "flax_model*"),
     *("rust_model*", "original", "metal", "coreml", "openvino", "onnx", CARRIED),
@@ -58,15 +51,11 @@ def fetch_companions(source: str | None) -> None:
 
 def weight_files(checkpoint: Path) -> list[Path]:
     """The files that hold the checkpoint's tensors."""
-    for name, index in LAYOUTS:
-        if (checkpoint / name).is_file():
-            names = {name}
-        elif (checkpoint / index).is_file():
-            names = set(json.loads((checkpoint / index).read_bytes())["weight_map"].values())
-        else:
-            continue
-        return [path for each in sorted({*names, CARRIED}) if (path := checkpoint / each).is_file()]
-    return sorted(checkpoint.glob("model*.safetensors"))
+    names = {path.name for path in checkpoint.glob("model*.safetensors")}
+    for index in checkpoint.glob("model.safetensors.index*.json"):
+        names |= set(json.loads(index.read_bytes())["weight_map"].values())
+    names = names or {path.name for path in checkpoint.glob("pytorch_model*.bin")}
+    return [path for name in sorted({*names, CARRIED}) if (path := checkpoint / name).is_file()]
 
 
 def companions(checkpoint: Path, leave_out: Iterable[PathLike | None] = ()) -> Iterator[Path]:

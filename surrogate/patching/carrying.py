@@ -13,16 +13,17 @@ from .readme import ORIGINAL_README, README
 ORIGINAL_CONFIG = "config.original.json"
 TOKENIZER_SETTINGS = ("special_tokens_map.json", "added_tokens.json", "chat_template.jinja")
 """These would overrule a tokenizer that has been saved afresh."""
+SETTINGS = ("config.json", ORIGINAL_CONFIG, "generation_config.json", "tokenizer_config.json")
 PLACES = ("_name_or_path", "name_or_path", "tokenizer_file", "vocab_file", "merges_file")
 """The settings in which the hosts note where a model was loaded from."""
 
 
 def carry_companions(checkpoint: Path, folder: Path, leave_out: Iterable[PathLike | None]) -> None:
     """Copy whatever the host has not written anew."""
-    stale = TOKENIZER_SETTINGS if (folder / "tokenizer_config.json").exists() else ()
+    stale = list(TOKENIZER_SETTINGS) if (folder / "tokenizer_config.json").exists() else []
     renamed = {README: ORIGINAL_README}
     if (checkpoint / MANIFEST).exists():
-        stale = (*stale, README)
+        stale.append(README)
     elif (folder / CARRIED).exists():
         renamed["config.json"] = ORIGINAL_CONFIG  # It describes the carried tensors.
     for path in list(companions(checkpoint, leave_out)):
@@ -33,14 +34,14 @@ def carry_companions(checkpoint: Path, folder: Path, leave_out: Iterable[PathLik
             shutil.copyfile(path, target)
 
 
-def forget_places(folder: Path) -> None:
-    """Take the paths that the hosts record out of the folder's settings."""
+def forget_places(files: Iterable[Path]) -> None:
+    """Take the paths that the hosts record out of those files that hold settings."""
 
     def without_places(settings: dict[str, Any]) -> dict[str, Any]:
-        return {key: value for key, value in settings.items() if not (key in PLACES and value)}
+        return {k: v for k, v in settings.items() if not (k in PLACES and isinstance(v, str))}
 
-    for name in ("config.json", ORIGINAL_CONFIG, "generation_config.json", "tokenizer_config.json"):
-        if (path := folder / name).is_file():
+    for path in files:
+        if path.name in SETTINGS:
             data = path.read_bytes()
             if (kept := json.loads(data, object_hook=without_places)) != json.loads(data):
                 path.write_text(json.dumps(kept, indent=2))

@@ -5,16 +5,16 @@ with its blocks still in place, whose states are exchanged for the mesh's as the
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..hosts import framework_of
 from ..hosts.refusals import refusing
-from .windows import Run, unsupported
+from .windows import PROBE_TOKENS, ProbeDone, Run, unsupported
 
 Values = NDArray[Any]
 """States or logits, [tokens, width], in the model's own type."""
@@ -22,45 +22,78 @@ Tap = Callable[[Values, Values, int], Values | None]
 """Gets a block's input and output, and how many of their first rows are padding. It may return
 another output."""
 
-PROMPT, NEXT = [10, 11], [12]
-SAMPLE = [3 + 7 * index % 11 for index in range(16)]
-"""Long enough for a wrong setting of the positions to show. Any vocabulary has these tokens."""
-SAMPLE_COLUMNS = 16
-TOLERANCE, HALF_TOLERANCE = 0.005, 0.05
-"""How far two devices or hosts may round apart, as a share of the logits' size."""
+SAMPLE_COLUMNS = 32
+TOLERANCE = 0.005
+"""How far a position's logits may differ in float32, as a share of their spread."""
+HALF_TOLERANCE, HALF_TOLERANCE_ELSEWHERE = 0.05, 0.15
+"""The same for 16-bit types: in one model, and in another copy, device or host. Rounding to
+bfloat16 alone moves the logits of small trained models by 2 to 4%."""
+
+
+class Sample(NamedTuple):
+    """Some of a model's logits for a few tokens, to compare another copy of the model with."""
+
+    tokens: list[int]
+    logits: NDArray[np.float32]
+    half: bool
+
+    @classmethod
+    def of(cls, model: Any, tokens: list[int]) -> "Sample":
+        logits = framework_of(model).trial(model, [tokens], {}, cached=False, padded=False)
+        some = logits[:, :: max(1, logits.shape[1] // SAMPLE_COLUMNS)][:, :SAMPLE_COLUMNS]
+        return cls(tokens, some.astype(np.float32), logits.itemsize <= 2)
+
+    def difference(self, model: Any) -> float:
+        """How far `model` is from this sample at most positions, or 0 if rounding explains it."""
+        other = Sample.of(model, self.tokens)
+        gap = float(np.median(_gaps(self.logits, other.logits)))
+        return gap * (gap > (HALF_TOLERANCE_ELSEWHERE if self.half or other.half else TOLERANCE))
+
+
+def ordinary_tokens(model: Any, count: int) -> list[int]:
+    """The lowest ids are often untrained, and a model magnifies rounding errors on those."""
+    vocabulary = framework_of(model).setting(model, "vocab_size") or max(PROBE_TOKENS)
+    return [(1000 + 37 * index) % vocabulary for index in range(count)]
 
 
 @contextmanager
 def checking_swap(model: Any, runs: Sequence[Run]) -> Iterator[None]:
     """Refuse the model unless it equals the reference once the `with` block has swapped it."""
-    trial = partial(framework_of(model).trial, model, padded=True)
+    trial, tokens = (
+        partial(framework_of(model).trial, model, padded=True),
+        ordinary_tokens(model, 3),
+    )
+    prompt, step = tokens[:2], tokens[2:]
     with refusing(lambda cause: unsupported(model, f"the model fails with a cache ({cause})")):
-        expected = trial([PROMPT, NEXT], _taps(model, runs, in_place=False), cached=True)
+        expected = trial([prompt, step], _taps(model, runs, in_place=False), cached=True)
     with refusing(lambda cause: unsupported(model, f"the model fails without them ({cause})")):
         yield
-        trial([PROMPT], _taps(model, runs, in_place=True), cached=False)
-        found = trial([PROMPT, NEXT], _taps(model, runs, in_place=True), cached=True)
-    if gap := difference(expected, found):
-        raise unsupported(model, f"the logits then differ from the reference by {gap}")
+        taps = _taps(model, runs, in_place=True)
+        if runs:
+            taps[runs[-1].last] = partial(_ending, taps[runs[-1].last])
+        with suppress(ProbeDone):
+            trial([prompt], taps, cached=False)
+        found = trial([prompt, step], _taps(model, runs, in_place=True), cached=True)
+    gap = _gaps(expected, found)[1:].max()  # The first position magnifies rounding the most.
+    if gap > (HALF_TOLERANCE if found.itemsize <= 2 else TOLERANCE):
+        raise unsupported(model, f"the logits then differ from the reference by {gap:.1%}")
 
 
-def sample_of(model: Any, tokens: int = len(SAMPLE)) -> Values:
-    """Some of the model's logits for the first tokens of `SAMPLE`."""
-    logits = framework_of(model).trial(model, [SAMPLE[:tokens]], {}, cached=False, padded=False)
-    return logits[:, :: max(1, logits.shape[1] // SAMPLE_COLUMNS)][:, :SAMPLE_COLUMNS]
+def _gaps(expected: Values, found: Values) -> NDArray[np.float64]:
+    """At each position, from 0 to 2. A shift that all logits share changes no probability."""
+    both = np.stack([expected.astype(np.float64), found.astype(np.float64)])
+    finite = np.isfinite(both)
+    both[~finite] = 0
+    both -= both.mean(-1, keepdims=True)
+    spread = np.maximum(np.linalg.norm(both, axis=-1).max(0), np.finfo(float).tiny)
+    gaps = np.linalg.norm(both[0] - both[1], axis=-1) / spread
+    return np.where((finite[0] == finite[1]).all(-1), gaps, 1.0)
 
 
-def difference(expected: Values, found: Values) -> str | None:
-    """How much two sets of logits differ, in words. None if rounding can explain it."""
-    if expected.shape != found.shape:
-        return "their number"
-    tolerance = HALF_TOLERANCE if min(expected.itemsize, found.itemsize) <= 2 else TOLERANCE
-    expected, found = expected.astype(np.float64), found.astype(np.float64)
-    finite = np.isfinite(expected)
-    if not np.array_equal(finite, np.isfinite(found)):
-        return "values that are not finite"
-    size, gap = np.linalg.norm(expected[finite]), np.linalg.norm(expected[finite] - found[finite])
-    return None if gap <= tolerance * size else f"{gap / max(size, gap):.1%}"
+def _ending(tap: Tap, x: Values, y: Values, padding: int) -> NoReturn:
+    """With no cache, only the meshes themselves need a look."""
+    tap(x, y, padding)
+    raise ProbeDone
 
 
 def _taps(model: Any, runs: Sequence[Run], in_place: bool) -> dict[int, Tap]:

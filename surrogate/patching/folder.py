@@ -13,8 +13,8 @@ from ..hosts import choose_host, framework_named, framework_of, public_name
 from ..hosts.checkpoints import checkpoint_of, fetch_companions
 from ..hosts.refusals import refusing, unopened
 from .carrying import carry_companions, forget_places
-from .checking import difference, sample_of
-from .inventory import record_files
+from .checking import Sample, ordinary_tokens
+from .inventory import record_files, written_files
 from .manifest import read_manifest, write_meshes
 from .readme import README, write_readme
 from .swap import attached
@@ -70,6 +70,7 @@ def fill_folder(
     manifest = framework.manifest_of(model)._replace(model=name and public_name(name))
     folder.mkdir(parents=True, exist_ok=True)
     before = _stamps(folder)
+    earlier = written_files(folder) if folder / MANIFEST in before else []
 
     def unwritten(cause: str) -> HdccError:
         full = "No space left" in cause or shutil.disk_usage(folder).free < FULL_DISK
@@ -80,25 +81,25 @@ def fill_folder(
 
     with refusing(unwritten):
         if check:
-            manifest = manifest._replace(sample=sample_of(model, framework.SAMPLE_TOKENS))
+            tokens = ordinary_tokens(model, framework.SAMPLE_TOKENS)
+            manifest = manifest._replace(sample=Sample.of(model, tokens))
         manifest = manifest._replace(meshes=write_meshes(folder, placements))
         manifest.write(folder)
         write()
-        forget_places(folder)
-        if not (folder / README).exists():
+        if not (folder / README).exists() or folder / README in earlier:
             write_readme(folder, manifest)
         own = [path for path, stamp in _stamps(folder).items() if before.get(path) != stamp]
+        forget_places(own)
         for path in own:  # safetensors makes its files private.
             shutil.copymode(folder / MANIFEST, path)
-        record_files(folder, own)
+        record_files(folder, {*own, *earlier})
     if manifest.sample is not None:
         with refusing(changed):
             saved = runs(read_manifest(folder).placements(folder, "fast", 1))
             reopened = framework.reopen(folder, manifest, saved, model)
-            if gap := difference(manifest.sample, sample_of(reopened, len(manifest.sample))):
-                raise changed(
-                    f"its logits differ by {gap}: hooks, changed code and adapters are not saved"
-                )
+            if gap := manifest.sample.difference(reopened):
+                lost = "hooks, changed code and adapters are not saved"
+                raise changed(f"its logits differ by {gap:.1%}: {lost}")
 
 
 def load_model(
@@ -118,14 +119,15 @@ def load_model(
     manifest = read_manifest(path)
     host = choose_host(host or manifest.host)
     saved = runs(manifest.placements(path, engine, threads))
+    altered = "model_config" in options
     refusal = partial(unopened, folder, f"{host} cannot open")
     with refusing(refusal):
         model = framework_named(host).load(path, manifest, saved, options)
-        if host == manifest.host or manifest.sample is None:
+        if host == manifest.host or manifest.sample is None or altered:
             return model
-        if gap := difference(manifest.sample, sample_of(model, len(manifest.sample))):
+        if gap := manifest.sample.difference(model):
             raise refusal(
-                f"its logits differ by {gap} from those in {manifest.host}, which saved it"
+                f"its logits differ by {gap:.1%} from those in {manifest.host}, which saved it"
             )
     return model
 

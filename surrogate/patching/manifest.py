@@ -3,14 +3,14 @@
 import json
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from ...compiler import FloatProgram
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, replacing
+from .checking import Sample
 from .windows import Placement, open_mesh
 
 FORMAT = 1
@@ -35,7 +35,7 @@ class Manifest(NamedTuple):
     own_code: bool | None = None
     """Whether the model's class is in the folder's Python files. None if the folder is silent."""
     meshes: Sequence[SavedMesh] = ()
-    sample: NDArray[Any] | None = None
+    sample: Sample | None = None
     """Some logits of the model that was saved, against which another host is checked."""
     files: dict[str, str] | None = None
     """The name and digest of each file that hdcc wrote."""
@@ -58,9 +58,8 @@ class Manifest(NamedTuple):
             for first, last, floating, digest in self.meshes
         ]
         if self.sample is not None:
-            logits = self.sample.astype("<f4").tobytes().hex()
-            half = self.sample.itemsize <= 2
-            record["sample"] = {"tokens": len(self.sample), "half": half, "logits": logits}
+            logits = self.sample.logits.astype("<f4").tobytes().hex()
+            record["sample"] = self.sample._asdict() | {"logits": logits}
         with replacing(folder / MANIFEST) as file:
             file.write(json.dumps(record, indent=2).encode())
 
@@ -82,7 +81,7 @@ def write_meshes(folder: Path, placements: Sequence[Placement]) -> list[SavedMes
 def read_manifest(folder: Path) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
-        cause = f"it has no {MANIFEST}" if folder.is_dir() else "it is not a folder"
+        cause = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise HdccError(f"{folder} is not a patched model: {cause}")
     try:
         record = json.loads(path.read_bytes())
@@ -95,7 +94,8 @@ def read_manifest(folder: Path) -> Manifest:
         sample, files = record.get("sample"), record.get("files")
         if sample is not None:
             logits = np.frombuffer(bytes.fromhex(sample["logits"]), "<f4")
-            sample = logits.reshape(sample["tokens"], -1).astype("f2" if sample["half"] else "f4")
+            tokens = list(map(int, sample["tokens"]))
+            sample = Sample(tokens, logits.reshape(len(tokens), -1), bool(sample["half"]))
         described = record["host"], record["model"], record["extras"], record.get("own_code")
         return Manifest(*described, meshes, sample, None if files is None else dict(files))
     except (ValueError, LookupError, TypeError) as error:

@@ -65,7 +65,7 @@ def fingerprint(model: Any) -> list[float]:
 
 
 def check_saveable(host: Host) -> None:
-    """Refuse, before any work, a model that could not be patched and saved."""
+    """Refuse, before any work, a model that fails the checks of `attach`."""
     weights = {"b": np.ones(host.width)}
     middle = (host.depth - 1) // 2
     with host.running(), patched(host.model, Mesh("bias", weights, 1.0, blocks=(middle, middle))):

@@ -37,7 +37,7 @@ class Anatomy(NamedTuple):
 
 
 class ProbeDone(Exception):
-    """Ends a probe's forward pass at the first block."""
+    """Ends a forward pass once it has shown what was wanted."""
 
 
 def unsupported(model: Any, reason: str) -> HdccError:

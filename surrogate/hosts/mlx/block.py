@@ -5,8 +5,8 @@ from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import mlx.core as mx
-import mlx.nn as nn
 import numpy as np
+from mlx.nn.layers.base import Module
 from mlx_lm.models.cache import _BaseCache
 
 from ....runtime.bound import BoundCall
@@ -19,12 +19,12 @@ FEW_TOKENS = 16
 """Up to here, building a call's graph takes a noticeable share of its time."""
 
 
-class StandIn(nn.Module):  # type: ignore[misc, name-defined]
+class StandIn(Module):
     """Runs the mesh at the first block of a run, and passes the state through at the others."""
 
     def __init__(self, block: Any, index: int, own: Run) -> None:
         super().__init__()
-        vars(self).update(vars(_weightless(block)))
+        self.__dict__.update(vars(_weightless(block)))
         self.run, self.leads = own, index == own.first and own.program is not None
 
         def refuse(*_: Any) -> NoReturn:
@@ -91,7 +91,7 @@ def run_of(block: Any) -> Run | None:
 def _weightless(module: Any) -> SimpleNamespace:
     """The attributes of a module and of its children, which the model reads to pick a mask."""
     children = {
-        name: _weightless(child) for name, child in module.items() if isinstance(child, nn.Module)
+        name: _weightless(child) for name, child in module.items() if isinstance(child, Module)
     }
     return SimpleNamespace(**vars(module) | children)
 

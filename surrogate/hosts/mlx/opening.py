@@ -1,5 +1,6 @@
 """Opening a saved, patched model in mlx-lm."""
 
+import json
 import runpy
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
@@ -7,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
+import numpy as np
 from mlx.utils import tree_flatten
 from mlx_lm import utils
 
@@ -63,6 +65,7 @@ def placed(load: Callable[..., Any]) -> Any:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:
-    stops = utils.load_config(folder).get("eos_token_id")
-    stops = [stops] if isinstance(stops, int) else stops
+    """mlx-lm would let the original's generation settings hide stop tokens added since."""
+    listed = json.loads((folder / "config.json").read_bytes()), utils.load_config(folder)
+    stops = np.hstack([each.get("eos_token_id") or [] for each in listed]).astype(int).tolist()
     return utils.load_tokenizer(folder, {"trust_remote_code": trust_remote_code}, stops)

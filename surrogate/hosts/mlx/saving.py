@@ -101,7 +101,7 @@ def _unused_tensors(model: Any, checkpoint: Path) -> dict[str, mx.array]:
         tied = matches(key, ("lm_head.*", "*.lm_head.*"))  # It is thrown away only if it is a copy.
         if id(tensor) not in kept and not tied and not matches(key, DERIVED):
             doubtful[kind(key)].add(key)
-    unused = {}
+    unused: dict[str, mx.array] = {}
     for keys in doubtful.values():
         with suppress(LookupError):  # It needs them.
             if sanitized(without=keys).keys() == used.keys():

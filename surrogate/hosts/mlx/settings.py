@@ -14,7 +14,7 @@ def translated(config: dict[str, Any]) -> dict[str, Any]:
     """mlx-lm takes its default for a setting that it does not find, and says nothing."""
     found = {new: config[old] for old, new in RENAMED.items() if old in config} | config
     if isinstance(text := config.get("text_config"), dict):
-        found["text_config"] = translated(text) | {"model_type": text.get("model_type")}
+        found["text_config"] = translated(text) | {k: text[k] for k in text if k == "model_type"}
     if (kind := config.get("model_type")) in TEXT_MODELS:
         found["model_type"] = TEXT_MODELS[kind]
     if "full_attention" in (kinds := config.get("layer_types") or ()):
@@ -31,7 +31,8 @@ def translated(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def _rope(parameters: dict[str, Any]) -> dict[str, Any]:
-    rope, found = dict(parameters.get("full_attention") or parameters), {}
+    rope = dict(parameters.get("full_attention") or parameters)
+    found: dict[str, Any] = {}
     if local := (parameters.get("sliding_attention") or {}).get("rope_theta"):
         found |= {"rope_local_base_freq": local, "rope_local_theta": local}
     if base := rope.pop("rope_theta", None):

@@ -62,7 +62,7 @@ class StandIn(torch.nn.Module):
         if decoding and mask is None and decoding.goes_on(self.run, hidden_states):
             return Decoding.step(decoding, hidden_states)
 
-        if torch.jit.is_tracing():  # type: ignore[attr-defined]
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise self.run.tracing_error("torch.jit.trace")
         batch, tokens, _ = hidden_states.shape
         program, slot, offloading = self.run.program, None, False

@@ -63,7 +63,7 @@ def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: 
 
     def write_for_trainer() -> None:
         write()
-        files = {key: path.name for path in _saved_files(folder) for key in _keys(path)}
+        files = {key: path.name for path in weight_files(folder) for key in _keys(path)}
         config = json.loads((folder / "config.json").read_bytes())
         config["transformers_weights"] = NO_WEIGHTS
         (folder / "config.json").write_text(json.dumps(config, indent=2))
@@ -89,7 +89,7 @@ def _unused_tensors(model: Any, checkpoint: Path, folder: Path) -> dict[str, tor
     replaced = tuple(
         plain(f"{stack.path}.{index}.") for index, block in enumerate(stack.blocks) if run_of(block)
     )
-    unused = {}
+    unused: dict[str, torch.Tensor] = {}
     for path in weight_files(checkpoint):
         keys = [
             key
@@ -100,10 +100,6 @@ def _unused_tensors(model: Any, checkpoint: Path, folder: Path) -> dict[str, tor
             tensors = _tensors(path)
             unused |= {key: tensors[key].clone().contiguous() for key in keys}
     return unused
-
-
-def _saved_files(folder: Path) -> list[Path]:
-    return [path for path in weight_files(folder) if path.name != CARRIED]
 
 
 def _keys(path: Path) -> list[str]:

@@ -4,6 +4,7 @@ import json
 import resource
 import shutil
 import signal
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -126,3 +127,10 @@ def test_save_pretrained_spares_the_original(tiny_folder, program, tmp_path):
     with pytest.raises(HdccError, match="holds the weights of another model"):
         model.save_pretrained(source)
     assert names_in(source) == names_in(tiny_folder())
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="this system has no /dev/full")
+def test_a_full_disk_is_named(tiny, program, tmp_path):
+    (tmp_path / "generation_config.json").symlink_to("/dev/full")
+    with pytest.raises(HdccError, match="the disk is full"):
+        attach(tiny().model, program()).save_pretrained(tmp_path)

@@ -5,7 +5,6 @@ import shutil
 
 import numpy as np
 import pytest
-import torch
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach, load_host, load_model, save_model
 from hdcc.surrogate.hosts import find_stack
@@ -142,6 +141,7 @@ def test_a_models_own_code_runs_only_when_trusted_and_is_never_dropped(
         close(drive(model).logits(tokens), expected)
 
 
-def test_half_precision_opens_in_the_other_host(tiny, program, tmp_path):
-    save_model(attach(tiny(dtype=torch.bfloat16).model, program()), tmp_path)
+def test_rounding_in_a_real_bfloat16_model_is_not_taken_for_a_fault(data, tmp_path):
+    model = load_host("HuggingFaceTB/SmolLM2-135M", "transformers", dtype="bfloat16").model
+    save_model(attach(model, data / "causal.npz", blocks=(14, 15)), tmp_path)
     assert len(attached(load_model(tmp_path, "mlx"))) == 1

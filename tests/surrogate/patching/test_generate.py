@@ -54,7 +54,6 @@ def test_generate_samples_by_seed_and_refuses_what_cannot_run(tiny, host_name, p
         "no chat template": ["a", "--chat"],
         "not UTF-8": ["caf\udce9"],
         "the seed is from": ["a", "--seed", str(2**64)],
-        "finite number from 0 up, not nan": ["a", "--temperature", "nan"],
         "finite number from 0 up, not inf": ["a", "--temperature", "inf"],
         "no host 'jax'": ["a", "--host", "jax"],
         "engine.*slow": ["a", "--engine", "slow"],

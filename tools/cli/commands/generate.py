@@ -7,6 +7,7 @@ from typing import Annotated
 
 import typer
 
+from ..options.text import TrustOption
 from ..terminal import JsonOption, inert, print_json
 
 
@@ -21,10 +22,7 @@ def command(
         str | None, typer.Option(help="transformers or mlx; by default, the one that saved DIR.")
     ] = None,
     engine: Annotated[str, typer.Option(help="fast or literal.")] = "fast",
-    trust_remote_code: Annotated[
-        bool,
-        typer.Option("--trust-remote-code", help="Let DIR run the Python files that come with it."),
-    ] = False,
+    trust_remote_code: TrustOption = False,
     as_json: JsonOption = False,
 ) -> None:
     """Stream text from a saved, patched model."""
