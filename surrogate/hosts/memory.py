@@ -1,4 +1,4 @@
-"""How much main memory a model's weights may take."""
+"""How much main memory is free, where a container or a scheduler sets a limit."""
 
 from collections.abc import Iterator
 from contextlib import suppress

@@ -23,7 +23,7 @@ class StandIn(Module):
     """Runs the mesh at the first block of a run, and passes the state through at the others."""
 
     def __init__(self, block: Any, index: int, own: Run) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.__dict__.update(vars(_weightless(block)))
         self.run, self.leads = own, index == own.first and own.program is not None
 
