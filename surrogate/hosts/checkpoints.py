@@ -26,6 +26,7 @@ PRIVATE = (
     *("optimizer.*", "scheduler.*", "scaler.*", "rng_state*", "train*_args.*", "trainer_state.*"),
     *("data", "dataset", "datasets", "*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.gz"),
     *("*.npy", "*.npz", "*.hdc", MANIFEST, "report.json", "report.html"),
+    *("*.states", "*.text", "*.checkpoint"),
 )
 """What training or hdcc left in the folder. It is no part of the model, and may hold user text."""
 DERIVED = ("*inv_freq", "*position_ids", "*attn.bias", "*attention.bias", "*.masked_bias")

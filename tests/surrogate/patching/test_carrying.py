@@ -16,6 +16,7 @@ from safetensors.numpy import load_file, save_file
 
 COMPANIONS = ["LICENSE", "preprocessor_config.json", "projector.safetensors", "assets/logo.png"]
 PRIVATE = ["trainer_state.json", "checkpoint-5/a.txt", ".git/HEAD", "train.jsonl", "book.txt"]
+PRIVATE += ["cache/0123.states"]
 COPIES = ["pytorch_model.bin", "onnx/model.onnx", "original/consolidated.00.pth"]
 
 
