@@ -1,5 +1,6 @@
 """What the backward pass meets at a mesh, through which no gradient passes."""
 
+from itertools import takewhile
 from typing import Any, NoReturn
 
 import torch
@@ -23,9 +24,13 @@ class Barrier:
         return guarded
 
     def _trains_before(self, x: torch.Tensor) -> bool:
-        """A checkpointed block may hide its weights from the graph, so the blocks are asked too."""
-        earlier = list(find_stack(self.model).blocks)[: self.run.first]
-        if any(weight.requires_grad for block in earlier for weight in block.parameters()):
+        """Checkpointing may hide weights from the graph, so the model is asked too."""
+        stack = find_stack(self.model)
+        earlier = [w for block in list(stack.blocks)[: self.run.first] for w in block.parameters()]
+        if x.grad_fn is None:  # The mesh is itself being checkpointed, and sees no graph at all.
+            ahead = takewhile(lambda child: child is not stack.blocks, stack.owner.children())
+            earlier += [weight for child in ahead for weight in child.parameters()]
+        if any(weight.requires_grad for weight in earlier):
             return True
         waiting: list[Any] = [x.grad_fn]
         seen = {None}

@@ -271,7 +271,7 @@ def test_tracing_and_paging_are_refused_by_name(tiny, program, tokens):
     states = model.get_input_embeddings()(ids).detach()
     uses = {
         "inside torch.export": lambda: torch.export.export(model, (ids,), strict=False),
-        "inside torch.jit.trace": lambda: torch.jit.trace(model, ids),
+        "inside torch.jit.trace": lambda: torch.jit.trace(model.model.layers[0], states),
         "inside torch.func": lambda: torch.vmap(model.model.layers[0])(states[None]),
         "which generate_batch needs": lambda: model.generate_batch(tokens.tolist()),
     }
