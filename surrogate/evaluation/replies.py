@@ -59,9 +59,7 @@ def repetition(tokens: Sequence[int]) -> float:
 
 
 def _prompt(host: Host, request: str) -> list[int]:
-    turn = [{"role": "user", "content": request}]
-    text = host.tokenizer.apply_chat_template(turn, tokenize=False, add_generation_prompt=True)
-    return list(host.tokenizer.encode(text, add_special_tokens=False))
+    return host.tokenize(host.chat_text([{"role": "user", "content": request}], reply=True))
 
 
 def _describe(host: Host, tokens: list[int], native: list[int]) -> dict[str, Any]:

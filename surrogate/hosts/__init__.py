@@ -2,7 +2,7 @@
 
 from .arrays import Tokens
 from .frameworks import choose_host, framework_named, framework_of
-from .interface import SMALL_MODEL, STORED, Host
+from .interface import SMALL_MODEL, STORED, ChatRefused, Host
 from .loading import host_of, load_host
 from .mlps import has_neurons, watching_mlp, watching_neurons
 from .names import public_name
@@ -13,6 +13,7 @@ __all__ = [
     "SMALL_MODEL",
     "STORED",
     "Capture",
+    "ChatRefused",
     "Host",
     "Pass",
     "Stack",

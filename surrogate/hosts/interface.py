@@ -12,6 +12,7 @@ from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
 import numpy as np
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from ...compiler.graph.ops import Array
@@ -29,6 +30,10 @@ STORED = "auto"
 """As a dtype: whatever the checkpoint has."""
 LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
+
+
+class ChatRefused(HdccError):
+    """The model's template does not take this chat."""
 
 
 class Host(Arrays):
@@ -68,8 +73,28 @@ class Host(Arrays):
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with none of the opening tokens even if the text spells one."""
-        tokens = self.tokenizer.encode(text, add_special_tokens=False, verbose=False)
-        return [token for token in tokens if token not in self._opening_marks]
+        return [token for token in self.tokenize(text) if token not in self._opening_marks]
+
+    def tokenize(self, text: str) -> list[int]:
+        """Just the tokens that `text` spells. One that the model cannot embed is refused."""
+        tokens = list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
+        if (token := max(tokens, default=0)) >= self.vocabulary:
+            raise HdccError(
+                f"the tokenizer of {self.name} turns {self.tokenizer.decode([token])!r} into token "
+                f"{token:,}, but the model has only {self.vocabulary:,} tokens"
+            )
+        return tokens
+
+    def chat_text(self, messages: Sequence[dict[str, Any]], reply: bool = False) -> str:
+        """A chat as the model's template spells it. `reply` adds what opens the model's turn."""
+        template = partial(self.tokenizer.apply_chat_template, tokenize=False)
+        try:
+            text = str(template(list(messages), add_generation_prompt=reply))
+        except (TemplateError, TypeError, ValueError) as error:
+            raise ChatRefused(f"the chat template of {self.name} refuses a chat: {error}") from None
+        if not text:
+            raise ChatRefused(f"the chat template of {self.name} turns a chat into no text")
+        return text
 
     def describe(self) -> dict[str, Any]:
         return {

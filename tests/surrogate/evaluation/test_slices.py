@@ -147,3 +147,23 @@ def test_a_model_of_huge_or_broken_logits_is_scored_or_named(tiny_host, tiny_tex
         HdccError, match=r"logits of the native model \S+ are not finite in float32$"
     ):
         evaluate(host, files / "2-2.hdc", **texts, protocol=replace(SMALL, slices=False))
+
+
+@pytest.mark.parametrize(
+    ("template", "text", "message"),
+    [
+        (None, "<new>", "turns '<new>' into token 129, but the model has only 128"),
+        ("<new>{{ messages[0].content }}", "", "turns '<new>' into token 129"),
+        ("{{ raise_exception('no system turn') }}", "", "refuses a chat: no system turn"),
+        ("{{ '' }}", "", "turns a chat into no text"),
+    ],
+)
+def test_a_tokenizer_that_does_not_suit_its_model_is_named(
+    tiny_host, tiny_text, files, template, text, message
+):
+    host, articles = tiny_host(), [Article("", text + "z" * 20)]
+    host.tokenizer.add_tokens([f"<spare{n}>" for n in range(129 - len(host.tokenizer))] + ["<new>"])
+    host.tokenizer.chat_template = template
+    options = {"train_text": tiny_text, "protocol": replace(SMALL, slices=False)}
+    with pytest.raises(HdccError, match=message):
+        evaluate(host, files / "2-2.hdc", text=articles, **options)
