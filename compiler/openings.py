@@ -26,8 +26,15 @@ class Opening(NamedTuple):
     text: str
 
 
-def mixed(openings: Openings, count: int, seed: int = 0, *, chat: bool = False) -> list[Opening]:
-    """`count` openings, with the kinds in their `SHARES` in any run of them from the start.
+def mixed(
+    openings: Openings,
+    count: int,
+    seed: int = 0,
+    *,
+    chat: bool = False,
+    shares: Mapping[str, float] = SHARES,
+) -> list[Opening]:
+    """`count` openings, with the kinds in their `shares` in any run of them from the start.
 
     An opening comes again only after all the others of its kind, in an order set by `seed`.
     """
@@ -36,7 +43,7 @@ def mixed(openings: Openings, count: int, seed: int = 0, *, chat: bool = False) 
     orders = {kind: random.permutation(len(openings[kind])) for kind in kinds}
     taken, found = dict.fromkeys(kinds, 0), []
     for _ in range(count):
-        kind = min(kinds, key=lambda kind: taken[kind] / SHARES[kind])
+        kind = min(kinds, key=lambda kind: taken[kind] / shares[kind])
         found.append(Opening(kind, openings[kind][orders[kind][taken[kind] % len(orders[kind])]]))
         taken[kind] += 1
     return found
@@ -86,11 +93,38 @@ FITTING: Openings = {
         "Given the following",
         "Step 1:",
         "Review: I bought this",
+        "Rewrite the paragraph below so that it is",
+        "Task: Suggest a title for the following text.\n\n",
+        "Describe the steps needed to",
+        "I am writing to ask whether",
+        "It was not until the following morning, when the storm had spent itself and the\nvillage",
+        "“You are mistaken,” replied",
+        "I cannot describe to you the feelings with which",
+        "Her father, who had been a merchant,",
+        "The king's army marched",
+        "The treaty, signed in",
+        "The population was",
+        "The company was acquired in",
+        "The parliament consists of",
+        "The theory was first proposed by",
+        "The network began broadcasting in",
+        "The region's climate is",
+        "His early work was",
+        "The doctrine of",
+        "An algorithm is said to be",
+        "In the second half of the game,",
+        "Most of these cells",
+        "The engine was designed to",
         "Subject: Meeting on",
         "Anna: Did you hear about the move?\nTom: No, what happened?\nAnna:",
     ),
     "code": (
-        *("import", "from", "def", "class", '"""', "#!/usr/bin/env python3\n", "#include <"),
+        "#!/usr/bin/env python3\n",
+        "#include <",
+        "    def _",
+        "    def __repr__(self):\n",
+        '        """Return the',
+        "        return result\n\n    def",
         "import os\nimport sys\n\n\ndef",
         "import re\nfrom collections import",
         'def parse(text, strict=False):\n    """',

@@ -18,6 +18,7 @@ class Form:
     vectors: tuple[str, ...]
     """Keys that hold a vector. One that is not required defaults to zero."""
     optional_matrices: tuple[str, ...]
+    """A mesh has all of these, or none."""
     shapes: Callable[[Shapes], Shapes]
     """From the shapes of the required weights, the shape that every weight must have."""
     update: Callable[[Ops, Weights, Value], Value]
@@ -73,6 +74,7 @@ def _classic(phi: Callable[[Ops, Value], Value], groups: int) -> Form:
     return Form(("E", "C", "D"), ("c", "b"), ("A",), shapes, partial(_classic_update, phi))
 
 
+FIRST_TOKEN_PATH = ("P", "Q")
 MEMORY_SHIFTS = (1, 2, 3, 5)
 """A gated mesh's memory channels, in equal parts, forget over about 2, 4, 8 and 32 tokens."""
 
@@ -87,12 +89,18 @@ def gates_of(ops: Ops, gate: Value, value: Value) -> Value:
     return ops.clip(ops.bind(ops.relu(gate), value))
 
 
-def _decoded(ops: Ops, w: Weights, z: Value) -> Value:
-    return ops.affine("D", ops.zero_first(z), w["D"], w["b"], w["b_first"])
+def _decoded(ops: Ops, w: Weights, u: Value, z: Value) -> Value:
+    """A sequence's first token takes `b_first + Q P u` in place of `b + D z`."""
+    update = ops.affine("D", ops.zero_first(z), w["D"], w["b"], w["b_first"])
+    if "P" not in w:
+        return update
+    read = ops.affine("P", u, w["P"][:, :-1], w["P"][:, -1])
+    minus_later = ops.bind(ops.zero_first(read), ops.constant(read, 0 * w["P"][:, -1] - 1))
+    return ops.add(update, ops.affine("Q", ops.add(read, minus_later), w["Q"], 0 * w["b"]))
 
 
 def _normalised_update(ops: Ops, w: Weights, u: Value) -> Value:
-    return _decoded(ops, w, encoded(ops, w, u))
+    return _decoded(ops, w, u, encoded(ops, w, u))
 
 
 def _gated_update(ops: Ops, w: Weights, u: Value) -> Value:
@@ -106,12 +114,15 @@ def _gated_update(ops: Ops, w: Weights, u: Value) -> Value:
         if start < stop:
             features.append(ops.decay(ops.channels(kept, start, stop), shift))
     mixed = ops.affine("C", ops.concatenate(features), w["C"], w["k"])
-    return _decoded(ops, w, ops.clip(ops.add(z, mixed)))
+    return _decoded(ops, w, u, ops.clip(ops.add(z, mixed)))
 
 
 def _normalised_shapes(given: Shapes) -> Shapes:
     r, d = given["E"]
-    return {"E": (r, d), "c": (r,), "D": (d, r), "b": (d,), "b_first": (d,)}
+    shapes = {"E": (r, d), "c": (r,), "D": (d, r), "b": (d,), "b_first": (d,)}
+    if "P" not in given:
+        return shapes
+    return shapes | {"P": (given["P"][0], d + 1), "Q": (d, given["P"][0])}
 
 
 def _gated_shapes(given: Shapes) -> Shapes:
@@ -143,14 +154,14 @@ FORMS: dict[str, Form] = {
     "normalised": Form(
         required=("E", "D"),
         vectors=("c", "b_first", "b"),
-        optional_matrices=(),
+        optional_matrices=FIRST_TOKEN_PATH,
         shapes=_normalised_shapes,
         update=_normalised_update,
     ),
     "gated": Form(
         required=("E", "G", "V", "M", "C", "D"),
         vectors=("c", "g", "v", "m", "k", "b_first", "b"),
-        optional_matrices=(),
+        optional_matrices=FIRST_TOKEN_PATH,
         shapes=_gated_shapes,
         update=_gated_update,
     ),

@@ -112,9 +112,11 @@ class _Reading:
                 f"(the weights are {', '.join(known)}): rename with --key {free}={unknown[0]}, "
                 f"or leave out with --ignore {unknown[0]}"
             )
+        optional = form.optional_matrices
+        required = form.required + (() if self.arrays.keys().isdisjoint(optional) else optional)
         self.problems += [
             f"{key} is missing: save it, or name the file's own key with --key {key}=NAME"
-            for key in form.required
+            for key in required
             if key not in self.arrays
         ]
         present = [key for key in known if key in self.arrays]
@@ -122,14 +124,12 @@ class _Reading:
             key: self.take(key, _vector if key in form.vectors else _matrix) for key in present
         }
         weights = {key: weight for key, weight in taken.items() if weight is not None}
-        if not weights.keys() >= set(form.required):
+        if not weights.keys() >= set(required):
             return weights
         shapes = {key: weight.shape for key, weight in weights.items()}
         self.problems += _shape_problems(form, features or "causal or multiscale", shapes)
         zeros = {key: np.zeros(form.shapes(shapes)[key]) for key in form.vectors}
-        unused = [
-            key for key in form.optional_matrices if key in weights and not weights[key].any()
-        ]
+        unused = () if all(key in weights and weights[key].any() for key in optional) else optional
         return {key: weight for key, weight in (zeros | weights).items() if key not in unused}
 
 

@@ -13,10 +13,10 @@ from .. import sharding
 from ..evaluation import score, summarise
 from ..fitting import Recipe, Split, Store, fit, replacement, tune
 from ..fitting.diagnosis import column_space, split_error
-from ..fitting.recipes import FIGURES
+from ..fitting.recipes import FIGURES, blank_mesh
 from ..fitting.sizes import size_within
 from ..fitting.store import digest_of, opened_store
-from ..fitting.survey import Survey, recorded
+from ..fitting.survey import Survey
 from ..hosts import Window
 from .request import Request
 from .selection import blocks_in
@@ -49,8 +49,8 @@ class Builder:
 
     def __init__(self, store: Store, split: Split, request: Request, stages: Stages) -> None:
         self._store, self._split, self._request, self._stages = store, split, request, stages
-        texts = split.train.tokens.tolist(), split.validation.tokens.tolist()
-        self._text = digest_of(texts, split.describe())
+        texts = [rows.tolist() for rows in (*split.train.sheets, split.validation.tokens)]
+        self._text = digest_of(texts, split.samples.tokens.tolist(), split.describe())
         sharding.led(self._check_budget)
 
     def build(self, windows: Sequence[Window]) -> Built:
@@ -99,14 +99,13 @@ class Builder:
         return found
 
     def _check_budget(self) -> None:
-        """Refuse a hopeless budget before the search. One passage shows the size of the record."""
+        """Refuse a hopeless budget before the search. The samples show the size of the record."""
         host, request = self._store.host, self._request
-        with opened_store(host, None) as scratch:
-            train = scratch.capture(self._split.train[:1], (0, 0))
-            survey = Survey.of(train)
-            blank = recorded(survey.mean_mesh(), host, self._split, train, survey)
         shortest = min((blocks_in([window]) for window in request.blocks), default=1)
         recipe = request.recipe(host.width, shortest)
+        with opened_store(host, None) as scratch:
+            samples = scratch.capture(self._split.samples, (0, 0))
+            blank = blank_mesh(host, self._split, samples, Survey.of(samples), recipe.budget)
         size_within(recipe.features[0], blank, recipe.budget or 0)
 
     def _fit(self, window: Window, recipe: Recipe, upstream: list[Program]) -> Made:

@@ -44,10 +44,10 @@ class Selection:
         self, store: Store, split: Split, amounts: Amounts, max_runs: int | None = None
     ) -> None:
         self._store, self._host, self._scored = store, store.host, split.scored
-        self._train = split.train[: amounts.scanned]
+        self._train = split.train.first(amounts.scanned * split.validation.tokens.shape[1])
         self._validation = split.validation[: amounts.compared]
         self._tries, self._max_runs = amounts.sets, max_runs or store.host.depth
-        texts = self._train.tokens.tolist(), self._validation.tokens.tolist()
+        texts = [sheet.tolist() for sheet in self._train.sheets], self._validation.tokens.tolist()
         self._record = store.checkpoint("selection", texts, split.scored)
         self._earlier: dict[Windows, float] = sharding.led(self._recall)
         self._kl: dict[Windows, float] = {(): 0.0}
@@ -124,7 +124,7 @@ class Selection:
     def _fit(self, window: Window) -> Replacement:
         host = self._host
         edges = self._store.boundaries(self._train, range(host.depth + 1))
-        train = Activations(window, self._train, edges[window[0]], edges[window[1] + 1])
+        train = Activations.between(edges, window)
         rank = min(max(1, host.width // 2), LARGEST_RANK)
         return replacement(host, FloatProgram(quick_fits(train, [rank])[f"rank-{rank}"]), window)
 

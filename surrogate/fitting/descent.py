@@ -41,14 +41,13 @@ class Schedule:
         return warm_up * (self.rate + (self.final_rate - self.rate) * step / self.steps)
 
 
-def batch_at(step: int, size: int, count: int, seed: list[int] | None) -> NDArray[np.int64]:
-    """The passages of one step. Each pass has each once: shuffled, or in order if no seed."""
+def batch_at(step: int, size: int, count: int, seed: list[int]) -> NDArray[np.int64]:
+    """`size` of `count` things, for one step. Each pass has each thing once, in a new order."""
     size = min(size, count)
     passes, places = np.divmod(np.arange(step * size, (step + 1) * size), count)
-    if seed is not None:
-        for number in np.unique(passes):
-            order = np.random.default_rng([*seed, number]).permutation(count)
-            places[passes == number] = order[places[passes == number]]
+    for number in np.unique(passes):
+        order = np.random.default_rng([*seed, number]).permutation(count)
+        places[passes == number] = order[places[passes == number]]
     return np.asarray(places)
 
 
@@ -98,7 +97,7 @@ def descend(
         state.restore(host, checkpoint)
     resumed, saved = state.step, time.monotonic()
 
-    def look() -> None:
+    def check_progress() -> None:
         if validate:
             score = validate(state.latent)
             if not state.history or score < min(seen["kl"] for seen in state.history):
@@ -107,13 +106,13 @@ def descend(
                 state.history.append({"step": state.step, "kl": score})
 
     if not state.step:
-        look()
-    looks = {math.ceil(schedule.steps * n / VALIDATIONS) for n in range(1, VALIDATIONS + 1)}
+        check_progress()
+    checked_at = {math.ceil(schedule.steps * n / VALIDATIONS) for n in range(1, VALIDATIONS + 1)}
     for step in track(range(state.step, schedule.steps), description):
         _, slopes = host.gradient(partial(loss, step), state.latent)
         _advance(host, state, slopes, schedule.at(step))
-        if state.step in looks:
-            look()
+        if state.step in checked_at:
+            check_progress()
         if state.step == schedule.steps or time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
             state.save(host, checkpoint)
             saved = time.monotonic()

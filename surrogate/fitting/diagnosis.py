@@ -63,10 +63,12 @@ def split_error(
 ) -> ErrorSplit:
     """`|t - Dg|^2 = |(I - P) t|^2 + |P t - Dg|^2`, with each term computed by itself."""
     x, update = x.astype(np.float64), update.astype(np.float64)
-    bias = np.tile(mesh.weights["b"], (x.shape[-2], 1))
-    bias[0] = mesh.weights.get("b_first", bias[0])
+    predicted = mesh.update(ArrayOps(), x / mesh.scale)
+    bias = np.zeros_like(predicted) + mesh.weights["b"]
+    if "b_first" in mesh.weights:  # none of the first token's update comes from the decoder
+        bias[:, 0] = predicted[:, 0]
     target = (update - bias * mesh.scale)[:, positions]
-    decoded = ((mesh.update(ArrayOps(), x / mesh.scale) - bias) * mesh.scale)[:, positions]
+    decoded = ((predicted - bias) * mesh.scale)[:, positions]
     projected = target @ basis @ basis.T
     terms = target - decoded, target - projected, projected - decoded, target, update[:, positions]
     return ErrorSplit(*(float(np.square(term).sum()) for term in terms))

@@ -15,6 +15,9 @@ from .reduced_rank import token_weights
 from .store import Activations, Store
 
 BATCH_TOKENS = 2048
+STRETCH = 64
+"""A batch is stretches of this length from many passages, since a few whole ones vary too little.
+A stretch starts with empty memories, and its first token counts for nothing."""
 
 
 def endpoint_squares(mesh: Mesh, text: Activations, scored: int | None = None) -> Floats:
@@ -45,10 +48,12 @@ def train_on_endpoints(
     """Minimise `|(y^ - y) @ metric|^2`, in place."""
     host = learner.host
     weighing = host.for_products(host.array(metric))
-    size = max(1, BATCH_TOKENS // train.tokens)
+    tokens = min(STRETCH, int(train.passages.lengths.min()))
+    passages, starts = train.passages.stretches(tokens)
 
     def loss(step: int, latent: Latent) -> Array:
-        x, update = train.read(batch_at(step, size, len(train), [seed, 2, schedule.steps]))
+        batch = batch_at(step, BATCH_TOKENS // tokens, len(starts), [seed, 2, schedule.steps])
+        x, update = train.read(passages[batch].tolist(), tokens, starts[batch].tolist())
         update -= x
         guess = learner.update(learner.weights(latent), host.array(x), fast=True)
         error = (guess - host.for_products(host.array(update))) @ weighing

@@ -7,6 +7,7 @@ import numpy as np
 from ...compiler import Mesh
 from .descent import Schedule
 from .endpoints import train_on_endpoints
+from .first_token import FirstTokenPath
 from .learner import ACTIVATION_UNIT, Learner
 from .moments import floored
 from .neurons import copied_gates
@@ -40,6 +41,7 @@ def start_learner(
     survey: Survey,
     start: Regression,
     size: Size,
+    first: FirstTokenPath | None,
     seed: int,
 ) -> Learner:
     """The regression, and gates that as yet add little to it."""
@@ -62,6 +64,7 @@ def start_learner(
     outputs = floored(token_sizes(np.linalg.inv(start.metric)), 1e-3) * np.sqrt(blank.width)
     outputs *= ACTIVATION_UNIT / blank.scale
     units |= {"E": ACTIVATION_UNIT / start.input_spreads, "D": outputs[:, None]}
+    mesh = first.added_to(mesh) if first else mesh
     return Learner(store.host, mesh, units | {"b": outputs, "b_first": outputs})
 
 

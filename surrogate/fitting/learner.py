@@ -9,7 +9,7 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.graph.arrays import ArrayOps
 from ...compiler.graph.ops import Array
-from ...compiler.mesh.features import FORMS
+from ...compiler.mesh.features import FIRST_TOKEN_PATH, FORMS
 from ...runtime.format.ir import MAX_GAIN
 from ..hosts import Host
 from .moments import Floats, floored
@@ -67,15 +67,19 @@ def units_of(mesh: Mesh) -> dict[str, Any]:
 
 
 class Learner:
-    """Any mesh. One that was trained onto grids stays on them, by straight-through rounding."""
+    """Any mesh. One that was trained onto grids stays on them, by straight-through rounding.
+
+    The first token's path stays as it is, since its huge input would magnify any step.
+    """
 
     def __init__(self, host: Host, mesh: Mesh, units: Mapping[str, Any] | None = None) -> None:
         self.host, self._mesh = host, mesh
         units = units_of(mesh) | dict(units or {})
-        self._units = {key: host.array(unit) for key, unit in units.items()}
+        weights = {key: w for key, w in mesh.weights.items() if key not in FIRST_TOKEN_PATH}
+        self._fixed = {key: host.array(w) for key, w in mesh.weights.items() if key not in weights}
+        self._units = {key: host.array(units[key]) for key in weights}
         self._grids: dict[str, Grid] = {}
         self._cells: dict[str, Array] = {}
-        weights = dict(mesh.weights)
 
         # With the input centred, a change to E leaves the coordinates' mean where it was.
         self._centre = None
@@ -87,6 +91,8 @@ class Learner:
         if mesh.precision.get("on_grid"):
             random = np.random.default_rng(0)
             for key, bits in mesh.precision["weight_bits"].items():
+                if key in self._fixed:
+                    continue
                 gains = mesh.precision.get("gains", {}).get(key) or [0] * weights[key].shape[1]
                 self._use(key, grid := Grid.under(weights[key], bits, gains))
                 # From the middle of its cell, no weight would reach another in a short training.
@@ -110,24 +116,27 @@ class Learner:
         return weights
 
     def update(self, weights: Latent, x: Array, fast: bool = False) -> Array:
-        """`y^ - x`. With `fast`, in the type of the host's fast products."""
+        """`y^ - x`. With `fast`, in the type of the host's fast products, and without the first
+        token's path.
+        """
         u = x / self._mesh.scale
         if fast:
-            u, weights = (
-                self.host.for_products(u),
-                {k: self.host.for_products(w) for k, w in weights.items()},
-            )
+            u = self.host.for_products(u)
+            weights = {key: self.host.for_products(w) for key, w in weights.items()}
+        else:
+            weights = weights | self._fixed
         form = FORMS[self._mesh.features]
         return form.update(ArrayOps(self.host.xp), weights, u) * self._mesh.scale
 
     def mesh(self) -> Mesh:
         weights = {key: self.host.numpy(w) for key, w in self.weights(self.latent).items()}
-        mesh = with_weights(self._mesh, self._mesh.features, **weights)
+        mesh = with_weights(self._mesh, self._mesh.features, **self._mesh.weights | weights)
         if not self._grids:
             return mesh
+        bits = {key: grid.bits for key, grid in self._grids.items()}
         trained = {
             "on_grid": True,
-            "weight_bits": {key: grid.bits for key, grid in self._grids.items()},
+            "weight_bits": mesh.precision.get("weight_bits", {}) | bits,
             "gains": {key: grid.gains for key, grid in self._grids.items()},
         }
         return replace(mesh, precision=mesh.precision | trained)

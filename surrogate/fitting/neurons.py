@@ -31,7 +31,7 @@ Singles = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class _Piece:
-    """Some passages, as rows without their first tokens, on the host."""
+    """A sheet of passages, as rows without their first tokens, on the host."""
 
     tokens: NDArray[np.int64]
     x: Array
@@ -54,18 +54,21 @@ def copied_gates(
     cannot see into, such as a mixture of experts.
     """
     blocks = [n for n in range(train.window[0], train.window[1] + 1) if has_neurons(host, n)]
-    if not blocks or train.tokens < 2:
+    if not blocks:
         return {}
-    study = _Study(host, linear, train, metric)
-    gates, values = study.copies(blocks)
-    kept = study.best_alone(gates, values, round(SHORTLISTS[0] * count))
-    kept = kept[study.best_together(gates[kept], values[kept], count)]
+    candidates = _Candidates(host, linear, train, metric)
+    gates, values = candidates.copies(blocks)
+    kept = candidates.best_alone(gates, values, round(SHORTLISTS[0] * count))
+    kept = kept[candidates.best_together(gates[kept], values[kept], count)]
     gates, values = gates[kept], values[kept]
     return {"G": gates[:, :-1], "g": gates[:, -1], "V": values[:, :-1], "v": values[:, -1]}
 
 
-class _Study:
-    """Passes over the first of the training text. A matrix's last column is its bias."""
+class _Candidates:
+    """The window's neurons, judged on the first sheets of the training text.
+
+    A matrix's last column is its bias.
+    """
 
     def __init__(self, host: Host, linear: Mesh, train: Activations, metric: Floats) -> None:
         self.host, self.train, self.scale = host, train, linear.scale
@@ -83,14 +86,14 @@ class _Study:
         self.inverse = np.linalg.inv(self.gram + ridge).astype(np.float32)
 
     def pieces(self) -> Iterator[_Piece]:
-        host, w, ops, start = self.host, self.weights, ArrayOps(self.host.xp), 0
-        for x, update in self.train.stream(self.tokens):
+        host, w, ops = self.host, self.weights, ArrayOps(self.host.xp)
+        sheets = self.train.passages.sheets
+        for tokens, (x, update) in zip(sheets, self.train.stream(self.tokens), strict=False):
             given = host.array(x)
             z = _later_rows(encoded(ops, w, given / self.scale))
             roots = _later_rows(host.array(np.sqrt(token_weights(update))[..., None]))
             missed = _later_rows(host.array(update)) / self.scale - z @ w["D"].T - w["b"]
             seen = host.xp.concatenate([ops.normalise(z, z), host.xp.ones_like(roots)], -1)
-            tokens = self.train.passages.tokens[start : (start := start + len(x))]
             yield _Piece(tokens, given, seen, host.product(missed, self.metric) * roots, roots)
 
     def copies(self, blocks: list[int]) -> tuple[Singles, Singles]:

@@ -13,14 +13,19 @@ from numpy.typing import NDArray
 from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..hosts import Host, Pass, Window
-from .descent import Schedule, batch_at, descend
+from .descent import Schedule, descend
 from .gradient_check import check_gradient
 from .learner import Latent, Learner
+from .mix import SHEET_TOKENS, Numbers
 from .sensitivity import Shortlist, later_log_probabilities
 from .store import Activations, Store
 
 BATCH_TOKENS = 512
+LONGEST_BATCH = 1024
+"""A passage that is longer than the others and than this is cut, to bound a step's memory."""
 CHECK_TOKENS = 128
+LOSS_SCALE = 256.0
+"""Keeps small gradients from vanishing in float16. AdamW's steps do not depend on it."""
 ORDERS = ("shuffled", "sequential")
 
 
@@ -69,9 +74,10 @@ class _Joint:
     def part(self, latent: Latent, n: int) -> Latent:
         return {key: latent[f"{n} {key}"] for key in self.learners[n].latent}
 
-    def batch(self, text: Activations, passages: Any) -> _Batch:
-        tokens = text.passages.tokens[passages]
-        run, (x, y) = self.host.start(tokens), map(self.host.array, text.read(passages))
+    def batch(self, text: Activations, passages: Numbers, most_tokens: int | None = None) -> _Batch:
+        tokens = text.passages.rows(passages)[:, :most_tokens]
+        run = self.host.start(tokens)
+        x, y = map(self.host.array, text.read(passages.tolist(), tokens.shape[1]))
         updates, outputs = [y - x], [y]
         for (_, before), (first, last) in pairwise(self.windows):
             entering = run.run(outputs[-1], before + 1, first)
@@ -107,28 +113,31 @@ def train_on_outputs(
     host, meshes = store.host, [learner.mesh() for learner in learners]
     windows = [mesh.blocks or train.window for mesh in meshes]
     joint, shortlist = _Joint(host, learners, windows), Shortlist(host, train.passages)
-    size = max(1, BATCH_TOKENS // train.tokens)
+    longest = max(LONGEST_BATCH, int(train.passages.lengths.min()))
+    steps_in_a_pass = len(train.passages.batches(BATCH_TOKENS, None))
 
     def loss(batch: _Batch, latent: Latent, rounding: bool = True) -> Array:
         vocabulary = shortlist.for_batch(batch.tokens)
         final, error = joint.forward(latent, batch, rounding)
         native, got = (later_log_probabilities(host, f, vocabulary) for f in (batch.final, final))
-        return host.divergence(native, got).mean() + training.endpoint_weight * error
+        return LOSS_SCALE * (host.divergence(native, got).mean() + training.endpoint_weight * error)
 
     def step_loss(step: int, latent: Latent) -> Array:
-        order = [seed, 3] if training.order == "shuffled" else None
-        return loss(joint.batch(train, batch_at(step, size, len(train), order)), latent)
+        passes, place = divmod(step, steps_in_a_pass)
+        order = [seed, 3, passes] if training.order == "shuffled" else None
+        passages = train.passages.batches(BATCH_TOKENS, order)[place]
+        return loss(joint.batch(train, passages, longest), latent)
 
     def validate(latent: Latent) -> float:
         total = 0.0
-        for passages in host.batches(len(validation), validation.tokens):
-            batch = joint.batch(validation, np.arange(len(validation))[passages])
+        for passages in validation.passages.batches(SHEET_TOKENS, None):
+            batch = joint.batch(validation, passages)
             finals = batch.final, joint.forward(latent, batch)[0]
             total += summed_kl(host, *(f[:, -scored:].reshape(-1, host.width) for f in finals))
         return total / (len(validation) * scored)
 
     # Rounding has no true gradient to check, so the check is of the function before it.
-    probe = joint.batch(train, batch_at(0, max(1, CHECK_TOKENS // train.tokens), len(train), None))
+    probe = joint.batch(train, train.passages.batches(CHECK_TOKENS, None)[0], CHECK_TOKENS)
     check = check_gradient(host, partial(loss, probe, rounding=False), joint.gather())
     identity = [mesh.digest() for mesh in meshes], windows, train.key, validation.key, scored
     checkpoint = store.checkpoint("outputs", identity, vars(training), seed)

@@ -3,10 +3,11 @@
 import math
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import pairwise, product
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
 from ...compiler.graph.ops import Array
@@ -17,12 +18,13 @@ from ..hosts import Host, Window
 from ..patching.windows import place
 from . import endpoints, outputs
 from .classic import Basis, bases, fit_classic
+from .first_token import FirstTokenPath, fit_first_token
 from .gated import start_learner, start_regression, train_to_grids
 from .learner import Learner
 from .outputs import Training, train_on_outputs
 from .reduced_rank import Regression
-from .sizes import Size, default_budget, size_within
-from .store import Store
+from .sizes import Size, default_budget, first_token_ranks, size_within
+from .store import Activations, Store
 from .survey import Survey, fingerprint_of, recorded, with_articles
 from .texts import Split
 
@@ -31,6 +33,7 @@ TRAINED = ("gated", "normalised")
 TRAINING_TOKENS, CLASSIC_TOKENS = 1 << 18, 1 << 15
 ENDPOINT_STEPS, MOST_PASSES = 2000, 16
 CLASSIC_RANK = 64
+MOST_EFFORT = 10_000
 FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
 
 
@@ -55,8 +58,10 @@ class Recipe:
         for name in self.features or [""]:
             if name not in FORMS:
                 raise HdccError(f"there are no features {name!r}: choose from {', '.join(FORMS)}")
-        if not 0 < self.effort < math.inf:
-            raise HdccError(f"--effort must be a number above zero, not {self.effort}")
+        if not 0 < self.effort <= MOST_EFFORT:
+            raise HdccError(
+                f"--effort must be a number above zero, up to {MOST_EFFORT:,}, not {self.effort}"
+            )
         if any(n is not None and n < 0 for n in (self.steps, self.endpoint_steps)):
             raise HdccError("a number of steps cannot be negative")
 
@@ -107,8 +112,8 @@ def fit(
     recipe.check(store.host, window)
     fitter = _Fitter(store, split, window, recipe, upstream)
     meshes, reports = {}, {}
-    for name, (features, size) in fitter.plans.items():
-        meshes[name], reports[name] = fitter.candidate(features, size)
+    for name, plan in fitter.plans.items():
+        meshes[name], reports[name] = fitter.candidate(*plan)
     return _judged(store, split, window, meshes, reports, upstream, began)
 
 
@@ -118,8 +123,8 @@ def refine(
     """Output-guided training of one mesh, with the report of a fit."""
     began = time.monotonic()
     window = windows_of(store.host, [mesh], window and [window])[0]
-    train = store.capture(split.train, window)
-    known = recorded(mesh, store.host, split, train, Survey.of(train))
+    train, samples = (store.capture(part, window) for part in (split.train, split.samples))
+    known = recorded(mesh, store.host, split, samples, Survey.of(train))
     if mesh.precision.get("budget"):
         compile_mesh(known)  # its longer record may no longer fit: say so before training
     (trained,), report = tune(store, split, [known], training)
@@ -179,6 +184,20 @@ def windows_of(
     return list(given or [mesh.blocks for mesh in meshes if mesh.blocks])
 
 
+def blank_mesh(
+    host: Host, split: Split, samples: Activations, survey: Survey, budget: int | None
+) -> Mesh:
+    """The mean update, with the whole record that a fitted mesh will have."""
+    mesh = replace(survey.mean_mesh(), precision={"budget": budget} if budget else {})
+    return recorded(mesh, host, split, samples, survey)
+
+
+class _Plan(NamedTuple):
+    features: str
+    size: Size | None
+    first: FirstTokenPath | None
+
+
 class _Fitter:
     """What the candidates for one window share."""
 
@@ -186,30 +205,44 @@ class _Fitter:
         self, store: Store, split: Split, window: Window, recipe: Recipe, upstream: Sequence[Any]
     ) -> None:
         self.store, self.split, self.recipe = store, split, recipe
-        # One passage shows the size of the record, so a hopeless budget is refused at once.
-        self.train = store.capture(split.train[:1], window, upstream)
+        self.window, self.upstream = window, upstream
         ranks: Sequence[int | None] = [*recipe.ranks] or [None]
-        self.plans = dict(self._plan(*pair) for pair in product(recipe.features, ranks))
+        pairs = list(product(recipe.features, ranks))
+        # The samples alone show the size of the record, so a hopeless budget is refused at once.
+        samples = store.capture(split.samples, window, upstream)
+        self.blank = blank_mesh(store.host, split, samples, Survey.of(samples), recipe.budget)
+        for features, rank in pairs:
+            self._size(features, rank)
         self.train = store.capture(split.train, window, upstream)
         self.validation = store.capture(split.validation, window, upstream)
         self.survey = Survey.of(self.train)
-        self.blank = self._blank(self.survey)
-
-    def _blank(self, survey: Survey) -> Mesh:
-        return recorded(survey.mean_mesh(), self.store.host, self.split, self.train, survey)
+        self.blank = blank_mesh(store.host, split, samples, self.survey, recipe.budget)
+        plans = (self._plan(features, rank) for features, rank in pairs)
+        self.plans = {f"{p.features}-{p.size.rank}" if p.size else p.features: p for p in plans}
 
     def _budget(self, features: str) -> int | None:
         usual = default_budget(self.store.host.width) if features in TRAINED else None
         return self.recipe.budget or usual
 
-    def _plan(self, features: str, rank: int | None) -> tuple[str, tuple[str, Size | None]]:
+    def _size(self, features: str, rank: int | None, first_token_rank: int = 0) -> Size | None:
         if features == "bias":
-            return features, (features, None)
-        blank, budget = self._blank(Survey.of(self.train)), self._budget(features)
-        if budget is None:
-            rank = rank or min(CLASSIC_RANK, blank.width)
-        size = size_within(features, blank, budget or 1 << 40, rank)
-        return f"{features}-{size.rank}", (features, size)
+            return None
+        if (budget := self._budget(features)) is None:
+            rank = rank or min(CLASSIC_RANK, self.blank.width)
+        return size_within(features, self.blank, budget or 1 << 40, rank, first_token_rank)
+
+    def _plan(self, features: str, rank: int | None) -> _Plan:
+        if features in TRAINED and (first := self._first_token):
+            with suppress(HdccError):  # the budget holds the mesh only without that path
+                return _Plan(features, self._size(features, rank, first.rank), first)
+        return _Plan(features, self._size(features, rank), None)
+
+    @cached_property
+    def _first_token(self) -> FirstTokenPath | None:
+        if not (ranks := first_token_ranks(self.blank.width, self._budget(TRAINED[0]) or 0)):
+            return None
+        about = self.store, self.split, self.window, self.upstream
+        return fit_first_token(*about, self.blank.scale, ranks)
 
     @cached_property
     def _bases(self) -> tuple[Basis, Basis]:
@@ -219,7 +252,9 @@ class _Fitter:
     def _regression(self) -> Regression:
         return start_regression(self.train, self.store, self.split.seed)
 
-    def candidate(self, features: str, size: Size | None) -> tuple[Mesh, dict[str, Any]]:
+    def candidate(
+        self, features: str, size: Size | None, first: FirstTokenPath | None
+    ) -> tuple[Mesh, dict[str, Any]]:
         store, seed, recipe = self.store, self.split.seed, self.recipe
         budget, texts = self._budget(features), (self.train, self.validation)
         mesh = replace(self.blank, precision={"budget": budget} if budget else {})
@@ -227,9 +262,10 @@ class _Fitter:
         if size and features in CLASSIC:
             mesh, report = fit_classic(mesh, features, size.rank, self._bases, *texts)
         if size and features in TRAINED:
-            steps = recipe.endpoint_steps_for(self.train.passages.tokens.size)
+            steps = recipe.endpoint_steps_for(self.train.passages.size)
             start = self._regression
-            learner = start_learner(store, self.train, mesh, self.survey, start, size, seed)
+            learner = start_learner(store, self.train, mesh, self.survey, start, size, first, seed)
+            report["first_token"] = first and first.report
             report["endpoints"] = train_to_grids(
                 learner, self.train, start, size, steps, store, seed
             )

@@ -68,7 +68,7 @@ def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ())
     edges = store.boundaries(split.train, {p for w in windows for p in (w[0], w[1] + 1)})
     meshes, errors = {}, {}
     for window in track(windows, "Fitting windows"):
-        train = Activations(window, split.train, edges[window[0]], edges[window[1] + 1])
+        train = Activations.between(edges, window)
         meshes[window] = quick_fits(train, ranks)
         for name, mesh in meshes[window].items():
             parts = (endpoint_squares(mesh, part, split.scored) for part in train.shares())

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from ...compiler.graph.ops import Array
 from ...compiler.progress import track
 from ..hosts import Host, Pass
-from ..text.passages import Passages
 from .learner import Latent
+from .mix import Mix, Numbers
 from .moments import Floats, Moments, floored, power
 from .store import Activations
 from .survey import token_sizes
@@ -22,10 +22,9 @@ DAMPING = 0.02
 class Shortlist:
     """The rows of the head that training multiplies: a batch's own tokens, and the commonest."""
 
-    def __init__(self, host: Host, train: Passages) -> None:
+    def __init__(self, host: Host, train: Mix) -> None:
         self._host = host
-        counts = np.bincount(train.tokens.ravel(), minlength=host.vocabulary)
-        self._common = np.argsort(-counts, kind="stable")[:SHORTLIST]
+        self._common = np.argsort(-train.counts(host.vocabulary), kind="stable")[:SHORTLIST]
 
     def for_batch(self, tokens: NDArray[np.int64]) -> Array | None:
         if self._host.vocabulary <= SHORTLIST:
@@ -47,23 +46,22 @@ def fisher_moments(host: Host, train: Activations, tokens: int, seed: int) -> Mo
     Random signs times `sqrt(p)` have the covariance of a sampled label, without its heavy tail.
     """
     shortlist, random = Shortlist(host, train.passages), np.random.default_rng([seed, 1])
-    count = min(len(train), max(1, tokens // train.tokens))
-    step = max(1, TOKENS_AT_ONCE // train.tokens)
+    batches = train.passages.batches(TOKENS_AT_ONCE, [seed, 1])[: max(1, tokens // TOKENS_AT_ONCE)]
 
     def probe(run: Pass, vocabulary: Array | None, at: Latent) -> Array:
         logs = later_log_probabilities(host, run.run(at["y"], train.window[1] + 1), vocabulary)
         signs = host.array(random.integers(2, size=logs.shape, dtype=np.int8) * 2 - 1)
         return (host.xp.exp(host.constant(logs) / 2) * signs * logs).sum()
 
-    def moments(start: int) -> Moments:
-        batch = np.arange(start, min(start + step, count))
-        ids = train.passages.tokens[batch]
+    def moments(batch: Numbers) -> Moments:
+        ids = train.passages.rows(batch)[:, :TOKENS_AT_ONCE]
+        y = host.array(train.y.read(batch.tolist(), ids.shape[1]))
         loss = partial(probe, host.start(ids), shortlist.for_batch(ids))
-        slopes = host.numpy(host.gradient(loss, {"y": host.array(train.y.read(batch))})[1]["y"])
+        slopes = host.numpy(host.gradient(loss, {"y": y})[1]["y"])
         # Tempered, so that a few very sensitive tokens do not decide the metric.
         return Moments.of(slopes[:, 1:], weights=1 / floored(token_sizes(slopes[:, 1:]), 0.01))
 
-    return Moments.merge(map(moments, track(range(0, count, step), "Measuring sensitivity")))
+    return Moments.merge(map(moments, track(batches, "Measuring sensitivity")))
 
 
 def metric_of(fisher: Moments) -> Floats:

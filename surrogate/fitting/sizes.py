@@ -4,6 +4,7 @@ import math
 from bisect import bisect_right
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 import msgpack
 
@@ -20,8 +21,12 @@ GATES_PER_MEMORY = 4
 SIDE_PATH_SHARE = 0.005
 CLASSIC_SIDE_PATH_SHARE = 0.15
 """Left for the compiler's wide paths. A mesh that was not trained for its bits needs more."""
+HEADER_BYTES = 256
 BYTES_PER_MATRIX = 480
 """Its operations, and the padding of their tables."""
+FIRST_TOKEN_RANKS = (1, 2, 4, 8, 16, 32)
+FIRST_TOKEN_SHARE, LEAST_FIRST_TOKEN_SHARE = 1 / 24, 1 / 6
+"""The most of a budget for the first token's path, and for that path at its lowest rank."""
 
 
 @dataclass(frozen=True)
@@ -35,11 +40,11 @@ class Size:
 
     @property
     def bytes(self) -> int:
-        """Of the compiled weights: bit-planes, a scale for each row, a centre for each column."""
+        """Of the compiled weights."""
         total = sum(4 * shape[0] for shape in self.shapes.values() if len(shape) == 1)
         for key, bits in self.bits.items():
             rows, columns = self.shapes[key]
-            total += rows * (bits * math.ceil(columns / 8) + 2) + 3 * columns + BYTES_PER_MATRIX
+            total += _matrix_bytes(rows, columns, bits)
         gathers = 4 * self.shapes["m"][0] if "m" in self.shapes else 0
         return total + 4 * self.rank + gathers
 
@@ -49,45 +54,35 @@ def default_budget(width: int) -> int:
     return 2 * width * width
 
 
-def size_within(features: str, blank: Mesh, budget: int, rank: int | None = None) -> Size:
+def first_token_bytes(width: int, rank: int) -> int:
+    """`P` and `Q` at 8 bits, with their biases and the operations that single out the token."""
+    if not rank:
+        return 0
+    matrices = _matrix_bytes(rank, width, 8) + _matrix_bytes(width, rank, 8)
+    return matrices + 4 * width + 8 * rank + BYTES_PER_MATRIX
+
+
+def first_token_ranks(width: int, budget: int) -> list[int]:
+    """Those that the budget can afford, lowest first."""
+    lowest, *higher = FIRST_TOKEN_RANKS
+    if first_token_bytes(width, lowest) > LEAST_FIRST_TOKEN_SHARE * budget:
+        return []
+    most = FIRST_TOKEN_SHARE * budget
+    return [lowest, *(r for r in higher if r <= width and first_token_bytes(width, r) <= most)]
+
+
+def size_within(
+    features: str, blank: Mesh, budget: int, rank: int | None = None, first_token_rank: int = 0
+) -> Size:
     """`blank` has the width, and the provenance that the artifact must hold too."""
-    d = blank.width
+    if features not in SIZERS:
+        raise HdccError(f"hdcc cannot size a {features} mesh: only {', '.join(SIZERS)}")
     record = len(msgpack.packb(blank.record(blank.digest()))) + len(blank.model or "")
     spare = CLASSIC_SIDE_PATH_SHARE if features in CLASSIC else SIDE_PATH_SHARE
-    fixed = record + RECORD_ALLOWANCE + 256
+    fixed = record + RECORD_ALLOWANCE + HEADER_BYTES
+    fixed += first_token_bytes(blank.width, first_token_rank)
     room = budget * (1 - spare) - fixed
-
-    def largest(make: Callable[[int], Size], most: int, room: float) -> int:
-        """From 1. A multiple of what the kernels like, unless that gives up a sixth."""
-        n = max(1, bisect_right(range(1, most + 1), room, key=lambda n: make(n).bytes))
-        return next(
-            n // step * step for step in (64, 32, 16, 8, 4, 1) if n >= 6 * step or step == 1
-        )
-
-    def linear(r: int, bits: int = GATED_BITS["E"]) -> Size:
-        return Size(FORMS["normalised"].shapes({"E": (r, d)}), {"E": bits, "D": bits})
-
-    def classic(r: int) -> Size:
-        shapes = dict(FORMS[features].shapes({"E": (r, d), "C": (r,)}))
-        return Size(shapes, dict.fromkeys("ECD", 8))
-
-    def gated(r: int, memories: int, gates: int) -> Size:
-        given = {"E": (r, d), "G": (gates, r), "M": (memories, r)}
-        return Size(FORMS["gated"].shapes(given), GATED_BITS)
-
-    if features in CLASSIC:
-        size = classic(rank or largest(classic, d, room))
-    elif features == "normalised":
-        r = rank or largest(linear, d, room)
-        size = linear(r, max(n for n in range(2, 9) if n == 2 or linear(r, n).bytes <= room))
-    else:
-        r = rank or largest(linear, d, room * ENDS_SHARE)
-        most = MAX_WIDTH // (GATES_PER_MEMORY + 2)
-        memories = largest(lambda m: gated(r, m, GATES_PER_MEMORY * m), most, room)
-        steps = 16 if memories >= 16 else 1
-        gates = range(steps, MAX_WIDTH - memories, steps)
-        fitting = bisect_right(gates, room, key=lambda h: gated(r, memories, h).bytes)
-        size = gated(r, memories, gates[max(0, fitting - 1)])
+    size = SIZERS[features](blank.width, room, rank)
     if size.bytes > room:
         raise HdccError(
             f"a {features} mesh of rank {size.rank} needs a budget of at least "
@@ -95,3 +90,58 @@ def size_within(features: str, blank: Mesh, budget: int, rank: int | None = None
             f"({record:,} of them record its model and articles)"
         )
     return size
+
+
+def _matrix_bytes(rows: int, columns: int, bits: int) -> int:
+    """Bit-planes, a scale for each row, and a centre and a gain for each column."""
+    return rows * (bits * math.ceil(columns / 8) + 2) + 3 * columns + BYTES_PER_MATRIX
+
+
+def _largest(make: Callable[[int], Size], most: int, room: float) -> int:
+    """The largest side, from 1, at which `make` fits in `room`.
+
+    It is rounded down to a multiple that suits the kernels, unless that gives up a sixth of it.
+    """
+    n = max(1, bisect_right(range(1, most + 1), room, key=lambda n: make(n).bytes))
+    return next(n // step * step for step in (64, 32, 16, 8, 4, 1) if n >= 6 * step or step == 1)
+
+
+def _linear(width: int, rank: int, bits: int = GATED_BITS["E"]) -> Size:
+    return Size(FORMS["normalised"].shapes({"E": (rank, width)}), {"E": bits, "D": bits})
+
+
+def _classic_size(features: str, width: int, room: float, rank: int | None) -> Size:
+    def size(r: int) -> Size:
+        shapes = FORMS[features].shapes({"E": (r, width), "C": (r,)})
+        return Size(shapes, dict.fromkeys("ECD", 8))
+
+    return size(rank or _largest(size, width, room))
+
+
+def _normalised_size(width: int, room: float, rank: int | None) -> Size:
+    r = rank or _largest(partial(_linear, width), width, room)
+    fitting = [bits for bits in range(2, 9) if _linear(width, r, bits).bytes <= room]
+    return _linear(width, r, max(fitting, default=2))
+
+
+def _gated_size(width: int, room: float, rank: int | None) -> Size:
+    r = rank or _largest(partial(_linear, width), width, room * ENDS_SHARE)
+
+    def size(memories: int, gates: int) -> Size:
+        given = {"E": (r, width), "G": (gates, r), "M": (memories, r)}
+        return Size(FORMS["gated"].shapes(given), GATED_BITS)
+
+    most = MAX_WIDTH // (GATES_PER_MEMORY + 2)
+    memories = _largest(lambda m: size(m, GATES_PER_MEMORY * m), most, room)
+    step = 16 if memories >= 16 else 1
+    gates = range(step, MAX_WIDTH - memories, step)
+    fitting = bisect_right(gates, room, key=lambda count: size(memories, count).bytes)
+    return size(memories, gates[max(0, fitting - 1)])
+
+
+SIZERS: dict[str, Callable[[int, float, int | None], Size]] = {
+    "gated": _gated_size,
+    "normalised": _normalised_size,
+    **{features: partial(_classic_size, features) for features in CLASSIC},
+}
+"""For each feature set with matrices: its size, from the width, the room and any given rank."""

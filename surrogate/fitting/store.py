@@ -1,39 +1,43 @@
 """Captured activations on disk, named by what made them and sealed with a hash.
 
-One file holds the input of one block for a few passages. So memory is flat in the amount of text,
-an interrupted capture resumes, and commands that share text or block boundaries share files.
+One file holds the input of one block for a sheet of passages. So memory is flat in the amount of
+text, an interrupted capture resumes, and commands that share text or block boundaries share files.
 """
 
+import fcntl
 import hashlib
 import json
+import math
+import os
 import re
 import shutil
 import tempfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+import weakref
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import pairwise
+from itertools import chain, pairwise, repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from rich.filesize import decimal
 
 from ...compiler.graph.ops import Array
+from ...compiler.openings import FITTING
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
 from .. import sharding
 from ..hosts import Host, Pass, Window
-from ..text.corpus import Article
-from ..text.passages import Passages, write_articles
+from ..text.passages import Passages
+from ..text.written import Written, not_finite, write
+from .mix import Mix
 
 States = NDArray[np.float32]
 
-TOKENS_IN_A_FILE = 1024
-FILES_IN_A_PIECE = 4
-"""Sums are taken piece by piece, so processes that share whole pieces get the same sums."""
 SEAL_BYTES = 32
 OWN_FILE = re.compile(r"\.?[0-9a-f]{32}(-\d+\.states|\.text|\.checkpoint)(\.[0-9a-f]+)?")
 
@@ -48,17 +52,26 @@ class Boundary:
     """The input of one block, for every passage."""
 
     files: list[Path]
-    per_file: int
-    shape: tuple[int, int]
+    """One for each sheet."""
+    passages: Mix
+    width: int
 
-    def read(self, passages: Collection[int]) -> States:
-        states = np.empty((len(passages), *self.shape), np.float32)
-        for row, passage in zip(states, passages, strict=True):
-            with self.files[passage // self.per_file].open("rb", buffering=0) as file:
-                file.seek(passage % self.per_file * row.nbytes)
-                if file.readinto(row.data) != row.nbytes:
+    def read(
+        self, passages: Sequence[int], tokens: int | None = None, starts: Iterable[int] = ()
+    ) -> States:
+        """Passages of one length. Or of any length: `tokens` of each, from its start or from 0."""
+        lengths, mix = self.passages.lengths, self.passages
+        states = np.empty((len(passages), tokens or lengths[passages[0]], self.width), np.float32)
+        for out, passage, start in zip(states, passages, chain(starts, repeat(0)), strict=False):
+            sheet, row = mix.places[passage]
+            with self.files[sheet].open("rb", buffering=0) as file:
+                file.seek((row * lengths[passage] + start) * out[0].nbytes)
+                if file.readinto(out.data) != out.nbytes:
                     raise HdccError(f"{file.name} changed while it was in use")
         return states
+
+    def sheet(self, number: int) -> States:
+        return _sheet(self.files[number], (*self.passages.sheets[number].shape, self.width))
 
 
 @dataclass(frozen=True)
@@ -66,58 +79,70 @@ class Activations:
     """A window's input `x` and its native output `y`."""
 
     window: Window
-    passages: Passages
     x: Boundary
     y: Boundary
+
+    @classmethod
+    def between(cls, edges: Mapping[int, Boundary], window: Window) -> "Activations":
+        return cls(window, edges[window[0]], edges[window[1] + 1])
 
     def __len__(self) -> int:
         return len(self.passages)
 
     @property
-    def tokens(self) -> int:
-        return self.x.shape[0]
+    def passages(self) -> Mix:
+        return self.x.passages
 
     @property
     def key(self) -> str:
         return digest_of([file.name for file in self.x.files + self.y.files])
 
-    def read(self, passages: Collection[int]) -> tuple[States, States]:
-        return self.x.read(passages), self.y.read(passages)
+    def read(
+        self, passages: Sequence[int], tokens: int | None = None, starts: Sequence[int] = ()
+    ) -> tuple[States, States]:
+        """As `Boundary.read`."""
+        return self.x.read(passages, tokens, starts), self.y.read(passages, tokens, starts)
 
     def stream(self, most_tokens: int | None = None) -> Iterator[tuple[States, States]]:
-        """`x` and the update `y - x`, a few passages at a time."""
-        count = min(len(self), max(1, most_tokens // self.tokens)) if most_tokens else len(self)
-        step = FILES_IN_A_PIECE * self.x.per_file
-        for start in range(0, count, step):
-            x, y = self.read(range(start, min(start + step, count)))
-            yield x, y - x
+        """`x` and the update `y - x`, sheet by sheet."""
+        passages = self.passages.first(most_tokens) if most_tokens else self.passages
+        for number in range(len(passages.sheets)):
+            x = self.x.sheet(number)
+            yield x, self.y.sheet(number) - x
 
     def shares(self) -> list["Activations"]:
         """This process's part of the passages, if it has any, for `sharding.total`."""
-        files, step = _own_files(len(self.x.files)), self.x.per_file
-        passages = self.passages[files.start * step : files.stop * step]
-        x, y = (Boundary(edge.files[files], step, edge.shape) for edge in (self.x, self.y))
-        return [Activations(self.window, passages, x, y)] if len(passages) else []
+        own = sharding.share(len(self.x.files))
+        passages = replace(self.passages, sheets=self.passages.sheets[own])
+        x, y = (Boundary(edge.files[own], passages, edge.width) for edge in (self.x, self.y))
+        return [Activations(self.window, x, y)] if len(passages) else []
 
 
 class Store:
-    """A folder of activations, and of the checkpoints of unfinished training."""
+    """A folder of activations, and of the checkpoints of unfinished training.
+
+    Several runs may use one folder. Each holds a shared lock on it, and none removes activations
+    while another holds its lock.
+    """
 
     def __init__(self, host: Host, folder: PathLike) -> None:
         self.host, self.folder = host, Path(folder)
-        self.folder.mkdir(parents=True, exist_ok=True)
+        self._lock = _shared_lock(self.folder)
+        weakref.finalize(self, os.close, self._lock)
         self.captured = self.reused = 0
         """Counts of files."""
         self._sound: set[Path] = set()
         self._checkpoints: set[Path] = set()
         # A name or a revision would not tell a folder from the same folder after more training.
-        probe = host.final_states(np.arange(16)[None] * 7 % host.vocabulary)
+        probe = host.final_states(
+            np.arange(min(16, host.context or 16))[None] * 7 % host.vocabulary
+        )
         self._model = digest_of(
             host.describe(), hashlib.sha256(host.numpy(probe).tobytes()).hexdigest()
         )
 
     def capture(
-        self, passages: Passages, window: Window, upstream: Sequence[Any] = ()
+        self, passages: Passages | Mix, window: Window, upstream: Sequence[Any] = ()
     ) -> Activations:
         """`upstream` holds programs for earlier windows. They alter `x`; `y` stays native, so that
         a mesh also learns to undo their errors.
@@ -130,59 +155,57 @@ class Store:
         edges = self.boundaries(passages, [after] if upstream else [first, after])
         edges |= self.boundaries(passages, [first], upstream) if upstream else {}
         self._hand_to_leader(edges[first].files, edges[after].files)
-        return Activations(window, passages, edges[first], edges[after])
+        return Activations.between(edges, window)
 
     def boundaries(
-        self, passages: Passages, places: Iterable[int], upstream: Sequence[Any] = ()
+        self, passages: Passages | Mix, places: Iterable[int], upstream: Sequence[Any] = ()
     ) -> dict[int, Boundary]:
         """The inputs of these blocks, from one pass over whatever is not yet on disk.
 
         Under `torchrun`, each process captures and holds only its own share.
         """
-        count, tokens = passages.tokens.shape
-        per_file = max(1, TOKENS_IN_A_FILE // tokens)
-        groups = [passages.tokens[start : start + per_file] for start in range(0, count, per_file)]
+        mix, width = Mix.of(passages), self.host.width
         altered = sorted((program.blocks, program.digest) for program in upstream)
-        places, shape = sorted(places), (tokens, self.host.width)
-        numbers = range(len(groups))
-        own = numbers[_own_files(len(groups))]
+        places, sheets, numbers = sorted(places), mix.sheets, range(len(mix.sheets))
+        own = numbers[sharding.share(len(sheets))]
 
         @cache
         def name(number: int, programs: int) -> str:
-            return digest_of(self._model, groups[number].tolist(), altered[:programs])[:32]
+            return digest_of(self._model, sheets[number].tolist(), altered[:programs])[:32]
 
         def path(number: int, place: int) -> Path:
             """Only the programs before a place count, so a later capture carries on from it."""
             programs = sum(blocks[0] < place for blocks, _ in altered)
             return self.folder / f"{name(number, programs)}-{place}.states"
 
-        lacking = sum(not path(n, place).exists() for n in own for place in places)
-        check_room(self.folder, lacking * groups[0].size * self.host.width * 4)
+        lacking = sum(sheets[n].size for n in own for p in places if not path(n, p).exists())
+        check_room(self.folder, lacking * width * 4)
         for n in track(own, "Capturing"):
             if not (missing := [place for place in places if not self._holds(path(n, place))]):
                 continue
-            run = self.host.start(groups[n])
+            run = self.host.start(sheets[n])
             start = next((p for p in range(missing[0], 0, -1) if self._holds(path(n, p))), 0)
             states = run.embedded
             if start:
-                kept = Boundary([path(n, start)], per_file, shape)
-                states = self.host.array(kept.read(range(len(groups[n]))))
+                states = self.host.array(_sheet(path(n, start), (*sheets[n].shape, width)))
             for place in missing:
                 states, start = _advanced(run, states, start, place, upstream), place
                 self._write(path(n, place), place, self.host.numpy(states))
-        return {p: Boundary([path(n, p) for n in numbers], per_file, shape) for p in places}
+        return {p: Boundary([path(n, p) for n in numbers], mix, width) for p in places}
 
-    def written(self, count: int, tokens: int, seed: int) -> list[Article]:
-        """`write_articles`, kept like activations."""
-        path = self.folder / f"{digest_of(self._model, count, tokens, seed)[:32]}.text"
+    def written(self, count: int, tokens: int, seed: int, **manner: Any) -> Written:
+        """`write`, from the openings for fitting, kept like activations."""
+        identity = self._model, FITTING, count, tokens, seed, manner
+        path = self.folder / f"{digest_of(*identity)[:32]}.text"
 
-        def texts() -> Any:
+        def kept() -> Written:
             if not self._holds(path):
-                articles = write_articles(self.host, count, tokens, seed)
-                self._seal(path, json.dumps([article.text for article in articles]).encode())
-            return json.loads(path.read_bytes()[:-SEAL_BYTES])
+                written = write(self.host, FITTING, count, tokens, seed, **manner)
+                self._seal(path, json.dumps([written.tokens.tolist(), written.kinds]).encode())
+            rows, kinds = json.loads(path.read_bytes()[:-SEAL_BYTES])
+            return Written(np.array(rows, np.int64), kinds)
 
-        return [Article("", text) for text in sharding.led(texts)]
+        return sharding.led(kept)
 
     def checkpoint(self, *identity: Any) -> Path:
         """Where the training that `identity` describes keeps its state."""
@@ -192,6 +215,11 @@ class Store:
 
     def finish(self, keep_activations: bool) -> None:
         """Once the result is saved: remove its checkpoints, or every file that a store made."""
+        try:
+            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            fcntl.flock(self._lock, fcntl.LOCK_UN)
+            return  # another run is using the folder, and tidies it when it ends
         for path in self._checkpoints:
             path.unlink(missing_ok=True)
         if not keep_activations:
@@ -200,6 +228,7 @@ class Store:
                     path.unlink(missing_ok=True)
             with suppress(OSError):  # it holds something else too
                 self.folder.rmdir()
+        fcntl.flock(self._lock, fcntl.LOCK_UN)
 
     def abandon(self, keep_activations: bool) -> None:
         """After an error: leave nothing behind, unless the folder holds work worth resuming."""
@@ -219,7 +248,7 @@ class Store:
 
     def _write(self, path: Path, place: int, states: States) -> None:
         if not np.isfinite(states).all():
-            raise HdccError(f"the input of block {place} is not finite: try --dtype float32")
+            raise not_finite(self.host, f"the input of block {place}")
         self._seal(path, np.ascontiguousarray(states).data)
 
     def _seal(self, path: Path, data: bytes | memoryview) -> None:
@@ -233,7 +262,7 @@ class Store:
         """Training draws from all of the text. Processes that share a folder send nothing."""
         if sharding.processes() == 1:
             return
-        own = [file for files in boundaries for file in files[_own_files(len(files))]]
+        own = [file for files in boundaries for file in files[sharding.share(len(files))]]
         owners = sharding.gathered([(file.name, sharding.rank()) for file in own])
         lacking = sharding.led(lambda: [o for o in owners if not self._holds(self.folder / o[0])])
         for name, owner in lacking:
@@ -244,14 +273,25 @@ class Store:
 def check_room(folder: Path, needed: int) -> None:
     if needed > (free := shutil.disk_usage(folder).free):
         raise HdccError(
-            f"the activations need {needed / 1e9:.1f} GB, and {folder} has "
-            f"{free / 1e9:.1f} GB free: lower --passages, or work on another disk"
+            f"the disk is too full: the work needs {decimal(needed)} more in {folder}, which has "
+            f"{decimal(free)} free. Make room, work on another disk, or lower --passages"
         )
 
 
-def _own_files(count: int) -> slice:
-    pieces = sharding.share(-(-count // FILES_IN_A_PIECE))
-    return slice(pieces.start * FILES_IN_A_PIECE, pieces.stop * FILES_IN_A_PIECE)
+def _shared_lock(folder: Path) -> int:
+    """A descriptor of the folder. Activations reveal their text, so a new folder is private."""
+    while True:  # a run that is just ending may remove the folder
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        with suppress(FileNotFoundError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+            if os.fstat(descriptor).st_nlink:
+                return descriptor
+            os.close(descriptor)
+
+
+def _sheet(path: Path, shape: tuple[int, ...]) -> States:
+    return np.fromfile(path, np.float32, math.prod(shape)).reshape(shape)
 
 
 def _advanced(run: Pass, states: Array, start: int, stop: int, upstream: Sequence[Any]) -> Array:

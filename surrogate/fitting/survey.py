@@ -10,11 +10,14 @@ import numpy as np
 from ...compiler import Mesh
 from ..hosts import Host
 from ..patching.windows import PROBE_TOKENS, Anatomy
+from ..text.overlap import Seen
 from .moments import Floats
+from .sizes import default_budget
 from .store import Activations
 from .texts import Split
 
-SAMPLE_PASSAGES, SAMPLE_TOKENS = 4, 256
+MARKS_SHARE = 0.005
+"""Of a budget, for the marks by which an evaluation recognises the fitting text."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +36,7 @@ class Survey:
         parts = (
             cls(
                 len(x),
-                len(x) * train.tokens,
+                len(x) * x.shape[1],
                 update.sum((0, 1), dtype=np.float64),
                 update[:, 0].sum(0, dtype=np.float64),
                 float(np.log2(np.maximum(token_sizes(x), 2.0**-40)).sum()),
@@ -62,7 +65,8 @@ class Survey:
 
     def mean_mesh(self) -> Mesh:
         """The bias-only mesh."""
-        return with_weights(Mesh("bias", {}, self.scale), "bias", b=self.mean_update / self.scale)
+        empty = Mesh("bias", {}, self.scale, provenance={"articles": {}})
+        return with_weights(empty, "bias", b=self.mean_update / self.scale)
 
 
 def token_sizes(states: Any) -> Floats:
@@ -83,23 +87,24 @@ def fingerprint_of(host: Host) -> list[float]:
     return Anatomy.of(host.numpy(host.start(np.array([PROBE_TOKENS])).embedded)).fingerprint
 
 
-def recorded(mesh: Mesh, host: Host, split: Split, train: Activations, survey: Survey) -> Mesh:
+def recorded(mesh: Mesh, host: Host, split: Split, samples: Activations, survey: Survey) -> Mesh:
     """`mesh`, with all that compiling, attaching and honest evaluation need to know."""
     mean = survey.mean_update.astype("<f4").tobytes()
     provenance = with_articles(mesh, split).provenance | {
         "mean_update": base64.b64encode(mean).decode(),
         "fingerprint": fingerprint_of(host),
     }
-    samples = train.x.read(range(min(SAMPLE_PASSAGES, len(train))))[:, :SAMPLE_TOKENS]
-    return replace(
-        mesh, model=host.name, blocks=train.window, samples=samples.copy(), provenance=provenance
-    )
+    x = samples.x.read(range(len(samples)))
+    return replace(mesh, model=host.name, blocks=samples.window, samples=x, provenance=provenance)
 
 
 def with_articles(mesh: Mesh, split: Split) -> Mesh:
     """`mesh`, with the articles of `split` added to those that it has seen."""
-    before = mesh.provenance.get("articles", {})
+    before, seen = mesh.provenance.get("articles", {}), Seen.recorded_in(mesh.provenance)
+    new = [article for article in split.drawn_articles() if not article.is_among(seen.articles)]
+    room = MARKS_SHARE * (mesh.precision.get("budget") or default_budget(mesh.width))
     articles = {
         name: sorted({*before.get(name, ()), *hashes}) for name, hashes in split.manifests().items()
     }
-    return replace(mesh, provenance=mesh.provenance | {"articles": before | articles})
+    added = (seen | Seen.of(new, room)).record() | {"articles": before | articles}
+    return replace(mesh, provenance=mesh.provenance | added)

@@ -1,12 +1,20 @@
-"""Choosing training and validation passages, from articles that are kept apart."""
+"""Choosing training and validation passages, from articles that are kept apart and from text that
+the model writes.
+"""
 
+import math
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ...compiler import Mesh
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
+from ..hosts.arrays import Tokens
 from ..text.corpus import (
     SHORT_HASH,
     Article,
@@ -16,8 +24,11 @@ from ..text.corpus import (
     shuffled,
     split_articles,
 )
-from ..text.passages import Passages, draw_passages
+from ..text.passages import Passages, draw_passages, fills, has_template, opening_of
 from ..text.reading import read_corpora, read_manifest
+from ..text.written import LONGEST_PIECE, Written
+from .lengths import Drawn, Lengths
+from .mix import Mix
 from .store import Store
 
 VALIDATION_SHARE = 0.1
@@ -25,6 +36,13 @@ VALIDATION_TOKENS = 4096
 BLEND = 0.125
 WRITTEN_TOKENS = 1 << 17
 """Unless told otherwise, the model writes at most this much: writing costs more than reading."""
+WRITTEN_SHARES = {"prose": 0.78, "code": 0.14, "data": 0.04, "languages": 0.04, "chat": 0.8}
+"""A mesh needs less code than prose to do as well on it."""
+PIECE = 128
+"""Text is written in pieces of this length, but for a chat model, whose replies need longer."""
+SAMPLE_PASSAGES, SAMPLE_TOKENS = 4, 128
+VALIDATION_SEED = 1 << 32
+"""Added to the seed of text written for validation."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +57,14 @@ class Source:
     """With articles: the share of the training text that the model writes, from 0 and below 1."""
     unread: dict[str, int] = field(default_factory=dict)
     """What reading left out: see `Corpus.left_out`."""
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.blend < 1:
+            raise HdccError(f"--blend is a share from 0 and below 1, not {self.blend}")
+
+    @property
+    def written_share(self) -> float:
+        return self.blend if self.articles else 1.0
 
     @classmethod
     def read(
@@ -63,34 +89,52 @@ class Source:
 
 @dataclass(frozen=True)
 class Split:
-    train: Passages
+    train: Mix
     validation: Passages
+    """Of the shortest length, and of the articles alone if there are any."""
+    samples: Passages
+    """Those whose activations a mesh keeps. They can be read back, so the model wrote them."""
     scored: int
     """The last so many positions of each validation passage count."""
     seed: int
     source: Source
+    written_tokens: int
+    """Of `train`."""
 
     def manifests(self) -> dict[str, list[str]]:
         """What a mesh carries, so that no evaluation scores these articles. Short, as its bytes
-        count against the budget; written text needs none, as evaluation writes with other seeds.
+        count against the budget; written text needs none, as evaluation uses other openings.
         """
-        if self.source.articles is None:
-            return {"train": [], "validation": []}
-        sets = {"train": self.train, "validation": self.validation}
-        return {name: [sha[:SHORT_HASH] for sha in p.articles] for name, p in sets.items()}
+        sets = {"train": self.train.articles, "validation": self.validation.articles}
+        return {name: [sha[:SHORT_HASH] for sha in hashes] for name, hashes in sets.items()}
+
+    def drawn_articles(self) -> list[Article]:
+        hashes = {*self.train.articles, *self.validation.articles}
+        return [article for article in self.source.articles or () if article.sha256 in hashes]
 
     def describe(self) -> dict[str, Any]:
-        articles = self.source.articles
+        articles, lengths = self.source.articles, Counter(self.train.lengths.tolist())
         return {
             "written_by_model": articles is None,
             "sha256": articles and corpus_digest(articles),
             "left_out": self.source.left_out,
             "unread": self.source.unread,
-            "tokens": self.train.tokens.shape[1],
+            "tokens": self.validation.tokens.shape[1],
             "scored": self.scored,
             "seed": self.seed,
-            "train": {"passages": len(self.train), "manifest": self.train.articles},
-            "validation": {"passages": len(self.validation), "manifest": self.validation.articles},
+            "train": {
+                "passages": len(self.train),
+                "tokens": self.train.size,
+                "written_tokens": self.written_tokens,
+                "lengths": {str(length): count for length, count in sorted(lengths.items())},
+                "too_short": self.train.too_short,
+                "manifest": self.train.articles,
+            },
+            "validation": {
+                "passages": len(self.validation),
+                "too_short": self.validation.too_short,
+                "manifest": self.validation.articles,
+            },
         }
 
 
@@ -105,32 +149,65 @@ def split_text(
     seed: int = 0,
     mesh: Mesh | None = None,
 ) -> Split:
-    """Up to `passages` to train on, and up to `validation` from other articles.
+    """Up to `passages * tokens` tokens to train on, in passages of `tokens` and longer, and up to
+    `validation` passages from other articles.
 
     No article that `mesh` was trained on goes to validation.
     """
     host, scored = store.host, tokens // 2 if scored is None else scored
+    opening_of(host, passages, tokens)
     if not 1 <= scored <= tokens:
         raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
     validation = validation or max(1, min(passages, max(4, VALIDATION_TOKENS // tokens)))
+    lengths, total = Lengths(host, tokens), passages * tokens
+    # Written text has no manifest, so an existing mesh is validated on text that it has not seen.
+    own_seed = VALIDATION_SEED * (1 + (int(mesh.digest()[:8], 16) if mesh else 0)) + seed
     if source.articles is None:
-        # Written text has no manifest, so an existing mesh gets text that it cannot have seen.
-        own_seed = seed + (int(mesh.digest()[:8], 16) << 33 if mesh else 0)
-        written = store.written(passages + validation, tokens, own_seed)
-        distinct = list({article.sha256: article for article in written}.values())
-        train, held = split_articles(distinct, [validation / len(written)], seed)
+        drawn, to_write = Drawn([], []), total
+        held = _written(store, validation, tokens, own_seed).passages()
     else:
-        train, held = split_articles(source.articles, [VALIDATION_SHARE], seed)
-        trained_on = set(mesh.provenance.get("articles", {}).get("train", ()) if mesh else ())
-        if any(article.is_among(trained_on) for article in held):
-            held = shuffled(leave_out(source.articles, trained_on), seed)[-len(held) :]
-            train = leave_out(source.articles, {article.sha256 for article in held})
-        if not held:
-            raise HdccError("the mesh was trained on every article, which leaves none to validate")
+        train, apart = _set_apart(store, source.articles, tokens, seed, mesh)
+        held = draw_passages(host, apart, validation, tokens, seed)
+        drawn = lengths.from_articles(train, round((1 - source.blend) * total), seed)
+        to_write = min(total - drawn.size, round(drawn.size * source.blend / (1 - source.blend)))
+
+    blended: list[Tokens] = []
+    if to_write >= tokens:
+        written = _written(store, math.ceil(to_write / lengths.middle), lengths.middle, seed)
+        blended = lengths.from_written(written, to_write)
+    if source.keep_text and drawn.parts:
+        samples = drawn.parts[0]
+    elif blended and len(written.tokens) >= SAMPLE_PASSAGES:
+        samples = written.tokens
+    else:
+        samples = _written(store, SAMPLE_PASSAGES, tokens, seed).tokens
+    samples = samples[:: max(1, len(samples) // SAMPLE_PASSAGES)][:SAMPLE_PASSAGES, :SAMPLE_TOKENS]
     return Split(
-        draw_passages(host, train, passages, tokens, seed),
-        draw_passages(host, held, validation, tokens, seed),
+        Mix.dealt([*drawn.parts, *blended], drawn.articles, drawn.too_short),
+        held,
+        Passages(samples, np.arange(len(samples)), []),
         scored,
         seed,
         source,
+        sum(part.size for part in blended),
     )
+
+
+def _written(store: Store, count: int, tokens: int, seed: int) -> Written:
+    piece = LONGEST_PIECE if has_template(store.host) else PIECE
+    return store.written(count, tokens, seed, shares=WRITTEN_SHARES, longest_piece=piece)
+
+
+def _set_apart(
+    store: Store, articles: list[Article], tokens: int, seed: int, mesh: Mesh | None
+) -> tuple[list[Article], list[Article]]:
+    """The articles to train on, and those to validate on."""
+    usable = partial(fills, store.host, tokens)
+    train, held = split_articles(articles, [VALIDATION_SHARE], seed, usable)
+    trained_on = set(mesh.provenance.get("articles", {}).get("train", ()) if mesh else ())
+    if any(article.is_among(trained_on) for article in held):
+        held = shuffled(leave_out(articles, trained_on), seed)[-len(held) :]
+        train = leave_out(articles, {article.sha256 for article in held})
+    if not held:
+        raise HdccError("the mesh was trained on every article, which leaves none to validate")
+    return train, held

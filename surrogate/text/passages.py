@@ -8,16 +8,11 @@ import numpy as np
 from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import Host
 from ..notes import note
 from .corpus import Article, shuffled
 
-WRITTEN_AT_ONCE = 256
-CACHED_AT_ONCE = 1 << 28
-"""The most blocks times tokens times width, for the articles being written together."""
-TOKENS_IN_A_BIN = 256
 ENCODED_AT_ONCE = 1 << 16
 """Characters. A tokenizer takes over a hundred bytes for each."""
 LONGEST_TOKEN = 32
@@ -146,44 +141,6 @@ def draw_whole(
     if not manifest:
         raise HdccError("no article has two tokens: give longer text")
     return [_passages(by_length[n], manifest, too_short) for n in sorted(by_length, reverse=True)]
-
-
-def write_articles(host: Host, count: int, tokens: int, seed: int = 0) -> list[Article]:
-    """Articles that the model samples from its own distribution, each good for one passage."""
-    opening_of(host, count, tokens)
-    tokenizer, random = host.tokenizer, np.random.default_rng(seed)
-    starts = (host.bos, tokenizer.bos_token_id, tokenizer.eos_token_id, *host.encode("\n"))
-    start = next(token for token in starts if token is not None)
-    special = [token for token in tokenizer.all_special_ids if token < host.vocabulary]
-    known = min(host.vocabulary, max(tokenizer.get_vocab().values()) + 1)
-    length = tokens + tokens // 8 + 2  # text may come to fewer tokens when it is read again
-    length = min(length, host.context or length)
-    articles = []
-    together = min(WRITTEN_AT_ONCE, CACHED_AT_ONCE // (host.depth * length * host.width) or 1)
-    for done in track(range(0, count, together), "Writing text"):
-        step = host.decoder()
-        columns = [np.full(min(together, count - done), start)]
-        for _ in range(length):
-            logits = step(columns[-1][:, None])[:, :known]
-            logits[:, special] = -np.inf
-            columns.append(sample(logits, random))
-        articles += [Article("", tokenizer.decode(row)) for row in np.array(columns[1:]).T.tolist()]
-    return articles
-
-
-def sample(logits: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.int64]:
-    """A token for each row: first a bin of them, which spares a running sum over the vocabulary."""
-
-    def choose(weights: NDArray[np.float32]) -> NDArray[np.int64]:
-        sums = weights.cumsum(-1, dtype=np.float64)
-        return np.asarray((sums <= random.random((len(sums), 1)) * sums[:, -1:]).sum(-1))
-
-    count, size = logits.shape
-    odds = np.zeros((count, size + -size % TOKENS_IN_A_BIN), np.float32)
-    np.exp(logits - logits.max(-1, keepdims=True), out=odds[:, :size])
-    bins = odds.reshape(count, -1, TOKENS_IN_A_BIN)
-    chosen = choose(bins.sum(-1))
-    return chosen * TOKENS_IN_A_BIN + choose(bins[np.arange(count), chosen])
 
 
 Row = tuple[int, list[int]]

@@ -2,25 +2,28 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
+from jinja2 import TemplateError
 from numpy.typing import NDArray
 
-from ...compiler.openings import Openings, mixed
+from ...compiler.openings import SHARES, Openings, mixed
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import Host
-from .passages import Passages, has_template, opening_of, sample
+from .passages import ChatRefused, Passages, has_template, opening_of
 
 LONGEST_PIECE = 256
 """A longer passage is several pieces of one kind, since a token costs more the later it comes."""
 WRITTEN_AT_ONCE = 256
 CACHED_AT_ONCE = 1 << 28
 """The most blocks times tokens times width, for the pieces being written together."""
+TOKENS_IN_A_BIN = 256
 REPLY = "(the reply)"
+"""Stands for a reply, to find what a chat template puts after one."""
 
 
 @dataclass(frozen=True)
@@ -36,15 +39,24 @@ class Written:
         return Passages(tokens, np.arange(len(tokens)), [])
 
 
-def write(host: Host, openings: Openings, count: int, tokens: int, seed: int = 0) -> Written:
+def write(
+    host: Host,
+    openings: Openings,
+    count: int,
+    tokens: int,
+    seed: int = 0,
+    *,
+    shares: Mapping[str, float] = SHARES,
+    longest_piece: int = LONGEST_PIECE,
+) -> Written:
     """`count` passages, in the mix of `openings.mixed`. Chats need a model with a chat template.
 
     Where the model ends a text or a reply, the next opening of the same kind follows.
     """
     prefix = opening_of(host, count, tokens)
-    writer = _Writer(host, openings, prefix, seed)
-    kinds = [kind for kind, _ in mixed(openings, count, chat=has_template(host))]
-    pieces, shared = math.ceil(tokens / LONGEST_PIECE), len(prefix)
+    writer = _Writer(host, openings, seed)
+    kinds = [kind for kind, _ in mixed(openings, count, chat=has_template(host), shares=shares)]
+    pieces, shared = math.ceil(tokens / longest_piece), len(prefix)
     length = shared + math.ceil((tokens - shared) / pieces)
     wanted = [kind for kind in kinds for _ in range(pieces)]
     most = min(WRITTEN_AT_ONCE, CACHED_AT_ONCE // (host.depth * length * host.width) or 1)
@@ -54,11 +66,33 @@ def write(host: Host, openings: Openings, count: int, tokens: int, seed: int = 0
     return Written(np.concatenate(joined, axis=1)[:, :tokens], kinds)
 
 
+def not_finite(host: Host, what: str) -> HdccError:
+    return HdccError(
+        f"{host.name} computes values that are not finite in {what}: either its weights are "
+        "damaged, or it overflows in a narrow type and needs --dtype float32"
+    )
+
+
+def sample(logits: NDArray[np.float32], random: np.random.Generator) -> NDArray[np.int64]:
+    """A token for each row: first a bin of them, which spares a running sum over the vocabulary."""
+
+    def choose(weights: NDArray[np.float32]) -> NDArray[np.int64]:
+        sums = weights.cumsum(-1, dtype=np.float64)
+        return np.asarray((sums <= random.random((len(sums), 1)) * sums[:, -1:]).sum(-1))
+
+    count, size = logits.shape
+    odds = np.zeros((count, size + -size % TOKENS_IN_A_BIN), np.float32)
+    np.exp(logits - logits.max(-1, keepdims=True), out=odds[:, :size])
+    bins = odds.reshape(count, -1, TOKENS_IN_A_BIN)
+    chosen = choose(bins.sum(-1))
+    return chosen * TOKENS_IN_A_BIN + choose(bins[np.arange(count), chosen])
+
+
 class _Writer:
-    def __init__(self, host: Host, openings: Openings, prefix: list[int], seed: int) -> None:
-        self._host, self._prefix, self._random = host, prefix, np.random.default_rng(seed)
+    def __init__(self, host: Host, openings: Openings, seed: int) -> None:
+        self._host, self._random = host, np.random.default_rng(seed)
         self._known = min(host.vocabulary, max(host.tokenizer.get_vocab().values()) + 1)
-        self._ends = set(host.tokenizer.all_special_ids)
+        self._ends = {*host.tokenizer.all_special_ids, *host.stop_tokens}
         self._next: dict[str, Iterator[str]] = {
             kind: cycle([texts[n] for n in self._random.permutation(len(texts))])
             for kind, texts in openings.items()
@@ -71,8 +105,9 @@ class _Writer:
         while len(columns) < length:
             logits = step(columns[-1][:, None])[:, : self._known]
             if not np.isfinite(logits.max(-1)).all():
-                raise HdccError(f"the logits of {self._host.name} are not finite")
-            for kind, row, token in zip(kinds, due, sample(logits, self._random), strict=True):
+                raise not_finite(self._host, "its logits")
+            sampled = sample(logits, self._random)
+            for kind, row, token in zip(kinds, due, sampled.tolist(), strict=True):
                 if not row:
                     row.extend(self._restart(kind) if token in self._ends else [token])
             columns.append(np.array([row.popleft() for row in due]))
@@ -82,7 +117,7 @@ class _Writer:
         opening = next(self._next[kind])
         if kind == "chat":
             return self._tokens(self._chat(opening))
-        return [*self._prefix, *self._tokens(opening)]
+        return [*self._host.opening, *self._tokens(opening)]
 
     def _restart(self, kind: str) -> list[int]:
         """What closes a text, and opens the next."""
@@ -95,7 +130,11 @@ class _Writer:
         roles = cycle(("user", "assistant"))
         messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]
         template = self._host.tokenizer.apply_chat_template
-        return str(template(messages, tokenize=False, add_generation_prompt=True))
+        try:
+            return str(template(messages, tokenize=False, add_generation_prompt=True))
+        except (TemplateError, TypeError, ValueError) as error:
+            name = self._host.name
+            raise ChatRefused(f"the chat template of {name} refuses a chat: {error}") from None
 
     def _tokens(self, text: str) -> list[int]:
         """Never empty, though a small vocabulary may spell nothing of an opening."""

@@ -25,6 +25,7 @@ from ...surrogate.evaluation import Replacement, paired, phrases, score, summari
 from ...surrogate.evaluation.decoding import in_host
 from ...surrogate.evaluation.speed import measure_speeds
 from ...surrogate.fitting import Source, Split, Store, controls, replacement, split_text
+from ...surrogate.fitting.mix import Mix
 from ...surrogate.fitting.moments import Moments
 from ...surrogate.fitting.scanning import check_scan
 from ...surrogate.fitting.store import Activations, opened_store
@@ -37,7 +38,7 @@ from .quality import MEDIUM, SMALL, TOKENS, kept_json
 Figures = dict[str, Any]
 
 GPT2, GPT2_LADDER = "openai-community/gpt2", (1, 3, 6, 9, 12)
-GHOSTED_SCAN_PASSAGES, GHOSTED_FINALISTS = 512, 3
+GHOSTED_SCAN_TOKENS, GHOSTED_FINALISTS = 1 << 15, 3
 SPEED_ROUNDS = 15
 MARKER = "<!-- python -m hdcc.tools.benchmarks.compression writes the rest of this page -->"
 
@@ -62,15 +63,15 @@ def best_ghosted(store: Store, split: Split, length: int) -> tuple[Window, Momen
     """Every window on some of the training text, and then the best few on all of it."""
     host = store.host
 
-    def validated(windows: list[Window], train: Passages) -> list[tuple[float, Window, Moments]]:
+    def validated(windows: list[Window], train: Mix) -> list[tuple[float, Window, Moments]]:
         edges = store.boundaries(train, {p for w in windows for p in (w[0], w[1] + 1)})
-        captured = (Activations(w, train, edges[w[0]], edges[w[1] + 1]) for w in windows)
+        captured = (Activations.between(edges, w) for w in windows)
         sums = {one.window: controls.ghosted_moments(one) for one in captured}
         rows = {str(w): [controls.ghosted_layers(host, w, sums[w])] for w in windows}
         scores = score(host, split.validation, rows, split.scored).rows
         return sorted((float(scores[str(w)].kl.mean()), w, sums[w]) for w in windows)
 
-    first = validated(check_scan(host, length, ()), split.train[:GHOSTED_SCAN_PASSAGES])
+    first = validated(check_scan(host, length, ()), split.train.first(GHOSTED_SCAN_TOKENS))
     last = validated([window for _, window, _ in first[:GHOSTED_FINALISTS]], split.train)
     rounds = {"scanned": first, "finalists": last}
     return *last[0][1:], {name: [entry[:2] for entry in ranked] for name, ranked in rounds.items()}

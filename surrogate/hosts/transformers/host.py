@@ -176,7 +176,13 @@ class _WideAttention(torch.overrides.TorchFunctionMode):
             return call(*args, **kwargs or {})
         options = {key: _widened(value) for key, value in (kwargs or {}).items()}
         with torch.autocast("cpu", enabled=False):
-            return call(*map(_widened, args), **options)
+            query, *others = map(_widened, args)
+            plain = options.get("attn_mask") is None and not options.get("is_causal")
+            if len(others) == 2 and query.shape[2] == 1 and plain and options.get("enable_gqa"):
+                # The heads that share keys stand in for tokens, so the keys are read only once.
+                grouped = query.reshape(*others[0].shape[:2], -1, query.shape[3])
+                return call(grouped, *others, **options).reshape(*query.shape[:3], -1)
+            return call(query, *others, **options)
 
 
 def _widened(value: Any) -> Any:
