@@ -63,7 +63,8 @@ class Lengths:
         opening, body = self._host.opening, self.short - len(self._host.opening)
         short: list[list[int]] = []
         kept: list[list[int]] = []
-        wanted = counts.get(self.short, 0) if self.short < self.middle else 0
+        wanted = sum(n * length for length, n in counts.items() if length < self.middle)
+        wanted //= self.short
         for row, kind in zip(rows[::-1], written.kinds[::-1], strict=True):
             if kind == "chat" or len(short) >= wanted:
                 kept.append(row)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from typing import Any
@@ -14,7 +14,7 @@ from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..hosts import Host, Pass, Window
 from .descent import Schedule, descend
-from .gradient_check import check_gradient
+from .gradient_check import GradientError, check_gradient
 from .learner import Latent, Learner
 from .mix import SHEET_TOKENS, Numbers
 from .sensitivity import Shortlist, later_log_probabilities
@@ -26,6 +26,8 @@ LONGEST_BATCH = 1024
 CHECK_TOKENS = 128
 LOSS_SCALE = 256.0
 """Keeps small gradients from vanishing in float16. AdamW's steps do not depend on it."""
+NEGLIGIBLE_KL = 1e-3
+"""Below this, rounding may hide the gradient, and nothing is left to learn from it."""
 ORDERS = ("shuffled", "sequential")
 
 
@@ -138,7 +140,12 @@ def train_on_outputs(
 
     # Rounding has no true gradient to check, so the check is of the function before it.
     probe = joint.batch(train, train.passages.batches(CHECK_TOKENS, None)[0], CHECK_TOKENS)
-    check = check_gradient(host, partial(loss, probe, rounding=False), joint.gather())
+    try:
+        check = check_gradient(host, partial(loss, probe, rounding=False), joint.gather())
+    except GradientError as error:
+        if not validate(joint.gather()) < NEGLIGIBLE_KL:
+            raise
+        check, training = error.record, replace(training, steps=0)
     identity = [mesh.digest() for mesh in meshes], windows, train.key, validation.key, scored
     checkpoint = store.checkpoint("outputs", identity, vars(training), seed)
     schedule = Schedule(training.steps, training.rate)

@@ -10,6 +10,8 @@ from .moments import Floats, Moments, floored, principal, ridge_solve
 from .store import Activations
 from .survey import Survey, token_sizes, with_weights
 
+LEAST_SPREAD = 1e-3
+"""Of a normalised channel. Less is rounding, which a regression must not magnify."""
 HUGE = 3.0
 """An update counts as no more than this many times the median size."""
 
@@ -48,7 +50,9 @@ class Regression:
         covariance, d = moments.covariance, len(moments.mean) // 2
         metric = np.eye(d) if metric is None else metric
         metric = metric / (np.sqrt(abs(np.vdot(metric @ covariance[d:, d:], metric)) / d) or 1.0)
-        spreads = floored(np.sqrt(np.abs(covariance.diagonal()[:d])), 1e-2)
+        spreads = np.maximum(
+            floored(np.sqrt(np.abs(covariance.diagonal()[:d])), 1e-2), LEAST_SPREAD
+        )
         ridge = spreads**2 * 0.25 * d / moments.weight
         full = metric @ ridge_solve(covariance, d, ridge)
         variances, directions = principal(full @ covariance[:d, :d] @ full.T)

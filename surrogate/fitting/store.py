@@ -127,8 +127,6 @@ class Store:
 
     def __init__(self, host: Host, folder: PathLike) -> None:
         self.host, self.folder = host, Path(folder)
-        self._lock = _shared_lock(self.folder)
-        weakref.finalize(self, os.close, self._lock)
         self.captured = self.reused = 0
         """Counts of files."""
         self._sound: set[Path] = set()
@@ -137,9 +135,13 @@ class Store:
         probe = host.final_states(
             np.arange(min(16, host.context or 16))[None] * 7 % host.vocabulary
         )
+        if not np.isfinite(host.numpy(host.logits(probe[0]))).all():
+            raise not_finite(host, "its logits")
         self._model = digest_of(
             host.describe(), hashlib.sha256(host.numpy(probe).tobytes()).hexdigest()
         )
+        self._lock = _shared_lock(self.folder)
+        weakref.finalize(self, os.close, self._lock)
 
     def capture(
         self, passages: Passages | Mix, window: Window, upstream: Sequence[Any] = ()

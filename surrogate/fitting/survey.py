@@ -39,7 +39,7 @@ class Survey:
                 len(x) * x.shape[1],
                 update.sum((0, 1), dtype=np.float64),
                 update[:, 0].sum(0, dtype=np.float64),
-                float(np.log2(np.maximum(token_sizes(x), 2.0**-40)).sum()),
+                _log_size(token_sizes(x)),
             )
             for x, update in train.stream()
         )
@@ -72,6 +72,11 @@ class Survey:
 def token_sizes(states: Any) -> Floats:
     """Each token's root mean square."""
     return np.asarray(np.sqrt(np.einsum("...c,...c", states, states) / states.shape[-1]), float)
+
+
+def _log_size(sizes: Floats) -> float:
+    """A token that is all zeros says nothing of the scale, and counts as 1."""
+    return float(np.log2(np.maximum(sizes[sizes > 0], 2.0**-40)).sum())
 
 
 def with_weights(mesh: Mesh, features: str, **weights: Any) -> Mesh:

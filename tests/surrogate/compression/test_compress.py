@@ -63,7 +63,7 @@ def test_a_later_window_is_fitted_on_what_the_earlier_one_produces(job, tmp_path
     report = compress(asked, tmp_path / "small")
     (split, first), (_, second) = calls
     host = load_host(asked.model)
-    run = host.start(split.train.tokens[: len(second.mesh.samples)])
+    run = host.start(split.samples.tokens)
     replaced = load(first.compiled.data)(host.numpy(run.run(run.embedded, 0, 1)))
     expected = host.numpy(run.run(host.array(replaced), 2, 3))
     np.testing.assert_allclose(second.mesh.samples, expected, atol=1e-2)

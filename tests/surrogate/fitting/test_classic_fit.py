@@ -12,8 +12,10 @@ WINDOW = (2, 3)
 
 
 def rows_of(store, passages):
-    x, y = store.capture(passages, WINDOW).read(range(len(passages)))
-    return x.reshape(-1, 64).astype(float), (y - x).reshape(-1, 64).astype(float)
+    sides = zip(*store.capture(passages, WINDOW).stream(), strict=True)
+    return [
+        np.concatenate([sheet.reshape(-1, 64) for sheet in side], dtype=float) for side in sides
+    ]
 
 
 def test_a_linear_fit_is_svd_and_ridge_on_the_training_rows(bench, host_name):
@@ -76,15 +78,16 @@ def test_memory_is_flat_at_ten_times_the_text(bench):
 
 def test_the_published_controls_are_their_least_squares_solutions(bench, host_name):
     store, split = bench(host_name)
-    host, (x, update) = store.host, rows_of(store, split.train)
-    mlp = host.numpy(host.start(split.train.tokens).capture(WINDOW, mlp=True).mlp).reshape(-1, 64)
-    ghosted = controls.ghosted_moments(store.capture(split.train, WINDOW))
-    replace_me = controls.replace_me_moments(store, split.train, WINDOW)
+    text = split.validation
+    host, (x, update) = store.host, rows_of(store, text)
+    mlp = host.numpy(host.start(text.tokens).capture(WINDOW, mlp=True).mlp).reshape(-1, 64)
+    ghosted = controls.ghosted_moments(store.capture(text, WINDOW))
+    replace_me = controls.replace_me_moments(store, text, WINDOW)
     rows = {
         "ghosted": [controls.ghosted_layers(host, WINDOW, ghosted)],
         "replace_me": [controls.replace_me(host, WINDOW, replace_me)],
     }
-    scores = score(host, split.train, rows, 32).rows
+    scores = score(host, text, rows, 32).rows
     for name, inputs, target in [("ghosted", x, update), ("replace_me", mlp, update + mlp)]:
         least = np.linalg.lstsq(inputs, target)[1].sum()
         assert scores[name].error.sum() == pytest.approx(least, rel=1e-3)

@@ -30,7 +30,7 @@ def test_the_saved_mesh_compiles_with_no_options_to_its_own_bits(bench, default_
     compiled = compile_mesh(tmp_path / "mesh.npz")
     assert compiled.data == fitted.compiled.data
     bits = {key: used["weight_bits"] for key, used in compiled.report["precision"].items()}
-    assert bits == fitted.mesh.precision["weight_bits"]
+    assert bits == fitted.mesh.precision["weight_bits"] | {"Q": 8}
     # Weights off their 4-bit grids would drift by ten times this.
     assert compiled.report["probes"]["drift"] < 0.025
     x = fitted.mesh.samples
@@ -45,7 +45,9 @@ def test_the_first_token_has_its_own_update_and_enters_no_memory(default_fit):
     huge = np.concatenate([x[:1] * 3000, x[1:]])
     y = FloatProgram(mesh)(x)
     assert np.array_equal(FloatProgram(mesh)(huge)[1:], y[1:])
-    assert np.allclose(y[0] - x[0], mesh.weights["b_first"] * mesh.scale, atol=1e-5)
+    w, s = mesh.weights, mesh.scale
+    read = w["P"] @ np.append(x[0] / s, 1)
+    assert np.allclose(y[0] - x[0], (w["b_first"] + w["Q"] @ read) * s, atol=1e-5)
     changed = np.concatenate([x[:1], -x[1:2], x[2:]])
     assert not np.array_equal(FloatProgram(mesh)(changed)[2], y[2])
 

@@ -4,16 +4,19 @@ import numpy as np
 import pytest
 from hdcc.compiler.graph.arrays import ArrayOps
 from hdcc.compiler.mesh.features import encoded
-from hdcc.surrogate.fitting import Recipe, Source, Store, fit, gated, split_text
+from hdcc.surrogate.fitting import Recipe, Store, fit, gated
 from hdcc.surrogate.fitting.neurons import copied_gates
 from hdcc.surrogate.fitting.survey import Survey
 from hdcc.surrogate.hosts import host_of, watching_neurons
+from hdcc.surrogate.text.passages import draw_passages
+from hdcc.surrogate.text.reading import read_articles
 
 
 def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, family, host_name):
     host = tiny_host(family, host_name)
     store = Store(host, tmp_path)
-    train = store.capture(split_text(store, Source.read(tiny_text), 32, 32).train, (3, 3))
+    passages = draw_passages(host, read_articles(tiny_text), 32, 32)
+    train = store.capture(passages, (3, 3))
     start, survey = gated.start_regression(train, store, 0), Survey.of(train)
     linear = start.mesh(survey.mean_mesh(), survey, 64)
     copies = copied_gates(host, linear, train, start.metric, 20)
@@ -23,7 +26,7 @@ def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, f
 
     x = train.x.read(range(8))
     with watching_neurons(host, 3) as inputs:
-        host.start(train.passages.tokens[:8]).run(host.array(x), 3, 4)
+        host.start(passages.tokens[:8]).run(host.array(x), 3, 4)
     true = [host.numpy(rows).reshape(8, 32, -1)[:, 1:].reshape(8 * 31, -1) for rows in inputs()]
     z = encoded(ArrayOps(), linear.weights, x / linear.scale)[:, 1:].reshape(-1, 64)
     seen = ArrayOps().normalise(z, z)

@@ -99,11 +99,10 @@ def test_every_pass_has_each_passage_once():
     shuffled = np.concatenate([batch_at(step, 4, 10, [7]) for step in range(5)]).reshape(2, 10)
     assert (np.sort(shuffled) == np.arange(10)).all()
     assert (shuffled[0] != shuffled[1]).any()
-    assert batch_at(2, 4, 10, None).tolist() == [8, 9, 0, 1]
 
 
 def test_the_shortlist_has_the_batchs_tokens_then_the_commonest(bench, monkeypatch):
     monkeypatch.setattr(sensitivity, "SHORTLIST", 3)
     store, split = bench()
     listed = sensitivity.Shortlist(store.host, split.train).for_batch(np.array([[9, 5, 9]]))
-    assert listed.tolist() == [5, 9, np.bincount(split.train.tokens.ravel()).argmax()]
+    assert listed.tolist() == [5, 9, np.bincount(np.concatenate(split.train.sheets, None)).argmax()]

@@ -1,10 +1,40 @@
 import numpy as np
 import pytest
-from hdcc.surrogate.text.passages import draw_passages, sample, write_articles
+from hdcc.compiler.openings import FITTING, SCORING
+from hdcc.surrogate.text.written import sample, write
+
+TEMPLATE = (
+    "<s>{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}a:{% endif %}"
+)
 
 
-def hashes(articles):
-    return {article.sha256 for article in articles}
+def test_written_text_is_seeded_and_has_every_kind_but_chats(tiny_host, host_name):
+    host = tiny_host("llama", host_name)
+    first, again, other = (write(host, FITTING, 6, 40, seed) for seed in (0, 0, 1))
+    assert first.tokens.shape == (6, 40) and (first.tokens[:, 0] == 1).all()
+    assert np.array_equal(first.tokens, again.tokens)
+    assert not np.array_equal(first.tokens, other.tokens)
+    assert set(first.kinds) == set(SCORING) - {"chat"}
+    assert len(first.passages("code")) == first.kinds.count("code") < len(first.passages())
+
+
+def test_a_long_passage_is_pieces_of_one_kind_after_one_bos(tiny_host):
+    openings = {"prose": ["abcdefgh"], "code": ["ABCDEFGH"]}
+    rows = write(tiny_host("llama"), openings, 2, 21, longest_piece=8).tokens.tolist()
+    assert list(map(bytes, rows)) == [b"\1abcdefgabcdefgabcdef", b"\1ABCDEFGABCDEFGABCDEF"]
+
+
+@pytest.mark.parametrize(
+    ("kind", "expected"),
+    [("chat", b"\1u:Hi\2a:x\2u:Hi\2a:x\2"), ("prose", b"\1Hi\n\nHi\n\nHi\n\nHi\n\nHi")],
+)
+def test_where_the_model_ends_a_text_the_next_opening_follows(tiny_host, kind, expected):
+    host = tiny_host("llama")
+    host.tokenizer.chat_template = TEMPLATE
+    # This model answers a colon with an x, and anything else with its end token.
+    host.decoder = lambda: lambda ids: 99 * np.eye(128)[np.where(ids[:, 0] == 58, 120, 2)]
+    assert bytes(write(host, {kind: ["Hi"]}, 1, 19).tokens[0].tolist()) == expected
 
 
 def test_tokens_are_sampled_in_proportion():
@@ -13,10 +43,3 @@ def test_tokens_are_sampled_in_proportion():
     logits[:, list(shares)] = np.log(list(shares.values()))
     tokens, counts = np.unique(sample(logits, np.random.default_rng(0)), return_counts=True)
     assert dict(zip(tokens, counts / 4000, strict=True)) == pytest.approx(shares, abs=0.025)
-
-
-def test_written_text_is_seeded(tiny_host, host_name):
-    host = tiny_host("llama", host_name)
-    first, again, other = (write_articles(host, 3, 12, seed) for seed in (0, 0, 1))
-    assert first == again and not hashes(first) & hashes(other)
-    assert draw_passages(host, first, 3, 12).tokens.shape == (3, 12)
