@@ -19,6 +19,8 @@ from .selection import blocks_in
 PROBE_TOKENS = 512
 WEIGHTS_PER_BYTE = 1.8
 """Of a compiled mesh."""
+TIMED_STEPS, DECODING_COST = 400, 64
+"""An evaluation decodes about so many steps, and each costs as much as so many tokens at once."""
 LIBRARY_BYTES = 1_000_000_000
 GUESSED_SHARE = 8
 """With a KL limit, the estimate is for one block in so many."""
@@ -76,9 +78,8 @@ def costs(
     request: Request,
     amounts: Amounts,
     protocol: Protocol,
-    written: int,
 ) -> dict[str, Any]:
-    """`written` passages come from the model itself. The factors were fitted to real runs."""
+    """Seconds for each stage, memory and disk. The factors were fitted to real runs."""
     depth, d, tokens = shape.depth, shape.width, protocol.tokens
     count = request.replace or blocks_in(request.blocks) or math.ceil(depth / GUESSED_SHARE)
     windows = len(request.blocks) or count
@@ -95,13 +96,16 @@ def costs(
     def regression(on_tokens: float) -> float:
         return (4 * on_tokens * d**2 + 20 * d**3) * rates.solve
 
+    writing = 2 * (depth * rates.block + rates.head)
+    long_tokens = protocol.long_tokens if protocol.slices else 0
+    reply_steps = 2 * protocol.reply_tokens if amounts.replies and protocol.replies else 0
     sets = 0 if request.blocks else depth + amounts.sets * (count - 1)
     fisher = min(train, gated.FISHER_TOKENS_PER_CHANNEL * d)
     copying = min(train, neurons.tokens_for(d))
     endpoint_tokens = request.recipe(d, 1).endpoint_steps_for(train) * endpoints.BATCH_TOKENS
     tuned_tokens = request.tuning.steps * outputs.BATCH_TOKENS
     stages = {
-        "writing": written * tokens * 1.2 * (depth * rates.block * 2 + rates.head * 2),
+        "writing": amounts.written * tokens * writing,
         "selecting": scanned * depth * rates.block * 1.5
         + min(sets, depth + 2 * count) * regression(scanned)
         + scoring(sets, amounts.compared),
@@ -114,7 +118,9 @@ def costs(
         + tuned_tokens * mesh_weights * rates.product * 20
         + scoring(8, amounts.validation),
         "evaluating": 3 * scoring(windows + 4, protocol.passages)
-        + (400 * depth * 64 * rates.block),
+        + protocol.passages * tokens * writing
+        + 3 * long_tokens * (depth * rates.block + rates.head)
+        + (TIMED_STEPS + reply_steps) * DECODING_COST * depth * rates.block,
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
     training = 75 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix

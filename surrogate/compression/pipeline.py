@@ -99,10 +99,8 @@ def _prepare(job: Job) -> tuple[Host, Texts, Amounts, dict[str, Any]]:
     check_saveable(host)
     opening_of(host, protocol.passages, protocol.tokens)
     texts = Texts.apart(host, text, held_out, protocol.tokens, protocol.seed)
-    amounts = Amounts.of(job.request, texts.fitting, host.width, protocol.tokens)
-    written = 0 if texts.fitting.articles else amounts.train + amounts.validation
-    written += 0 if texts.held_out else protocol.passages
-    expected = costs(Shape.of(host), Rates.measure(host), job.request, amounts, protocol, written)
+    amounts = Amounts.of(job.request, texts.fitting, host, protocol.tokens)
+    expected = costs(Shape.of(host), Rates.measure(host), job.request, amounts, protocol)
     gate = {"kl": protocol.gate_kl, "agreement": protocol.gate_agreement}
     return host, texts, amounts, expected | {"gate": gate}
 

@@ -10,6 +10,7 @@ from ..fitting import Recipe, Source, Training, scanning
 from ..fitting.sizes import default_budget
 from ..fitting.texts import VALIDATION_TOKENS
 from ..hosts import Host, Window
+from ..text.passages import has_template
 
 SETS_TRIED = 16
 
@@ -62,7 +63,7 @@ class Request:
 
 @dataclass(frozen=True)
 class Amounts:
-    """Counts of passages, but for `sets`."""
+    """Amounts of text, counted in passages of the shortest length, and of search."""
 
     train: int
     validation: int
@@ -72,18 +73,24 @@ class Amounts:
     """Of the validation passages, those that the selection scores."""
     sets: int
     """Sets of windows to score for each block added."""
+    written: int
+    """Of the training and validation passages, those that the model writes."""
+    replies: bool
+    """Whether the model has a chat template, so that an evaluation also has it write replies."""
 
     @classmethod
-    def of(cls, request: Request, source: Source, width: int, tokens: int) -> "Amounts":
+    def of(cls, request: Request, source: Source, host: Host, tokens: int) -> "Amounts":
         def passages(count: float) -> int:
             return max(4, math.ceil(count / tokens))
 
         # A comparison's noise falls with the root of its size, so it shrinks less than training.
         root = math.sqrt(request.effort)
-        scanned = passages(max(scanning.wanted_tokens(width) * min(1, root), 12 * width))
+        scanned = passages(max(scanning.wanted_tokens(host.width) * min(1, root), 12 * host.width))
         wanted = Recipe(effort=request.effort).wanted_tokens()
-        train = request.passages or max(scanned, source.passages_for(wanted, tokens))
+        train = request.passages or max(scanned, source.passages_for(host, wanted, tokens))
         validation = passages(VALIDATION_TOKENS * max(root, 0.5))
         compared = passages(VALIDATION_TOKENS * max(root, 0.25) * 0.75)
         sets = max(4, round(SETS_TRIED * root))
-        return cls(train, min(validation, train), min(scanned, train), min(compared, train), sets)
+        validation, scanned, compared = (min(n, train) for n in (validation, scanned, compared))
+        written = round(source.blend * train) if source.articles else train + validation
+        return cls(train, validation, scanned, compared, sets, written, has_template(host))

@@ -51,7 +51,7 @@ class Study:
     def scan(self, length: int = 2, ranks: Sequence[int] = ()) -> dict[str, Any]:
         source, host = self._source(), self._host()
         scanning.check_scan(host, length, ranks)
-        count = self._passages(source, scanning.wanted_tokens(host.width))
+        count = self._passages(host, source, scanning.wanted_tokens(host.width))
         held = self.validation or min(count, max(2, scanning.VALIDATION_TOKENS // self.tokens))
         with opened_store(host, self.cache) as store:
             split = replace(self, validation=held)._split(store, source, count)
@@ -65,7 +65,7 @@ class Study:
         name: str | None = None,
     ) -> dict[str, Any]:
         source, host = self._source(), self._host()
-        count = self._passages(source, scanning.wanted_tokens(host.width))
+        count = self._passages(host, source, scanning.wanted_tokens(host.width))
         with opened_store(host, self.cache) as store:
             split = self._split(store, source, count, mesh)
             return diagnose(store, split, mesh, window, ranks, name)
@@ -90,7 +90,7 @@ class Study:
             sharding.led(partial(files.claim, recipe, stack))
             source, host = self._source(), self._host()
             recipe.check(host, window)
-            count = self._passages(source, recipe.wanted_tokens(tuning=bool(mesh)))
+            count = self._passages(host, source, recipe.wanted_tokens(tuning=bool(mesh)))
             store = Store(host, self.cache or work_folder.beside(files.output))
             with self._abandoned_on_error(store, files.output):
                 split = self._split(store, source, count, mesh)
@@ -113,8 +113,8 @@ class Study:
             self.model, self.host, dtype=self.dtype, fast=True, trust_remote_code=trust
         )
 
-    def _passages(self, source: Source, wanted_tokens: int) -> int:
-        return self.passages or source.passages_for(wanted_tokens, self.tokens)
+    def _passages(self, host: Host, source: Source, wanted_tokens: int) -> int:
+        return self.passages or source.passages_for(host, wanted_tokens, self.tokens)
 
     def _split(self, store: Store, source: Source, count: int, mesh: Mesh | None = None) -> Split:
         return split_text(

@@ -15,7 +15,7 @@ from ...runtime.errors import HdccError
 from ...runtime.format.ir import MAX_WIDTH
 
 GATED_BITS = {"E": 5, "G": 4, "V": 4, "M": 4, "C": 4, "D": 5}
-ENDS_SHARE = 0.46
+ENDS_SHARE = 0.48
 """Of a gated mesh's bytes, for its encoder and decoder."""
 GATES_PER_MEMORY = 4
 SIDE_PATH_SHARE = 0.005

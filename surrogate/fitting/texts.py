@@ -14,6 +14,7 @@ import numpy as np
 from ...compiler import Mesh
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
+from ..hosts import Host
 from ..hosts.arrays import Tokens
 from ..text.corpus import (
     SHORT_HASH,
@@ -34,8 +35,9 @@ from .store import Store
 VALIDATION_SHARE = 0.1
 VALIDATION_TOKENS = 4096
 BLEND = 0.125
-WRITTEN_TOKENS = 1 << 17
-"""Unless told otherwise, the model writes at most this much: writing costs more than reading."""
+WRITTEN_TOKENS, WRITTEN_CHAT_TOKENS = 11 << 14, 8 << 14
+"""Unless told otherwise, the model writes at most this much, since writing costs more than reading.
+A chat model writes longer pieces, which cost more still."""
 WRITTEN_SHARES = {"prose": 0.78, "code": 0.14, "data": 0.04, "languages": 0.04, "chat": 0.8}
 """A mesh needs less code than prose to do as well on it."""
 PIECE = 128
@@ -62,10 +64,6 @@ class Source:
         if not 0 <= self.blend < 1:
             raise HdccError(f"--blend is a share from 0 and below 1, not {self.blend}")
 
-    @property
-    def written_share(self) -> float:
-        return self.blend if self.articles else 1.0
-
     @classmethod
     def read(
         cls, text: PathLike | None, exclude: Sequence[PathLike] = (), column: str | None = None
@@ -81,10 +79,10 @@ class Source:
             raise HdccError(f"all {len(corpus.articles)} articles of the text are excluded")
         return cls(usable, len(corpus.articles) - len(usable), unread=corpus.left_out)
 
-    def passages_for(self, wanted_tokens: int, tokens: int) -> int:
+    def passages_for(self, host: Host, wanted_tokens: int, tokens: int) -> int:
         """How many passages to ask for by default."""
-        most = wanted_tokens if self.articles else min(wanted_tokens, WRITTEN_TOKENS)
-        return max(1, most // tokens)
+        most = WRITTEN_CHAT_TOKENS if has_template(host) else WRITTEN_TOKENS
+        return max(1, (wanted_tokens if self.articles else min(wanted_tokens, most)) // tokens)
 
 
 @dataclass(frozen=True)

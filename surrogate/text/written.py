@@ -19,7 +19,7 @@ from .passages import ChatRefused, Passages, has_template, opening_of
 LONGEST_PIECE = 256
 """A longer passage is several pieces of one kind, since a token costs more the later it comes."""
 WRITTEN_AT_ONCE = 256
-CACHED_AT_ONCE = 1 << 28
+CACHED_AT_ONCE = 300_000_000
 """The most blocks times tokens times width, for the pieces being written together."""
 TOKENS_IN_A_BIN = 256
 REPLY = "(the reply)"

@@ -82,7 +82,7 @@ def against_ghosted(folder: Path, fit_text: Path) -> Figures:
     report, source = json.loads((folder / "report.json").read_text()), Source.read(fit_text)
     model, count = report["model"]["name"], report["settings"]["replace"]
     with opened_store(load_host(model, fast=True), None) as store:
-        amounts = Amounts.of(Request(count), source, store.host.width, TOKENS)
+        amounts = Amounts.of(Request(count), source, store.host, TOKENS)
         split = split_text(store, source, amounts.train, TOKENS, validation=amounts.validation)
         window, moments, choice = best_ghosted(store, split, count)
     host, positions = load_host(model, dtype="float32"), report["evaluation"]["positions"]

@@ -93,7 +93,7 @@ def main(
             "peak_kilobytes": resource.getrusage(resource.RUSAGE_SELF).ru_maxrss,
             "rates": vars(rates),
             "whole_model_by_effort": {
-                effort: costs(WHOLE, rates, r, Amounts.of(r, source, width, TOKENS), Protocol(), 0)
+                effort: costs(WHOLE, rates, r, Amounts.of(r, source, host, TOKENS), Protocol())
                 for effort, r in requests.items()
             },
         }
