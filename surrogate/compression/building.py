@@ -14,7 +14,6 @@ from ..evaluation import score, summarise
 from ..fitting import Recipe, Split, Store, fit, replacement, tune
 from ..fitting.diagnosis import column_space, split_error
 from ..fitting.recipes import FIGURES, blank_mesh
-from ..fitting.sizes import size_within
 from ..fitting.store import digest_of, opened_store
 from ..fitting.survey import Survey
 from ..hosts import Window
@@ -100,13 +99,12 @@ class Builder:
 
     def _check_budget(self) -> None:
         """Refuse a hopeless budget before the search. The samples show the size of the record."""
-        host, request = self._store.host, self._request
-        shortest = min((blocks_in([window]) for window in request.blocks), default=1)
-        recipe = request.recipe(host.width, shortest)
+        host = self._store.host
+        recipe = self._request.least_recipe(host.width)
         with opened_store(host, None) as scratch:
             samples = scratch.capture(self._split.samples, (0, 0))
             blank = blank_mesh(host, self._split, samples, Survey.of(samples), recipe.budget)
-        size_within(recipe.features[0], blank, recipe.budget or 0)
+        recipe.check(host, (0, 0), blank)
 
     def _fit(self, window: Window, recipe: Recipe, upstream: list[Program]) -> Made:
         fitted = fit(self._store, self._split, window, recipe, upstream)

@@ -50,6 +50,11 @@ class Request:
             raise HdccError(f"cannot replace {self.replace} blocks: {host.name} has {host.depth}")
         for window in self.blocks:
             host.check_window(window)
+        self.least_recipe(host.width).check(host, (0, 0))
+
+    def least_recipe(self, width: int) -> Recipe:
+        """That of the shortest window, which has the smallest budget."""
+        return self.recipe(width, min((last - first + 1 for first, last in self.blocks), default=1))
 
     def recipe(self, width: int, blocks: int) -> Recipe:
         """For a window of so many blocks. Training on output KL waits until all are fitted."""

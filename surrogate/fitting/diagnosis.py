@@ -16,7 +16,7 @@ from ..evaluation import Replacement, score, summarise
 from ..hosts import Host, Window
 from .classic import Basis
 from .moments import Floats, Moments
-from .recipes import FIGURES, Recipe, replacement, windows_of
+from .recipes import FIGURES, check_ranks, replacement, windows_of
 from .reduced_rank import token_weights
 from .store import Activations, Store
 from .texts import Split
@@ -91,7 +91,8 @@ def diagnose(
     """Figures are of the validation text. The ladder's bases come from the training text alone."""
     host, began = store.host, time.monotonic()
     window = windows_of(host, [mesh], window and [window], name)[0]
-    Recipe(ranks=ranks).check(host, window)
+    host.check_window(window)
+    check_ranks(host, ranks)
     basis = column_space(mesh)
     ranks = sorted(set(ranks)) or ladder_ranks(host.width, basis.shape[1])
     train, validation = (store.capture(p, window) for p in (split.train, split.validation))

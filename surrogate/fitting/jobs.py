@@ -89,7 +89,10 @@ class Study:
         with ExitStack() as stack:
             sharding.led(partial(files.claim, recipe, stack))
             source, host = self._source(), self._host()
-            recipe.check(host, window)
+            if mesh:
+                host.check_window(window)
+            else:
+                recipe.check(host, window)
             count = self._passages(host, source, recipe.wanted_tokens(tuning=bool(mesh)))
             store = Store(host, self.cache or work_folder.beside(files.output))
             with self._abandoned_on_error(store, files.output):

@@ -9,6 +9,8 @@ from functools import cached_property, partial
 from itertools import pairwise, product
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
 from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import CLASSIC, FORMS
@@ -25,7 +27,7 @@ from .outputs import Training, train_on_outputs
 from .reduced_rank import Regression
 from .sizes import Size, default_budget, first_token_ranks, size_within
 from .store import Activations, Store
-from .survey import Survey, fingerprint_of, recorded, with_articles
+from .survey import Survey, fingerprint_of, recorded, with_articles, with_model
 from .texts import Split
 
 TRAINED = ("gated", "normalised")
@@ -83,11 +85,40 @@ class Recipe:
         usual = math.ceil(self.effort * self.training.steps) if trained else 0
         return replace(self.training, steps=usual if self.steps is None else self.steps)
 
-    def check(self, host: Host, window: Window) -> None:
+    def budget_for(self, features: str, width: int) -> int | None:
+        return self.budget or (default_budget(width) if features in TRAINED else None)
+
+    def size_of(
+        self, features: str, rank: int | None, blank: Mesh, first_token_rank: int = 0
+    ) -> Size | None:
+        """None for a mesh that has no matrices."""
+        if features == "bias":
+            return None
+        if (budget := self.budget_for(features, blank.width)) is None:
+            rank = rank or min(CLASSIC_RANK, blank.width)
+        return size_within(features, blank, budget or 1 << 40, rank, first_token_rank)
+
+    @property
+    def candidates(self) -> list[tuple[str, int | None]]:
+        ranks: Sequence[int | None] = [*self.ranks] or [None]
+        return list(product(self.features, ranks))
+
+    def check(self, host: Host, window: Window, blank: Mesh | None = None) -> None:
+        """Refuse what cannot be fitted. `blank` has the record that the budget must hold too:
+        by default, that of a mesh with no articles.
+        """
         host.check_window(window)
-        for rank in self.ranks:
-            if not 1 <= rank <= host.width:
-                raise HdccError(f"a rank is from 1 to the model's width, {host.width}, not {rank}")
+        check_ranks(host, self.ranks)
+        zeros = np.zeros(host.width)
+        blank = blank or with_model(Mesh("bias", {"b": zeros}, 1.0), host, zeros)
+        for features, rank in self.candidates:
+            self.size_of(features, rank, blank)
+
+
+def check_ranks(host: Host, ranks: Sequence[int]) -> None:
+    for rank in ranks:
+        if not 1 <= rank <= host.width:
+            raise HdccError(f"a rank is from 1 to the model's width, {host.width}, not {rank}")
 
 
 @dataclass(frozen=True)
@@ -206,40 +237,29 @@ class _Fitter:
     ) -> None:
         self.store, self.split, self.recipe = store, split, recipe
         self.window, self.upstream = window, upstream
-        ranks: Sequence[int | None] = [*recipe.ranks] or [None]
-        pairs = list(product(recipe.features, ranks))
         # The samples alone show the size of the record, so a hopeless budget is refused at once.
         samples = store.capture(split.samples, window, upstream)
-        self.blank = blank_mesh(store.host, split, samples, Survey.of(samples), recipe.budget)
-        for features, rank in pairs:
-            self._size(features, rank)
+        blank = blank_mesh(store.host, split, samples, Survey.of(samples), recipe.budget)
+        recipe.check(store.host, window, blank)
         self.train = store.capture(split.train, window, upstream)
         self.validation = store.capture(split.validation, window, upstream)
         self.survey = Survey.of(self.train)
         self.blank = blank_mesh(store.host, split, samples, self.survey, recipe.budget)
-        plans = (self._plan(features, rank) for features, rank in pairs)
+        plans = (self._plan(features, rank) for features, rank in recipe.candidates)
         self.plans = {f"{p.features}-{p.size.rank}" if p.size else p.features: p for p in plans}
-
-    def _budget(self, features: str) -> int | None:
-        usual = default_budget(self.store.host.width) if features in TRAINED else None
-        return self.recipe.budget or usual
-
-    def _size(self, features: str, rank: int | None, first_token_rank: int = 0) -> Size | None:
-        if features == "bias":
-            return None
-        if (budget := self._budget(features)) is None:
-            rank = rank or min(CLASSIC_RANK, self.blank.width)
-        return size_within(features, self.blank, budget or 1 << 40, rank, first_token_rank)
 
     def _plan(self, features: str, rank: int | None) -> _Plan:
         if features in TRAINED and (first := self._first_token):
             with suppress(HdccError):  # the budget holds the mesh only without that path
-                return _Plan(features, self._size(features, rank, first.rank), first)
-        return _Plan(features, self._size(features, rank), None)
+                return _Plan(
+                    features, self.recipe.size_of(features, rank, self.blank, first.rank), first
+                )
+        return _Plan(features, self.recipe.size_of(features, rank, self.blank), None)
 
     @cached_property
     def _first_token(self) -> FirstTokenPath | None:
-        if not (ranks := first_token_ranks(self.blank.width, self._budget(TRAINED[0]) or 0)):
+        width = self.blank.width
+        if not (ranks := first_token_ranks(width, self.recipe.budget or default_budget(width))):
             return None
         about = self.store, self.split, self.window, self.upstream
         return fit_first_token(*about, self.blank.scale, ranks)
@@ -256,7 +276,7 @@ class _Fitter:
         self, features: str, size: Size | None, first: FirstTokenPath | None
     ) -> tuple[Mesh, dict[str, Any]]:
         store, seed, recipe = self.store, self.split.seed, self.recipe
-        budget, texts = self._budget(features), (self.train, self.validation)
+        budget, texts = recipe.budget_for(features, self.blank.width), (self.train, self.validation)
         mesh = replace(self.blank, precision={"budget": budget} if budget else {})
         report: dict[str, Any] = {}
         if size and features in CLASSIC:

@@ -15,7 +15,7 @@ from ..evaluation import Replacement, Scores, score, summarise
 from ..hosts import Host, Window
 from ..text.passages import Passages
 from .endpoints import endpoint_squares
-from .recipes import FIGURES, Recipe, replacement
+from .recipes import FIGURES, check_ranks, replacement
 from .reduced_rank import Regression, regression_moments
 from .store import Activations, Store
 from .survey import Survey
@@ -104,7 +104,7 @@ def check_scan(host: Host, length: int, ranks: Sequence[int]) -> list[Window]:
     """The windows of a scan that makes sense."""
     if not 1 <= length <= host.depth:
         raise HdccError(f"{host.name} has {host.depth} blocks, so no window of {length}")
-    Recipe(ranks=ranks).check(host, (0, length - 1))
+    check_ranks(host, ranks)
     return [(first, first + length - 1) for first in range(host.depth - length + 1)]
 
 

@@ -94,13 +94,14 @@ def fingerprint_of(host: Host) -> list[float]:
 
 def recorded(mesh: Mesh, host: Host, split: Split, samples: Activations, survey: Survey) -> Mesh:
     """`mesh`, with all that compiling, attaching and honest evaluation need to know."""
-    mean = survey.mean_update.astype("<f4").tobytes()
-    provenance = with_articles(mesh, split).provenance | {
-        "mean_update": base64.b64encode(mean).decode(),
-        "fingerprint": fingerprint_of(host),
-    }
-    x = samples.x.read(range(len(samples)))
-    return replace(mesh, model=host.name, blocks=samples.window, samples=x, provenance=provenance)
+    mesh = with_model(with_articles(mesh, split), host, survey.mean_update)
+    return replace(mesh, blocks=samples.window, samples=samples.x.read(range(len(samples))))
+
+
+def with_model(mesh: Mesh, host: Host, mean_update: Floats) -> Mesh:
+    mean = base64.b64encode(mean_update.astype("<f4").tobytes()).decode()
+    added = {"mean_update": mean, "fingerprint": fingerprint_of(host)}
+    return replace(mesh, model=host.name, provenance=mesh.provenance | added)
 
 
 def with_articles(mesh: Mesh, split: Split) -> Mesh:

@@ -202,7 +202,7 @@ def test_a_disk_with_too_little_room_is_refused_with_both_sizes(hdcc, monkeypatc
     usage = shutil.disk_usage(".")._replace(free=1000)
     monkeypatch.setattr(shutil, "disk_usage", lambda path: usage)
     for name in COMMANDS:
-        with pytest.raises(HdccError, match=r"need [1-9][0-9.]* [kM]B, and .* has 1\.0 kB free"):
+        with pytest.raises(HdccError, match=r"needs [1-9][0-9.]* [kM]B more .* has 1\.0 kB free"):
             hdcc(name)
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from itertools import combinations
 
 import pytest
@@ -6,7 +7,7 @@ from hdcc.surrogate.compression.request import Amounts
 from hdcc.surrogate.compression.selection import Selection, blocks_in, runs_in
 from hdcc.surrogate.fitting import Source, Store, split_text
 
-AMOUNTS = Amounts(train=64, validation=4, scanned=64, compared=4, sets=8)
+AMOUNTS = Amounts(train=64, validation=4, scanned=64, compared=4, sets=8, written=0, replies=False)
 
 
 @pytest.fixture
@@ -31,7 +32,7 @@ def test_blocks_that_do_nothing_are_chosen(select, tiny_host):
 
 
 def test_with_enough_tries_the_search_matches_trying_every_pair(select):
-    search = select(amounts=Amounts(64, 4, 64, 4, sets=40))
+    search = select(amounts=replace(AMOUNTS, sets=40))
     found = search.kl(2)
     singles = [(block, block) for block in range(6)]
     every = [*combinations(singles, 2), *(((first, first + 1),) for first in range(5))]

@@ -1,3 +1,4 @@
+import hashlib
 import itertools
 from dataclasses import replace
 
@@ -89,6 +90,22 @@ def test_the_planned_size_keeps_the_budget(bench, features, width, budget):
     assert len(compile_mesh(learner.mesh()).data) <= budget
 
 
+def test_a_feature_set_with_no_rule_for_its_size_is_refused(monkeypatch):
+    monkeypatch.setitem(FORMS, "new", FORMS["gated"])
+    with pytest.raises(HdccError, match="cannot size a new mesh"):
+        size_within("new", Mesh("bias", {"b": np.zeros(64)}, 1.0), 50_000)
+
+
+def test_a_gated_mesh_with_no_first_token_path_keeps_its_bits():
+    """The hash is of the outputs that the first release gave."""
+    random = np.random.default_rng(0)
+    shapes = FORMS["gated"].shapes({"E": (8, 16), "G": (8, 8), "M": (4, 8)})
+    weights = {key: random.integers(-8, 9, shape) / 16 for key, shape in shapes.items()}
+    x = (random.integers(-64, 65, (6, 16)) / 32).astype(np.float32)
+    y = load(compile_mesh(Mesh("gated", weights, 1.0)).data)(x)
+    assert hashlib.sha256(y.tobytes()).hexdigest()[:16] == "78fc653a67d5a537"
+
+
 def test_little_text_is_not_trained_on_again_and_again(bench):
     fitted = fit(*bench(), (2, 3), Recipe(budget=16_000, steps=0))
     assert sum(stage["steps"] for stage in chosen(fitted)["endpoints"]) == 16 * 96 * 32 // 2048
@@ -98,7 +115,7 @@ def test_a_hopeless_budget_is_refused_before_the_capture(bench, tmp_path):
     store = Store(bench()[0].host, tmp_path)
     with pytest.raises(HdccError, match="needs a budget of at least"):
         fit(store, bench()[1], (2, 3), Recipe(budget=3000))
-    assert store.captured == 2
+    assert store.captured == 0
 
 
 @pytest.mark.parametrize("window", [(0, 0), (4, 5), (0, 5)])
