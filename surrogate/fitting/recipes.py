@@ -249,12 +249,11 @@ class _Fitter:
         self.plans = {f"{p.features}-{p.size.rank}" if p.size else p.features: p for p in plans}
 
     def _plan(self, features: str, rank: int | None) -> _Plan:
+        size = partial(self.recipe.size_of, features, rank, self.blank)
         if features in TRAINED and (first := self._first_token):
             with suppress(HdccError):  # the budget holds the mesh only without that path
-                return _Plan(
-                    features, self.recipe.size_of(features, rank, self.blank, first.rank), first
-                )
-        return _Plan(features, self.recipe.size_of(features, rank, self.blank), None)
+                return _Plan(features, size(first.rank), first)
+        return _Plan(features, size(), None)
 
     @cached_property
     def _first_token(self) -> FirstTokenPath | None:

@@ -107,7 +107,8 @@ def with_model(mesh: Mesh, host: Host, mean_update: Floats) -> Mesh:
 def with_articles(mesh: Mesh, split: Split) -> Mesh:
     """`mesh`, with the articles of `split` added to those that it has seen."""
     before, seen = mesh.provenance.get("articles", {}), Seen.recorded_in(mesh.provenance)
-    new = [article for article in split.drawn_articles() if not article.is_among(seen.articles)]
+    drawn = split.drawn_articles("train", "validation")
+    new = [article for article in drawn if not article.is_among(seen.articles)]
     room = MARKS_SHARE * (mesh.precision.get("budget") or default_budget(mesh.width))
     articles = {
         name: sorted({*before.get(name, ()), *hashes}) for name, hashes in split.manifests().items()

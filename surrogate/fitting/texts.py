@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -106,8 +106,8 @@ class Split:
         sets = {"train": self.train.articles, "validation": self.validation.articles}
         return {name: [sha[:SHORT_HASH] for sha in hashes] for name, hashes in sets.items()}
 
-    def drawn_articles(self) -> list[Article]:
-        hashes = {*self.train.articles, *self.validation.articles}
+    def drawn_articles(self, *sets: Literal["train", "validation"]) -> list[Article]:
+        hashes = {sha for name in sets for sha in getattr(self, name).articles}
         return [article for article in self.source.articles or () if article.sha256 in hashes]
 
     def describe(self) -> dict[str, Any]:

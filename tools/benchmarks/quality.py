@@ -1,14 +1,14 @@
 """The default fit against the published block replacements: the tables of docs/results/quality.md.
 
-Every method is fitted on the same training passages, and every choice is made on validation
+Every method is fitted on the same training articles, and every choice is made on validation
 articles of the same corpus. Only then is the other corpus scored, with the model in float32.
 Meshes and results are kept in the output folder, so a run that stopped carries on.
 """
 
 import json
-import time
 from dataclasses import dataclass
 from pathlib import Path
+from time import process_time
 from typing import Annotated, Any
 
 import typer
@@ -28,9 +28,10 @@ from ...surrogate.fitting import (
     replacement,
     split_text,
 )
+from ...surrogate.fitting.mix import Mix
 from ...surrogate.hosts import Host, Window, load_host
 from ...surrogate.text.corpus import corpus_digest, leave_out
-from ...surrogate.text.passages import draw_passages
+from ...surrogate.text.passages import Passages, draw_passages
 from ...surrogate.text.reading import read_articles
 from ..cli.options.fitting import keep_freed_memory
 from ..cli.terminal import JsonOption, print_json, say
@@ -39,6 +40,7 @@ SMALL, MEDIUM = "HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-360M"
 TOKENS = 64
 BIAS_RATES, BIAS_STEPS = (0.02, 0.1), 96
 GHOSTED, MESH, FLOATING = "Ghosted Layers", "default fit", "default fit, floating"
+GHOSTED_ON_MIX = "Ghosted Layers, on the default fit's text"
 
 
 @dataclass(frozen=True)
@@ -50,7 +52,8 @@ class Case:
 
 
 CASES = {
-    "main": Case(SMALL, (14, 15), every_control=True, long_context=1024),
+    "main": Case(SMALL, (14, 15), long_context=1024),
+    "controls": Case(SMALL, (14, 15), every_control=True),
     "first-token": Case(SMALL, (10, 11)),
     "late": Case(SMALL, (22, 23)),
     "gpt2": Case("openai-community/gpt2", (5, 6)),
@@ -69,10 +72,10 @@ def kept_fit(
     """The mesh at `path` and its report, fitted first if they are not there."""
     record = path.with_suffix(".json")
     if not record.exists():
-        began = time.process_time()
+        began = process_time()
         fitted = fit(store, split, window, recipe)
         fitted.mesh.save(path)
-        kept_json(record, fitted.report | {"processor_seconds": time.process_time() - began})
+        kept_json(record, fitted.report | {"processor_seconds": process_time() - began})
     return read_mesh(path), json.loads(record.read_text())
 
 
@@ -98,13 +101,20 @@ def run_case(
 ) -> dict[str, Any]:
     window, recipe = case.window, Recipe(effort=effort)
     store = Store(load_host(case.model, fast=True), stem.parent / "activations")
-    split = split_text(store, Source.read(fit_text), recipe.wanted_tokens() // TOKENS, TOKENS)
+    source, count, began = Source.read(fit_text), recipe.wanted_tokens() // TOKENS, process_time()
+    split = split_text(store, source, count, TOKENS)
+    text_seconds = process_time() - began
 
     def fitted(name: str, recipe: Recipe) -> tuple[Mesh, dict[str, Any]]:
         return kept_fit(store, split, window, recipe, stem.with_name(f"{stem.name}-{name}.npz"))
 
     fits = {MESH: fitted("gated", recipe)}
-    ghosted = controls.ghosted_moments(store.capture(split.train, window))
+    # The published methods do best on passages like those scored: short, and with no blend.
+    plain = draw_passages(store.host, split.drawn_articles("train"), count, TOKENS)
+    texts: dict[str, Passages | Mix] = {GHOSTED: plain, GHOSTED_ON_MIX: split.train}
+    ghosted = {
+        name: controls.ghosted_moments(store.capture(t, window)) for name, t in texts.items()
+    }
     if case.every_control:
         fits["linear mesh"] = fitted("normalised", Recipe(["normalised"], effort=effort))
         biases = [
@@ -113,13 +123,13 @@ def run_case(
         ]
         tried = [fitted(f"bias-{number}", bias) for number, bias in enumerate(biases)]
         fits["trained bias"] = min(tried, key=validation_kl)
-        replace_me = controls.replace_me_moments(store, split.train, window)
+        replace_me = controls.replace_me_moments(store, plain, window)
 
     host = load_host(case.model, dtype="float32")
     programs = {name: load(compile_mesh(mesh).data) for name, (mesh, _) in fits.items()}
     rows = {
         "skip": Replacement(window, lambda x: x),
-        GHOSTED: controls.ghosted_layers(host, window, ghosted),
+        **{name: controls.ghosted_layers(host, window, sums) for name, sums in ghosted.items()},
         FLOATING: replacement(host, FloatProgram(fits[MESH][0])),
         **{name: replacement(host, program) for name, program in programs.items()},
     }
@@ -128,14 +138,15 @@ def run_case(
     sizes = {name: len(program.data) for name, program in programs.items()}
     results = [compared(host, score_text, split, rows, passages, TOKENS)]
     if case.long_context:
-        few = {name: rows[name] for name in ("skip", GHOSTED, MESH)}
+        few = {name: rows[name] for name in ("skip", *ghosted, MESH)}
         count = max(2, passages * TOKENS // case.long_context)
         results.append(compared(host, score_text, split, few, count, case.long_context))
     return {
         "model": host.describe(),
         "blocks": list(window),
         "effort": effort,
-        "bytes": sizes | {"skip": 0, "ReplaceMe": 0, GHOSTED: 2 * host.width**2},
+        "bytes": sizes | {"skip": 0, "ReplaceMe": 0} | dict.fromkeys(ghosted, 2 * host.width**2),
+        "processor_seconds_for_text": text_seconds,
         "fits": {name: report for name, (_, report) in fits.items()},
         "results": results,
     }

@@ -4,7 +4,7 @@ import pytest
 from hdcc.compiler import read_mesh
 from hdcc.runtime import HdccError
 from hdcc.surrogate.fitting import gradient_check
-from hdcc.tools.benchmarks import quality
+from hdcc.tools.benchmarks import kinds, quality
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
@@ -86,4 +86,15 @@ def test_the_quality_benchmark_scores_every_control(tiny_folder, tiny_text, tmp_
     assert (
         result["results"][0]["passages"] == 54
     )  # three from each of the 18 articles that were not fitted on
-    assert sum(line.startswith("| ") for line in quality.tables(result)) == (2 + 7) + (2 + 3)
+    assert sum(line.startswith("| ") for line in quality.tables(result)) == (2 + 8) + (2 + 4)
+
+
+def test_the_kinds_benchmark_compares_with_skipping(
+    default_fit, tiny_folder, tiny_text, tmp_path, capsys
+):
+    default_fit().compiled.save(path := tmp_path / "mesh.hdc")
+    kinds.main(str(tiny_folder()), [path], [tiny_text], tokens=32, passages=8)
+    ratio, low, _, high = (
+        capsys.readouterr().out.split("|")[-2].strip(" )").replace("(", "").split()
+    )
+    assert 0 < float(low) < float(ratio) < float(high) < 1
