@@ -5,11 +5,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
-from ..hosts import Host
+from ..hosts import ChatRefused, Host
 from ..notes import note
 from .corpus import Article, shuffled
 
@@ -40,10 +39,6 @@ class Passages:
         return replace(self, tokens=self.tokens[share], groups=self.groups[share])
 
 
-class ChatRefused(HdccError):
-    """The model's template does not take this chat."""
-
-
 def has_template(host: Host) -> bool:
     return bool(getattr(host.tokenizer, "chat_template", None))
 
@@ -64,13 +59,7 @@ def tokens_of(host: Host, article: Article, most: int | None = None) -> list[int
     enough = most and most * LONGEST_TOKEN + ENCODED_AT_ONCE // 64
     if not (article.messages and has_template(host)):
         return [*host.opening, *host.encode(article.text[:enough])][:most]
-    try:
-        text = host.tokenizer.apply_chat_template(list(article.messages), tokenize=False)
-    except (TemplateError, TypeError, ValueError) as error:
-        raise ChatRefused(f"the chat template of {host.name} refuses a chat: {error}") from None
-    return list(host.tokenizer.encode(text[:enough], add_special_tokens=False, verbose=False))[
-        :most
-    ]
+    return host.tokenize(host.chat_text(article.messages)[:enough])[:most]
 
 
 def fills(host: Host, tokens: int, article: Article) -> bool:

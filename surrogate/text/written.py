@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from ...compiler.openings import SHARES, Openings, mixed
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
-from ..hosts import Host
-from .passages import ChatRefused, Passages, has_template, opening_of
+from ..hosts import ChatRefused, Host
+from .passages import Passages, has_template, opening_of
 
 LONGEST_PIECE = 256
 """A longer passage is several pieces of one kind, since a token costs more the later it comes."""

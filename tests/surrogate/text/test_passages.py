@@ -24,9 +24,8 @@ def texts(passages):
 @pytest.fixture
 def chat_host(tiny_host, host_name):
     host = tiny_host("llama", host_name)
-    getattr(
-        host.tokenizer, "_tokenizer" if host_name == "mlx" else "", host.tokenizer
-    ).chat_template = TEMPLATE
+    tokenizer = host.tokenizer._tokenizer if host_name == "mlx" else host.tokenizer
+    tokenizer.chat_template = TEMPLATE
     return host
 
 
