@@ -14,7 +14,7 @@ from ...runtime.files import PathLike, replacing
 from .. import sharding
 from ..evaluation import Protocol, evaluate
 from ..fitting import Source, Store, split_text
-from ..fitting.jobs import sources
+from ..fitting.jobs import note_short_articles, sources
 from ..fitting.store import check_room, digest_of
 from ..hosts import STORED, Host, load_host
 from ..patching import attach, check_saveable, save_model
@@ -132,6 +132,7 @@ def _choose_and_build(
             validation=amounts.validation,
             seed=protocol.seed,
         )
+    note_short_articles(split)
     builder = Builder(store, split, request, stages)
     selection = Selection(store, split, amounts, request.max_runs)
     report: dict[str, Any] = {

@@ -15,6 +15,7 @@ from ...runtime.errors import HdccError
 from ...runtime.files import Kind, PathLike, check_output, replacing
 from .. import sharding, work_folder
 from ..hosts import Host, Window, load_host
+from ..notes import note
 from ..text.reading import read_corpora
 from . import scanning
 from .diagnosis import diagnose
@@ -120,7 +121,7 @@ class Study:
         return self.passages or source.passages_for(host, wanted_tokens, self.tokens)
 
     def _split(self, store: Store, source: Source, count: int, mesh: Mesh | None = None) -> Split:
-        return split_text(
+        split = split_text(
             store,
             source,
             count,
@@ -130,6 +131,8 @@ class Study:
             seed=self.seed,
             mesh=mesh,
         )
+        note_short_articles(split)
+        return split
 
     @contextmanager
     def _abandoned_on_error(self, store: Store, output: Path) -> Iterator[None]:
@@ -157,6 +160,11 @@ def sources(
     first, *others = (Source.of(corpus, exclude) for corpus in read_corpora(paths, column))
     first = replace(first, keep_text=quote_text, blend=first.blend if blend is None else blend)
     return [first, *others]
+
+
+def note_short_articles(split: Split) -> None:
+    if count := split.train.too_short + split.validation.too_short:
+        note(f"Passed over {count:,} article(s) too short to fill a passage: see --tokens.")
 
 
 def fitted_mesh_in(path: PathLike) -> Path:

@@ -2,6 +2,7 @@
 
 import resource
 import shutil
+from dataclasses import replace
 
 import pytest
 from hdcc.compiler import read_mesh
@@ -88,3 +89,10 @@ def test_a_disk_that_fills_names_the_file_and_the_fit_resumes(study, tiny_mesh, 
     assert (tmp_path / "m.npz").read_bytes() == before
     study.fit("m.npz", (2, 3), CLASSIC, overwrite=True)
     assert [path.name for path in tmp_path.iterdir()] == ["m.npz"]
+
+
+def test_articles_too_short_to_fit_on_are_counted_and_said(study, tiny_text, tmp_path, capsys):
+    lines = [*tiny_text.read_text().splitlines()[:6], *(f'"Short {n}."' for n in range(5))]
+    (tmp_path / "a.jsonl").write_text("\n".join(lines))
+    replace(study, text="a.jsonl", passages=999, validation=999).fit("m.npz", (2, 3), CLASSIC)
+    assert "Passed over 5 article(s)" in capsys.readouterr().err
