@@ -14,12 +14,17 @@
 #include "ops/weights.c"
 
 #include "load/decode.c"
+#include "load/envelope.c"
+#include "load/model.c"
 #include "load/prepare.c"
 #include "load/program.c"
 
+#include "engine/advance.c"
 #include "engine/plan.c"
 #include "engine/run.c"
+#include "engine/sample.c"
 #include "engine/state.c"
+#include "engine/stream.c"
 #include "engine/tap.c"
 #include "engine/tile.c"
 #include "engine/workspace.c"

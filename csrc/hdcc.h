@@ -1,5 +1,5 @@
-/* hdcc: run compiled meshes, with the same bits on every CPU.
- * No function prints, exits or aborts. Only loading and hdcc_pool_create allocate. */
+/* hdcc: run compiled meshes and whole models, with the same bits on every CPU.
+ * No function prints, exits or aborts. Only loading, pools and a model's streams allocate. */
 #ifndef HDCC_H
 #define HDCC_H
 
@@ -28,7 +28,10 @@ typedef enum {
   HDCC_BAD_STATE,
   HDCC_BAD_INPUT,
   HDCC_TOO_LONG,
-  HDCC_OVERLAP
+  HDCC_OVERLAP,
+  HDCC_OTHER_KIND,
+  HDCC_BAD_TOKEN,
+  HDCC_CONTEXT_FULL
 } hdcc_status;
 
 const char *hdcc_version(void); /* the library's, to compare with the header's HDCC_VERSION */
@@ -137,6 +140,70 @@ hdcc_status hdcc_step(hdcc_workspace *workspace, void *state, const float *input
  * to values[i] as [tokens][width]. An operand's row has one more entry, its exponent. */
 hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *input, size_t tokens,
                      int64_t *const *values);
+
+/* A whole model: tokens in, logits out. It is immutable, as a program is. */
+typedef struct hdcc_model hdcc_model;
+
+typedef struct {
+  uint32_t vocabulary, context, width, stages;
+  size_t bytes_per_token; /* by which a stream grows */
+  const char *isa;
+  uint8_t digest[32];
+} hdcc_model_info;
+
+/* As hdcc_load. `threads` may be NULL; if not, they share the load, and call your allocator. */
+hdcc_status hdcc_model_load(const void *bytes, size_t size, const hdcc_options *options,
+                            const hdcc_threads *threads, hdcc_model **model, hdcc_detail *detail);
+hdcc_status hdcc_model_load_file(const char *path, const hdcc_options *options,
+                                 const hdcc_threads *threads, hdcc_model **model,
+                                 hdcc_detail *detail);
+void hdcc_model_free(hdcc_model *model); /* its streams can then only be freed */
+const hdcc_model_info *hdcc_model_describe(const hdcc_model *model);
+hdcc_status hdcc_model_describe_value(const hdcc_model *model, uint32_t stage, uint32_t operation,
+                                      hdcc_value *value);
+
+/* One sequence of a model. It grows with its tokens, from the allocator that the load was given. */
+typedef struct hdcc_stream hdcc_stream;
+
+hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **stream);
+hdcc_status hdcc_stream_copy(const hdcc_stream *stream, hdcc_stream **copy);
+void hdcc_stream_free(hdcc_stream *stream);
+uint32_t hdcc_stream_position(const hdcc_stream *stream);
+void hdcc_stream_tokens(const hdcc_stream *stream, uint32_t *tokens); /* `position` of them */
+hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens);
+size_t hdcc_stream_saved_size(const hdcc_stream *stream);
+void hdcc_stream_save(const hdcc_stream *stream, void *saved);
+hdcc_status hdcc_stream_restore(const hdcc_model *model, const void *saved, size_t size,
+                                hdcc_stream **stream);
+
+typedef struct hdcc_model_workspace hdcc_model_workspace; /* as hdcc_workspace */
+
+size_t hdcc_model_workspace_size(const hdcc_model *model, const hdcc_threads *threads);
+hdcc_status hdcc_model_workspace_init(const hdcc_model *model, const hdcc_threads *threads,
+                                      void *memory, size_t size, hdcc_model_workspace **workspace);
+
+typedef struct {
+  hdcc_stream *stream;
+  const uint32_t *tokens;
+  size_t count;
+  float *logits; /* [wanted][vocabulary], for the last `wanted` of the tokens */
+  size_t wanted;
+  hdcc_status status; /* set by the call */
+} hdcc_feed;
+
+/* Advances every stream, sharing passes over the weights. If any feed fails, no stream moves. */
+hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count);
+
+typedef struct {
+  uint32_t temperature; /* in units of 2^-16; 0 takes the likeliest token */
+  uint32_t top_k;       /* 0: no limit */
+  uint32_t top_p;       /* in units of 2^-16; 0: no limit */
+  uint64_t seed;
+} hdcc_sampling;
+
+/* The token for `position`, from one row of logits. `sampling` may be NULL, for the likeliest. */
+uint32_t hdcc_sample(hdcc_model_workspace *workspace, const float *logits,
+                     const hdcc_sampling *sampling, uint32_t position);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

@@ -60,6 +60,21 @@ INLINE uint64_t sum_of_lanes(words v) {
                                            _mm512_srli_epi64((__m512i)v, 32));
 }
 
+#define HAS_PICK
+INLINE ints pick(const uint8_t *table, ints index) {
+  return (ints)_mm512_permutexvar_epi32((__m512i)index, _mm512_loadu_si512(table));
+}
+
+#define HAS_SHIFTED_DOWN
+INLINE words shifted_down(words v, ints by) {
+  return (words)_mm512_srlv_epi32((__m512i)v, (__m512i)by);
+}
+
+#define HAS_LOW_HALVES
+INLINE void store_low_halves(uint8_t *to, ints v) {
+  _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16((__m512i)v));
+}
+
 #define HAS_PARTIAL
 INLINE ints load_partial(const uint8_t *from, size_t lanes) {
   return (ints)_mm512_maskz_loadu_epi32((__mmask16)((1u << lanes) - 1), from);

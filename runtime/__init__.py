@@ -1,20 +1,27 @@
-"""Load, run and stream compiled meshes. Importing this loads neither numba nor a framework."""
+"""Load, run and stream meshes and whole models. Importing this loads neither numba nor a framework."""
 
 from .bound import BoundCall
 from .chain import Chain
 from .errors import ArtifactError, HdccError, InputError
 from .fast.native import kernel_sets
-from .program import Program, load
+from .loading import load, load_mesh
+from .model import Model, ModelStream
+from .program import Program
 from .stream import Stream
+from .text.chat import Chat
 
 __all__ = [
     "ArtifactError",
     "BoundCall",
     "Chain",
+    "Chat",
     "HdccError",
     "InputError",
+    "Model",
+    "ModelStream",
     "Program",
     "Stream",
     "kernel_sets",
     "load",
+    "load_mesh",
 ]

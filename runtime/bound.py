@@ -36,18 +36,18 @@ class BoundCall:
         self._buffers = [x, *(np.empty(x.shape, Q24) for _ in links[1:]), y]
         calls: list[Callable[[], int]] = []
         self._run: Callable[[], int] = partial(
-            _run_chain, calls, stream.memory if stream else bytearray()
+            _run_all, calls, stream.memory if stream else bytearray()
         )
         engines = [e for link in links if isinstance(e := link.program.engine, FastEngine)]
         if not (plain and len(engines) == len(links) and y.flags.c_contiguous and y.dtype.isnative):
             return
         for link, engine, ends in zip(links, engines, pairwise(self._buffers), strict=True):
-            workspace = engine.take_workspace()
-            weakref.finalize(self, engine.idle.append, workspace)
+            workspace = engine.workspaces.take()
+            weakref.finalize(self, engine.workspaces.idle.append, workspace)
             state = stream.state + link.state_at if stream else ffi.NULL
             call = describe_call([state], ends[0], [len(x)], ends[1], link.shift)
             calls.append(partial(lib.hdcc_run, workspace, *call, 1))
-        if len(calls) == 1:
+        if len(calls) == 1 and not (stream and len(x) > 1):
             self._run = calls[0]
 
     def __call__(self) -> Rows:
@@ -63,11 +63,12 @@ class BoundCall:
         return self.target(self.x, self.y) if failed else self.y  # The long way names the fault.
 
 
-def _run_chain(calls: list[Callable[[], int]], memory: bytearray) -> bool:
+def _run_all(calls: list[Callable[[], int]], memory: bytearray) -> bool:
     """Returns whether it failed, or had nothing prepared. Then no state has moved."""
-    before = memory[:]
-    for call in calls:
-        if call():
+    before, failed = memory[:], True
+    try:
+        failed = not calls or any(call() for call in calls)
+    finally:
+        if failed:  # or interrupted
             memory[:] = before
-            return True
-    return not calls
+    return failed

@@ -1,7 +1,8 @@
-"""A loaded artifact."""
+"""A loaded mesh."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from .errors import ArtifactError, HdccError
@@ -37,16 +38,28 @@ class Proof:
     accumulator: int
 
 
+def proofs_from(describe: Callable[[int, Any], int]) -> list[Proof]:
+    """`describe` fills in one operation's `hdcc_value`, or gives an error past the last."""
+    value, proofs = ffi.new("hdcc_value *"), list[Proof]()
+    while not describe(len(proofs), value):
+        proofs.append(Proof(value.bits, value.low, value.high, value.accumulator))
+    return proofs
+
+
+def check_choices(engine: str, threads: int) -> None:
+    if engine not in ENGINES:
+        raise HdccError(f"the engine is {' or '.join(ENGINES)}, not {engine!r}")
+    if not 1 <= threads <= MAX_THREADS:
+        raise HdccError(f"threads must be 1 to {MAX_THREADS}, not {threads}")
+
+
 class Program(Runner):
     """Immutable, and safe to share between threads. Make one with `load`."""
 
     engine: Engine
 
     def __init__(self, data: bytes, engine: str, threads: int, isa: str | None) -> None:
-        if engine not in ENGINES:
-            raise HdccError(f"the engine is {' or '.join(ENGINES)}, not {engine!r}")
-        if not 1 <= threads <= MAX_THREADS:
-            raise HdccError(f"threads must be 1 to {MAX_THREADS}, not {threads}")
+        check_choices(engine, threads)
         self._handle = validate(data, isa)
         self._arguments = (data, engine, threads, isa)
         info = lib.hdcc_describe(self._handle)
@@ -73,11 +86,7 @@ class Program(Runner):
             self.engine = LiteralEngine(self.artifact)
 
     def proofs(self) -> list[Proof]:
-        value, proofs = ffi.new("hdcc_value *"), []
-        for index in range(len(self.artifact.operations)):
-            lib.hdcc_describe_value(self._handle, index, value)
-            proofs.append(Proof(value.bits, value.low, value.high, value.accumulator))
-        return proofs
+        return proofs_from(partial(lib.hdcc_describe_value, self._handle))
 
     def save(self, path: PathLike) -> None:
         with replacing(path, artifact.COMPILED_MESH) as file:
@@ -100,15 +109,3 @@ class Program(Runner):
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Program":
         return self
-
-
-def load(
-    source: PathLike | bytes, engine: str = "fast", threads: int = 1, isa: str | None = None
-) -> Program:
-    """Open an artifact, from a path or its bytes. `isa` forces a kernel set, as $HDCC_ISA does."""
-    if isinstance(source, bytes | bytearray | memoryview):
-        return Program(bytes(source), engine, threads, isa)
-    try:
-        return Program(artifact.read(source), engine, threads, isa)
-    except ArtifactError as error:
-        raise ArtifactError(f"{source}: {error}") from None

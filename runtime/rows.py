@@ -26,7 +26,7 @@ class BadValue(Exception):
 
 def as_rows(x: ArrayLike, width: int, integers: bool = False) -> Rows:
     """`x`, contiguous, as Q24 or a float type that the engines read; float64 is rounded."""
-    given = np.asarray(x)
+    given = x if type(x) is np.ndarray else _as_array(x)
     if not 1 <= given.ndim <= 3 or given.shape[-1] != width:
         raise InputError(
             f"the input has shape {list(given.shape)}; "
@@ -42,6 +42,16 @@ def as_rows(x: ArrayLike, width: int, integers: bool = False) -> Rows:
         raise InputError(f"the input is {given.dtype}; expected floats (Q24 has its own entry)")
     with np.errstate(over="ignore"):
         return np.ascontiguousarray(given, FLOAT32)
+
+
+def _as_array(x: Any) -> Rows:
+    """NumPy has no bfloat16 of its own, so a framework's comes as float32, which is exact."""
+    if "bfloat16" in str(getattr(x, "dtype", "")) and not isinstance(x, np.ndarray):
+        x = x.float() if hasattr(x, "float") else x.astype(x.__array_namespace__().float32)
+    try:
+        return np.asarray(x.detach() if hasattr(x, "detach") else x)
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise InputError(f"the input is not an array of numbers on the CPU: {error}") from None
 
 
 def as_sequences(rows: Rows) -> Rows:

@@ -3,10 +3,10 @@
 from typing import Any
 
 import numpy as np
+from hdcc.runtime import Program, load
 from hdcc.runtime.errors import ArtifactError
 from hdcc.runtime.format.artifact import Artifact, encode
 from hdcc.runtime.format.ir import MUTED, NO_ESCAPE, Opcode, Operation, to_planes
-from hdcc.runtime.program import Program, load
 from hdcc.runtime.rows import FLOAT32, Rows
 
 WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 128, 129, 200)
@@ -17,7 +17,7 @@ def random_program(seed: int, width: int | None = None, steps: int = 14) -> byte
     """An artifact that the loader accepts, with operations and tables drawn at random."""
     builder = Builder(seed, width)
     for _ in range(steps):
-        builder.attempt(Opcode(int(builder.rng.integers(1, len(Opcode)))))
+        builder.attempt(Opcode(int(builder.rng.integers(1, Opcode.PROJECT + 1))))
     return builder.finish()
 
 

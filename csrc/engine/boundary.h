@@ -112,8 +112,8 @@ KERNEL void emit(const tile *t) {
   const rescaling by = rescaling_of(t);
   const floats to_q24 = to_q24_factor(t), from_q24 = from_q24_factor(t);
   for (uint32_t r = 0; r < t->count; r++) {
-    const uint8_t *change = rows_of(t, update)[r], *x = rows_of(t, t->program->operations)[r],
-                  *u = t->input[r];
+    const uint8_t *change = rows_of(t, update)[r], *u = t->input[r];
+    const uint8_t *x = adds_to_input(t->program) ? rows_of(t, t->program->operations)[r] : t->zeros;
     uint8_t *to = t->output[r];
     EACH_VECTOR(update->width, {
       floats y;

@@ -6,6 +6,8 @@
 #include "../ops/table.h"
 
 enum { Q32_BITS = 29, Q64_BITS = 62 };
+enum { SATURATION_BITS = 56 }; /* what `activate` and `attend` hold their results to */
+enum { PAGE_TOKENS = 64 };     /* in each page of a model's cache */
 
 #define OPCODE(NAME, name) OP_##NAME,
 typedef enum { EACH_OPERATION(OPCODE) OPCODES } opcode;
@@ -34,14 +36,17 @@ typedef struct operation {
   /* What the loader finds. */
   holding held;
   int64_t low, high, accumulator;
-  size_t state_at;
+  size_t state_at, page_at;
   uint8_t *data; /* the blob, repacked */
 
   /* Where its rows lie in a tile: see plan.c. */
   bool borrows;                 /* its rows point into other values */
   const struct operation *home; /* a later value, whose rows its own are written into */
   size_t home_at;
-  size_t stride; /* bytes from row to row, if it has rows of its own */
+  size_t stride;  /* bytes from row to row, if it has rows of its own */
+  size_t rows_at; /* where they then begin in a tile's buffer, over the tile's number of rows */
+  struct operation *above; /* while planning: the next in that buffer */
+  uint32_t needed_from;
   uint32_t readers;
   uint32_t needed_until; /* the last operation to read anything in its rows */
 
@@ -78,7 +83,11 @@ struct hdcc_program {
   void *memory;
   state_header fresh;
   char model[MAX_MODEL_NAME + 1];
+  role role;
+  uint32_t context; /* of its model */
   uint32_t widest;
+  size_t row_size;                    /* of a tile's buffer, for each of its rows */
+  size_t page_size, saved_token_size; /* of its histories, in a model */
   uint32_t input_narrow; /* a narrow of the input, which finds each row's peak on its way; or 0 */
   uint32_t first_stateful, last_stateful; /* 0 if there is none */
   uint64_t weight_count;
@@ -86,6 +95,10 @@ struct hdcc_program {
 };
 
 static inline bool is_operand(const operation *op) { return op->operand.bits; }
+
+static inline bool adds_to_input(const hdcc_program *program) {
+  return program->role == ROLE_ALONE || program->role == ROLE_BLOCK;
+}
 
 static inline const operation *last_operation(const hdcc_program *program) {
   return &program->operations[program->info.operations - 1];

@@ -44,7 +44,7 @@ static hdcc_status check_sequence(const tile *t, const hdcc_sequence *s, hdcc_se
 static bool check_values(tile *t, const hdcc_sequence *s, hdcc_sequence *report) {
   for (size_t first = 0; first < s->tokens; first += t->count) {
     t->count = 0;
-    hdcc_fill_tile(t, s, first, smaller(TILE_ROWS, s->tokens - first));
+    hdcc_fill_tile(t, s, first, smaller(MESH_TILE_ROWS, s->tokens - first));
     uint32_t row = hdcc_admit_tile(t), channel = 0;
     if (row == t->count) continue;
     const uint8_t *values = rows_of(t, t->program->operations)[row];
@@ -59,17 +59,12 @@ static bool check_values(tile *t, const hdcc_sequence *s, hdcc_sequence *report)
   return true;
 }
 
-static void finish_tile(tile *t, uint32_t begin, const hdcc_threads *threads) {
-  hdcc_run_operations(t, begin, t->program->info.operations, threads);
-  if (!t->fused) t->program->kernels->emit(t);
-}
-
 static void move_on(const hdcc_sequence *s) { hdcc_state_move(s->state, s->tokens); }
 
 typedef struct {
   uint32_t count;
-  hdcc_sequence ready[TILE_ROWS];
-  hdcc_sequence *reports[TILE_ROWS];
+  hdcc_sequence ready[MESH_TILE_ROWS];
+  hdcc_sequence *reports[MESH_TILE_ROWS];
 } short_sequences;
 
 static bool admit_short(tile *t, const short_sequences *group) {
@@ -84,7 +79,7 @@ static void run_short(hdcc_workspace *workspace, short_sequences *group) {
   while (!admit_short(t, group))
     for (uint32_t i = 0; i < group->count; i++)
       check_values(t, &group->ready[i], group->reports[i]);
-  finish_tile(t, 0, &workspace->threads);
+  hdcc_finish_tile(t, 0, &workspace->threads);
   for (uint32_t i = 0; i < group->count; i++)
     if (!group->reports[i]->status) move_on(&group->ready[i]);
   group->count = 0;
@@ -103,7 +98,6 @@ typedef struct {
 static void run_tiles(void *argument, unsigned index) {
   long_sequence *job = argument;
   tile *t = job->workspace->tiles[index];
-  const hdcc_program *program = t->program;
   float_environment callers;
   take_float_environment(&callers);
   size_t first;
@@ -114,14 +108,7 @@ static void run_tiles(void *argument, unsigned index) {
       job->failed = true;
       break;
     }
-    if (program->first_stateful) {
-      hdcc_run_operations(t, 0, program->first_stateful, NULL);
-      for (unsigned spins = 0; job->turn != first && !job->failed;) hdcc_relax(&spins);
-      if (job->failed) break;
-      hdcc_run_operations(t, program->first_stateful, program->last_stateful + 1, NULL);
-      job->turn = first + t->count;
-    }
-    finish_tile(t, program->last_stateful + 1, NULL);
+    if (!hdcc_run_in_turn(t, &job->turn, first, &job->failed)) break;
   }
   set_float_environment(&callers);
 }
@@ -136,7 +123,7 @@ static void run_long(hdcc_workspace *workspace, const hdcc_sequence *s, hdcc_seq
   hdcc_sequence trial = *s;
   trial.state = workspace->spare_state;
   memmove(trial.state, s->state, program->info.state_size);
-  long_sequence job = {.workspace = workspace, .s = &trial, .rows = TILE_ROWS};
+  long_sequence job = {.workspace = workspace, .s = &trial, .rows = MESH_TILE_ROWS};
   if (threads->count > 1 && program->weight_count * s->tokens >= WORTH_SHARING) {
     size_t tiles = round_up((s->tokens + job.rows - 1) / job.rows, threads->count);
     job.rows = round_up((s->tokens + tiles - 1) / tiles, 2);
@@ -166,11 +153,11 @@ static void run_all(hdcc_workspace *workspace, hdcc_sequence *sequences, size_t 
     s->status = check_sequence(workspace->tiles[0], s, &ready);
     if (s->status || !s->tokens) continue;
     if (!s->state) hdcc_state_init(program, ready.state = workspace->spare_state);
-    if (s->tokens > TILE_ROWS) {
+    if (s->tokens > MESH_TILE_ROWS) {
       run_long(workspace, &ready, s);
       continue;
     }
-    if (waiting + s->tokens > TILE_ROWS) run_short(workspace, &group), waiting = 0;
+    if (waiting + s->tokens > MESH_TILE_ROWS) run_short(workspace, &group), waiting = 0;
     group.ready[group.count] = ready;
     group.reports[group.count++] = s;
     waiting += s->tokens;

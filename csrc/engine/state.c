@@ -30,9 +30,7 @@ hdcc_status hdcc_state_restore(const hdcc_program *program, const void *saved, s
   if (!program || !saved || !state) return HDCC_BAD_ARGUMENT;
   if (size != program->info.saved_state_size) return HDCC_BAD_STATE;
   const uint8_t *bytes = saved;
-  uint8_t digest[DIGEST_SIZE];
-  hdcc_sha256(bytes, program->info.state_size, digest);
-  if (memcmp(digest, bytes + program->info.state_size, DIGEST_SIZE)) return HDCC_DAMAGED;
+  if (!hdcc_is_sealed(bytes, size)) return HDCC_DAMAGED;
   if (!hdcc_state_belongs(program, saved)) return HDCC_BAD_STATE;
   for (uint32_t i = 0; i < program->info.operations; i++) {
     const operation *op = &program->operations[i];

@@ -47,7 +47,7 @@ hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *inpu
   take_float_environment(&callers);
   for (size_t first = 0; first < tokens; first += t->count) {
     t->count = 0;
-    hdcc_fill_tile(t, &s, first, smaller(TILE_ROWS, tokens - first));
+    hdcc_fill_tile(t, &s, first, smaller(MESH_TILE_ROWS, tokens - first));
     hdcc_admit_tile(t);
     for (uint32_t i = 0; i < program->info.operations; i++) {
       const operation *op = &program->operations[i];

@@ -49,3 +49,21 @@ void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threa
       program->kernels->run[op->code](t, op);
   }
 }
+
+void hdcc_finish_tile(tile *t, uint32_t begin, const hdcc_threads *threads) {
+  hdcc_run_operations(t, begin, t->program->info.operations, threads);
+  if (!t->fused) t->program->kernels->emit(t);
+}
+
+bool hdcc_run_in_turn(tile *t, atomic_size_t *turn, size_t first, const atomic_bool *failed) {
+  const hdcc_program *program = t->program;
+  if (program->first_stateful) {
+    hdcc_run_operations(t, 0, program->first_stateful, NULL);
+    for (unsigned spins = 0; *turn != first; hdcc_relax(&spins))
+      if (failed && *failed) return false;
+    hdcc_run_operations(t, program->first_stateful, program->last_stateful + 1, NULL);
+    *turn = first + t->count;
+  }
+  hdcc_finish_tile(t, program->last_stateful + 1, NULL);
+  return true;
+}

@@ -8,7 +8,15 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { TILE_ROWS = 24 };
+/* A tile's tokens share each pass over the weights. A mesh's are near, in the cache, and a smaller
+ * tile keeps its values there too; a model's come from memory. */
+enum { TILE_ROWS = 48, MESH_TILE_ROWS = 24 };
+
+/* Attention's scratch has so many queries, then as many rows of scores. */
+enum { ATTENTION_ROWS = 6, QUERY_STRIDE = 2 * MAX_HEAD_WIDTH + ALIGNMENT };
+static inline size_t score_stride(size_t keys) {
+  return 4 * round_up(keys, PAGE_TOKENS) | ALIGNMENT;
+}
 
 /* Tokens that go through the program together. They may belong to different sequences. */
 typedef struct {
@@ -27,6 +35,11 @@ typedef struct {
   uint8_t *zeros;                  /* the widest row */
   uint8_t guesses[MAX_OPERATIONS]; /* each narrow's last exponent: only its speed depends on it */
   uint8_t **rows;                  /* [operation][TILE_ROWS] */
+
+  /* In a model only. */
+  uint8_t *const *pages[TILE_ROWS]; /* of each row's stream */
+  size_t page_at;                   /* of the stage, in a page */
+  uint8_t *const *scratch;          /* attention's, for each part of a shared operation */
 } tile;
 
 typedef void kernel(tile *t, const operation *op);
@@ -52,6 +65,24 @@ static inline uint8_t **rows_of(const tile *t, const operation *op) {
   return t->rows + (size_t)op->index * TILE_ROWS;
 }
 
+/* The row after the last one that belongs to the sequence of row `first`. */
+static inline size_t end_of_sequence(const tile *t, size_t first) {
+  size_t end = first + 1;
+  while (end < t->count && t->state[end] == t->state[first]) end++;
+  return end;
+}
+
+/* An operation's history, in the page of a row's stream that holds `position`. */
+static inline uint8_t *page_of(const tile *t, const operation *op, size_t row, size_t position) {
+  return t->pages[row][position / PAGE_TOKENS] + t->page_at + op->page_at;
+}
+
+/* A memory's history is its argument's rows. */
+static inline uint8_t *input_in_history(const tile *t, const operation *op, size_t row) {
+  const size_t position = t->position[row];
+  return page_of(t, op, row, position) + position % PAGE_TOKENS * 4 * op->width;
+}
+
 /* Float32 bits of the largest input magnitude; those of NaN and infinity are larger still. */
 static inline uint32_t input_limit(const hdcc_program *program) {
   return power_bits((int)program->info.input_bits - 24 + program->info.exponent);
@@ -69,6 +100,12 @@ void hdcc_fill_tile(tile *t, const hdcc_sequence *s, size_t first, size_t tokens
 uint32_t hdcc_admit_tile(tile *t);
 /* Runs operations `begin` to `end - 1`, with large ones shared among `threads`, if given. */
 void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threads *threads);
+/* Runs the operations from `begin` on, and writes the outputs. */
+void hdcc_finish_tile(tile *t, uint32_t begin, const hdcc_threads *threads);
+/* The same from the start, on this thread alone, for the tile that begins at row `first` of a call.
+ * Its operations with state wait until `*turn` is `first`, and then move it on by the tile's count.
+ * Returns false, at once, if `failed` is given and becomes true. */
+bool hdcc_run_in_turn(tile *t, atomic_size_t *turn, size_t first, const atomic_bool *failed);
 
 /* For a kernel that shares its work: calls `part` for each of `parts`, on the tile's threads. */
 typedef void kernel_part(const tile *t, const operation *op, unsigned part, unsigned parts);

@@ -1,54 +1,120 @@
-/* Lays out a workspace, with one tile for each thread, in the caller's memory. */
-#include "tile.h"
+/* Lays out a workspace in the caller's memory: a tile for each thread, with its rows. */
+#include "model.h"
 
-static tile *lay_out_tile(const hdcc_program *program, arena *from) {
-  size_t count = TILE_ROWS;
-  tile *t = take(from, sizeof *t);
-  uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
-  size_t widest = round_up(program->widest, ALIGNMENT) * 4;
-  uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
-  uint8_t *zeros = take(from, widest);
-  if (t) memset(zeros, 0, widest);
-  if (t) *t = (tile){.program = program, .rows = rows, .zeros = zeros, .staged = staged};
-  for (size_t i = program->info.operations; i--;) { /* a home comes after what lives in it */
+/* The table of a tile's rows, of which the first `count` lie in `buffer`. */
+static uint8_t **lay_out_rows(const hdcc_program *program, uint8_t *buffer, size_t count,
+                              arena *from) {
+  uint8_t **rows = take(from, (size_t)program->info.operations * TILE_ROWS * sizeof *rows);
+  for (size_t i = program->info.operations;
+       rows && i--;) { /* a home comes after what lives in it */
     const operation *op = &program->operations[i];
-    uint8_t *buffer = take(from, count * op->stride);
-    for (size_t r = 0; t && r < count; r++)
-      rows[i * count + r] = op->home                  ? rows_of(t, op->home)[r] + op->home_at
-                            : op->code == OP_CONSTANT ? op->data
-                                                      : buffer + r * op->stride;
+    for (size_t r = 0; r < count; r++)
+      rows[i * TILE_ROWS + r] = op->home      ? rows[op->home->index * TILE_ROWS + r] + op->home_at
+                                : op->borrows ? op->data
+                                              : buffer + count * op->rows_at + r * op->stride;
   }
-  return t;
+  return rows;
 }
 
-static hdcc_workspace *lay_out(const hdcc_program *program, hdcc_threads threads, arena *from) {
+static uint8_t *take_zeros(arena *from, size_t width) {
+  uint8_t *zeros = take(from, 4 * round_up(width, ALIGNMENT));
+  return zeros ? memset(zeros, 0, 4 * round_up(width, ALIGNMENT)) : NULL;
+}
+
+static void *lay_out_for_program(const void *owner, hdcc_threads threads, arena *from) {
+  const hdcc_program *program = owner;
+  const size_t count = MESH_TILE_ROWS;
   hdcc_workspace *workspace = take(from, sizeof *workspace + threads.count * sizeof(tile *));
   uint8_t *spare_state = take(from, program->info.state_size);
   if (workspace) *workspace = (hdcc_workspace){program, threads, spare_state};
   for (unsigned i = 0; i < threads.count; i++) {
-    tile *t = lay_out_tile(program, from);
-    if (workspace) workspace->tiles[i] = t;
+    tile *t = take(from, sizeof *t);
+    uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
+    uint8_t *zeros = take_zeros(from, program->widest);
+    uint8_t **rows = lay_out_rows(program, take(from, count * program->row_size), count, from);
+    if (!workspace) continue;
+    *t = (tile){.program = program, .rows = rows, .zeros = zeros, .staged = staged};
+    workspace->tiles[i] = t;
   }
   return workspace;
 }
 
+static lane *lay_out_lane(const hdcc_model *model, uint8_t **scratch, arena *from) {
+  size_t widest = 0, row_size = 0;
+  for (const stage *s = model->entry; s < model->end; s++) {
+    if (s->program->widest > widest) widest = s->program->widest;
+    if (s->program->row_size > row_size) row_size = s->program->row_size;
+  }
+  const size_t width = (size_t)larger(model->info.width, model->entry->program->info.width);
+  const size_t stride = round_up(4 * width, ALIGNMENT) | ALIGNMENT;
+  lane *l = take(from, sizeof *l);
+  uint8_t ***rows = take(from, model->info.stages * sizeof *rows);
+  uint8_t *zeros = take_zeros(from, widest), *residuals = take(from, TILE_ROWS * stride);
+  uint8_t *buffer = take(from, TILE_ROWS * row_size);
+  if (l) *l = (lane){.t = {.zeros = zeros, .scratch = scratch}, .rows = rows};
+  for (size_t r = 0; l && r < TILE_ROWS; r++) l->residuals[r] = residuals + r * stride;
+  for (const stage *s = model->entry; s < model->end; s++) {
+    uint8_t **table = lay_out_rows(s->program, buffer, TILE_ROWS, from);
+    if (l) rows[s - model->stages] = table;
+  }
+  return l;
+}
+
+static void *lay_out_for_model(const void *owner, hdcc_threads threads, arena *from) {
+  const hdcc_model *model = owner;
+  hdcc_model_workspace *workspace = take(from, sizeof *workspace + threads.count * sizeof(lane *));
+  uint8_t *turns = take(from, (model->info.stages + 1) * sizeof(stage_turn));
+  uint8_t **scratch = take(from, threads.count * sizeof *scratch);
+  candidate *candidates = take(from, model->info.vocabulary * sizeof *candidates);
+  if (workspace)
+    *workspace = (hdcc_model_workspace){model, threads,
+                                        (void *)(turns + (uintptr_t)turns % sizeof(stage_turn)),
+                                        scratch, candidates};
+  for (unsigned i = 0; i < threads.count; i++) {
+    lane *l = lay_out_lane(model, scratch ? scratch + i : NULL, from);
+    uint8_t *own = take(from, ATTENTION_ROWS * (QUERY_STRIDE + score_stride(model->info.context)));
+    if (workspace) workspace->lanes[i] = l, scratch[i] = own;
+  }
+  return workspace;
+}
+
+typedef void *layout(const void *owner, hdcc_threads threads, arena *from);
 static const hdcc_threads ALONE = {1, NULL, NULL};
 
-size_t hdcc_workspace_size(const hdcc_program *program, const hdcc_threads *threads) {
+static size_t measure(layout *lay_out, const void *owner, const hdcc_threads *threads) {
   if (!threads) threads = &ALONE;
-  if (!program || threads->count < 1 || threads->count > MAX_THREADS) return 0;
+  if (!owner || threads->count < 1 || threads->count > MAX_THREADS) return 0;
   arena measured = {NULL, ALIGNMENT};
-  lay_out(program, *threads, &measured);
+  lay_out(owner, *threads, &measured);
   return (size_t)measured.used == measured.used ? (size_t)measured.used : 0;
+}
+
+/* `made` is the address of the caller's pointer to the workspace. */
+static hdcc_status make(layout *lay_out, const void *owner, const hdcc_threads *threads,
+                        void *memory, size_t size, void *made) {
+  if (!threads) threads = &ALONE;
+  size_t needed = measure(lay_out, owner, threads);
+  if (!needed || !made || (threads->count > 1 && !threads->run)) return HDCC_BAD_ARGUMENT;
+  if (!memory || size < needed) return HDCC_NO_MEMORY;
+  void *workspace = lay_out(owner, *threads, &(arena){aligned(memory), 0});
+  memcpy(made, &workspace, sizeof workspace);
+  return HDCC_OK;
+}
+
+size_t hdcc_workspace_size(const hdcc_program *program, const hdcc_threads *threads) {
+  return measure(lay_out_for_program, program, threads);
 }
 
 hdcc_status hdcc_workspace_init(const hdcc_program *program, const hdcc_threads *threads,
                                 void *memory, size_t size, hdcc_workspace **workspace) {
-  if (!threads) threads = &ALONE;
-  size_t needed = hdcc_workspace_size(program, threads);
-  if (!needed || !workspace || (threads->count > 1 && !threads->run)) return HDCC_BAD_ARGUMENT;
-  if (!memory || size < needed) return HDCC_NO_MEMORY;
-  arena given = {aligned(memory), 0};
-  *workspace = lay_out(program, *threads, &given);
-  return HDCC_OK;
+  return make(lay_out_for_program, program, threads, memory, size, workspace);
+}
+
+size_t hdcc_model_workspace_size(const hdcc_model *model, const hdcc_threads *threads) {
+  return measure(lay_out_for_model, model, threads);
+}
+
+hdcc_status hdcc_model_workspace_init(const hdcc_model *model, const hdcc_threads *threads,
+                                      void *memory, size_t size, hdcc_model_workspace **workspace) {
+  return make(lay_out_for_model, model, threads, memory, size, workspace);
 }

@@ -30,9 +30,28 @@ INLINE uint32_t largest_lane(ints v) {
   return (uint32_t)_mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
 }
 
+#define HAS_PICK
+INLINE ints pick(const uint8_t *table, ints index) {
+  const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps((const void *)table), (__m256i)index);
+  const __m256 high =
+      _mm256_permutevar8x32_ps(_mm256_loadu_ps((const void *)(table + 32)), (__m256i)index);
+  return (ints)_mm256_blendv_ps(low, high, (__m256)((words)index << 28));
+}
+
+#define HAS_SHIFTED_DOWN
+INLINE words shifted_down(words v, ints by) {
+  return (words)_mm256_srlv_epi32((__m256i)v, (__m256i)by);
+}
+
+#define HAS_LOW_HALVES
+INLINE void store_low_halves(uint8_t *to, ints v) {
+  const __m256i fours = _mm256_shuffle_epi8((__m256i)v, _mm256_set1_epi64x(0x0d0c090805040100));
+  _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(fours, 8)));
+}
+
 #define HAS_PARTIAL
 INLINE __m256i first_lanes(size_t lanes) {
-  return (__m256i)((ints){0, 1, 2, 3, 4, 5, 6, 7} < splat((uint32_t)lanes));
+  return (__m256i)(lane_numbers() < splat((uint32_t)lanes));
 }
 INLINE ints load_partial(const uint8_t *from, size_t lanes) {
   return (ints)_mm256_maskload_epi32((const void *)from, first_lanes(lanes));

@@ -7,7 +7,9 @@
 #include "primitives.h"
 #include "rows.h"
 
+#include "../ops/families/curves.h"
 #include "../ops/families/elementwise.h"
+#include "../ops/families/halving.h"
 #include "../ops/families/memories.h"
 #include "../ops/families/operands.h"
 #include "../ops/families/squares.h"

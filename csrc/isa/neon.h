@@ -45,6 +45,13 @@ INLINE floats exact_product_plus(floats a, floats b, floats c) {
 #define HAS_LARGEST_LANE
 INLINE uint32_t largest_lane(ints v) { return (uint32_t)vmaxvq_s32((int32x4_t)v); }
 
+#define HAS_PICK
+INLINE ints pick(const uint8_t *table, ints index) {
+  const uint8x16x4_t all = {
+      {vld1q_u8(table), vld1q_u8(table + 16), vld1q_u8(table + 32), vld1q_u8(table + 48)}};
+  return (ints)vqtbl4q_u8(all, (uint8x16_t)((index & 15) * 0x04040404 + 0x03020100));
+}
+
 #define HAS_LOW_BYTES
 INLINE void store_low_bytes(uint8_t *to, ints v) {
   write_u32(to, vget_lane_u32((uint32x2_t)vqtbl1_u8((uint8x16_t)v, vcreate_u8(0x0c080400)), 0));

@@ -77,6 +77,27 @@ INLINE uint64_t sum_of_lanes(words v) {
 }
 #endif
 
+#ifndef HAS_PICK
+/* For each lane, the word of a table of 16 that the low four bits of its index name. */
+INLINE ints pick(const uint8_t *table, ints index) {
+  ints picked = {0};
+  UNROLLED(i, LANES) picked[i] = (int32_t)read_u32(table + 4 * (index[i] & 15));
+  return picked;
+}
+#endif
+
+#ifndef HAS_SHIFTED_DOWN
+/* `v` is below 2^31, and `by` is any number that is not negative. */
+INLINE words shifted_down(words v, ints by) { return v >> (words)smaller_ints(by, splat(31)); }
+#endif
+
+#ifndef HAS_LOW_HALVES
+INLINE void store_low_halves(uint8_t *to, ints v) {
+  halves low = CONVERT(v, halves);
+  memcpy(to, &low, sizeof low);
+}
+#endif
+
 #ifndef HAS_PARTIAL
 KERNEL ints load_partial(const uint8_t *from, size_t lanes) {
   ints v = {0};

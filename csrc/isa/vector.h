@@ -22,6 +22,25 @@ typedef uint8_t bytes __attribute__((vector_size(LANES)));
 
 #define CONVERT(vector, type) __builtin_convertvector(vector, type)
 
+#if LANES == 4
+#define EACH_LANE(apart) 0 ^ apart, 1 ^ apart, 2 ^ apart, 3 ^ apart
+#elif LANES == 8
+#define EACH_LANE(apart) \
+  0 ^ apart, 1 ^ apart, 2 ^ apart, 3 ^ apart, 4 ^ apart, 5 ^ apart, 6 ^ apart, 7 ^ apart
+#else
+#define EACH_LANE(apart)                                                                  \
+  0 ^ apart, 1 ^ apart, 2 ^ apart, 3 ^ apart, 4 ^ apart, 5 ^ apart, 6 ^ apart, 7 ^ apart, \
+      8 ^ apart, 9 ^ apart, 10 ^ apart, 11 ^ apart, 12 ^ apart, 13 ^ apart, 14 ^ apart, 15 ^ apart
+#endif
+
+/* Each lane changes places with the one whose number differs by the bit `apart`. */
+#ifdef __clang__
+#define SWAPPED(v, apart) __builtin_shufflevector(v, v, EACH_LANE((apart)))
+#else
+#define SWAPPED(v, apart) __builtin_shuffle(v, (ints){EACH_LANE((apart))})
+#endif
+
+INLINE ints lane_numbers(void) { return (ints){EACH_LANE((0))}; }
 INLINE ints splat(uint32_t n) { return (ints)((words){0} + n); }
 INLINE floats power_of_two(int exponent) { return (floats)splat(power_bits(exponent)); }
 INLINE ints choose(ints mask, ints yes, ints no) { return (mask & yes) | (~mask & no); }

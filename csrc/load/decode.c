@@ -7,6 +7,7 @@ static const char *read_arguments(hdcc_program *program, operation *op,
   const rules *of = hdcc_rules(op->code);
   if (!all_zero(stored->spare, sizeof stored->spare)) return "its spare bytes are not zero";
   if ((op->code == OP_INPUT) != (op->index == 0)) return "the input comes first, and once";
+  if (of->needs_model && !program->role) return "it may only be in a stage of a whole model";
   op->count = stored->count;
   if (op->count < of->least_arguments || op->count > of->most_arguments)
     return "it has the wrong number of arguments";
@@ -73,10 +74,15 @@ hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, 
       op->state_at = state_size;
       state_size += (size_t)of->state_rows(op) * op->width * 4;
     }
+    if (of->history && program->role) {
+      op->page_at = program->page_size;
+      program->page_size += round_up(of->history->page_size(op), ALIGNMENT);
+      program->saved_token_size += of->history->saved_size(op);
+    }
     program->weight_count += (uint64_t)round_up(op->width, 16) * op->weights.depth;
     channels += op->width;
     if (channels > MAX_CHANNELS || state_size > MAX_STATE_SIZE ||
-        program->weight_count > MAX_WEIGHTS)
+        program->weight_count > MAX_WEIGHTS || program->page_size > MAX_FILE_SIZE)
       return hdcc_refuse(detail, HDCC_OVER_LIMIT,
                          "a program may have %d channels in all, %d weights and %d bytes of state",
                          MAX_CHANNELS, MAX_WEIGHTS, MAX_STATE_SIZE);
@@ -86,7 +92,7 @@ hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, 
   program->info.width = program->operations[0].width;
   program->info.state_size = state_size;
   program->info.saved_state_size = state_size + DIGEST_SIZE;
-  if (is_operand(update) || update->width != program->info.width)
+  if (is_operand(update) || (adds_to_input(program) && update->width != program->info.width))
     return hdcc_refuse(detail, HDCC_MALFORMED,
                        "the last value is not an update of the input's width");
   return HDCC_OK;

@@ -6,6 +6,7 @@
 
 enum {
   PROGRAM_VERSION = 1,
+  MODEL_VERSION = 2,
 
   MAX_FILE_SIZE = 1 << 30,
   MAX_RECORD_SIZE = 1 << 22,
@@ -19,7 +20,13 @@ enum {
   MAX_STATE_SIZE = 1 << 24,
   MAX_POSITION = 1 << 30,
   MAX_EXPONENT = 60,
-  MAX_INPUT_BITS = 46
+  MAX_INPUT_BITS = 46,
+
+  MAX_STAGES = 1024,
+  MAX_VOCABULARY = 1 << 22,
+  MAX_CONTEXT = 1 << 20,
+  MAX_HEAD_WIDTH = 1024,
+  MAX_TOKENIZER_SIZE = 1 << 26
 };
 
 #define ARTIFACT_MAGIC "\x89HDCC\r\n\x1a"
@@ -42,6 +49,26 @@ typedef struct {
   uint16_t arguments[MAX_ARGUMENTS];
 } stored_operation;
 _Static_assert(sizeof(stored_operation) == 40, "a stored operation");
+
+typedef struct {
+  uint8_t magic[8];
+  uint32_t version, stages;
+  uint64_t size;
+  uint32_t vocabulary, context, record_size, tokenizer_size;
+  uint8_t spare[24];
+} model_header;
+_Static_assert(sizeof(model_header) == 64, "a model's header");
+
+/* What a program is for. Of a mesh or a block, the last value is added to the input; of an entry or
+ * a head, it is the output. A table is never run: the rows of its last projection are embeddings.
+ */
+typedef enum { ROLE_ALONE, ROLE_TABLE, ROLE_ENTRY, ROLE_BLOCK, ROLE_HEAD } role;
+
+typedef struct {
+  uint32_t role, size;
+  uint8_t digest[DIGEST_SIZE];
+} stored_stage;
+_Static_assert(sizeof(stored_stage) == 40, "a stored stage");
 
 typedef struct {
   uint8_t magic[3], version;

@@ -6,6 +6,31 @@
 
 #pragma GCC visibility push(hidden)
 
+/* Puts the defaults in place of no options, and finds the kernel set that they name. */
+hdcc_status hdcc_choose_kernels(const hdcc_options **options, const kernel_set **kernels,
+                                hdcc_detail *detail);
+/* Needs the header of a file of `size`, or all of a shorter one. */
+hdcc_status hdcc_check_start(const uint8_t *file, uint64_t size, uint32_t version,
+                             hdcc_detail *detail);
+
+/* One block that programs take their packed tables from, on any thread, while it lasts. */
+typedef struct {
+  uint8_t *base;
+  size_t size;
+  atomic_size_t used;
+} shared_memory;
+
+typedef struct {
+  const kernel_set *kernels;
+  role role;
+  uint32_t context;
+  shared_memory *weights; /* or NULL */
+} placement;
+
+/* All the steps below, for a mesh alone or for one stage of a model. */
+hdcc_status hdcc_load_program(const uint8_t *file, size_t size, const hdcc_options *options,
+                              const placement *place, hdcc_program **loaded, hdcc_detail *detail);
+
 /* Reads and checks the operations, moving `*at` from the first blob to the record at `end`. */
 hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, size_t end,
                         hdcc_detail *detail);

@@ -1,26 +1,15 @@
 /* From bytes to a program: the envelope, the header, and the order of the loader's steps. */
 #include <errno.h>
 #include <stdio.h>
-#include <stdlib.h>
 
 #include "load.h"
 
-static const hdcc_options DEFAULTS = {0};
-
 /* Needs the header of a file of `size`, or all of a shorter one. */
 static hdcc_status check_envelope(const uint8_t *file, uint64_t size, hdcc_detail *detail) {
+  hdcc_status status = hdcc_check_start(file, size, PROGRAM_VERSION, detail);
+  if (status) return status;
   program_header header;
-  if (size < sizeof header.magic || memcmp(file, ARTIFACT_MAGIC, sizeof header.magic))
-    return hdcc_refuse(detail, HDCC_NOT_AN_ARTIFACT, "%s",
-                       size >= 2 && !memcmp(file, "PK", 2)
-                           ? "it looks like an .npz: compile it first"
-                           : "it does not begin like one");
-  if (size < sizeof header + DIGEST_SIZE)
-    return hdcc_refuse(detail, HDCC_DAMAGED, "cut short at %u bytes", (unsigned)size);
   memcpy(&header, file, sizeof header);
-  if (header.version != PROGRAM_VERSION)
-    return hdcc_refuse(detail, HDCC_UNKNOWN_VERSION, "%u, and this library reads %d",
-                       (unsigned)header.version, PROGRAM_VERSION);
   if (size > MAX_FILE_SIZE)
     return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a file may have %d bytes", MAX_FILE_SIZE);
   if (header.size != size)
@@ -68,29 +57,29 @@ static hdcc_status read_body(hdcc_program *program, const program_header *header
   return status;
 }
 
-static hdcc_status allocate_and_prepare(hdcc_program *program, hdcc_detail *detail) {
-  size_t size = hdcc_prepared_size(program);
-  program->memory = hdcc_allocate(&program->options, size);
-  if (!program->memory) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes for weights", size);
-  return hdcc_prepare(program, memset(program->memory, 0, size), detail);
+static void *take_shared(shared_memory *from, size_t size) {
+  size_t used = from->used;
+  while (size <= from->size - used)
+    if (atomic_compare_exchange_weak(&from->used, &used, used + size)) return from->base + used;
+  return NULL;
 }
 
-hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *options,
-                      hdcc_program **loaded, hdcc_detail *detail) {
-  if (loaded) *loaded = NULL;
-  if (!loaded || (!bytes && size)) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
-  if (!options) options = &DEFAULTS;
-  const char *isa = options->isa ? options->isa : getenv("HDCC_ISA");
-  const kernel_set *kernels = hdcc_find_kernels(isa);
-  if (!kernels) return hdcc_refuse(detail, HDCC_UNKNOWN_ISA, "%.40s", isa);
+static hdcc_status allocate_and_prepare(hdcc_program *program, shared_memory *shared,
+                                        hdcc_detail *detail) {
+  const size_t size = hdcc_prepared_size(program);
+  void *memory = shared ? take_shared(shared, size) : NULL;
+  if (!memory) memory = program->memory = hdcc_allocate(&program->options, size);
+  if (!memory) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes for weights", size);
+  return hdcc_prepare(program, memset(memory, 0, size), detail);
+}
 
-  const uint8_t *file = bytes;
+hdcc_status hdcc_load_program(const uint8_t *file, size_t size, const hdcc_options *options,
+                              const placement *place, hdcc_program **loaded, hdcc_detail *detail) {
   hdcc_status status = check_envelope(file, size, detail);
   if (status) return status;
-  uint8_t digest[DIGEST_SIZE];
-  hdcc_sha256(file, size - DIGEST_SIZE, digest);
-  if (memcmp(digest, file + size - DIGEST_SIZE, DIGEST_SIZE))
+  if (!hdcc_is_sealed(file, size))
     return hdcc_refuse(detail, HDCC_DAMAGED, "the SHA-256 does not match");
+  const uint8_t *digest = file + size - DIGEST_SIZE;
   program_header header;
   memcpy(&header, file, sizeof header);
   if ((status = check_header(&header, detail))) return status;
@@ -100,7 +89,9 @@ hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *option
   if (!program) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes", program_size);
   memset(program, 0, program_size);
   program->options = *options;
-  program->kernels = kernels;
+  program->kernels = place->kernels;
+  program->role = place->role;
+  program->context = place->context;
   program->fresh = fresh_header(PROGRAM_VERSION, digest);
   program->info = (hdcc_info){.exponent = header.exponent,
                               .input_bits = header.input_bits,
@@ -108,19 +99,28 @@ hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *option
                               .last_block = header.last_block,
                               .operations = header.operations,
                               .model = program->model,
-                              .isa = kernels->name};
+                              .isa = place->kernels->name};
   memcpy(program->info.digest, digest, DIGEST_SIZE);
 
   status = read_body(program, &header, file, detail);
   if (!status) {
     hdcc_plan(program);
-    status = allocate_and_prepare(program, detail);
+    status = allocate_and_prepare(program, place->weights, detail);
   }
   if (status)
     hdcc_free(program);
   else
     *loaded = program;
   return status;
+}
+
+hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *options,
+                      hdcc_program **loaded, hdcc_detail *detail) {
+  if (loaded) *loaded = NULL;
+  if (!loaded || (!bytes && size)) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
+  placement place = {.role = ROLE_ALONE};
+  hdcc_status status = hdcc_choose_kernels(&options, &place.kernels, detail);
+  return status ? status : hdcc_load_program(bytes, size, options, &place, loaded, detail);
 }
 
 static hdcc_status load_open_file(FILE *file, const hdcc_options *options, hdcc_program **program,
@@ -146,7 +146,8 @@ hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_p
   if (!path || !program) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
   FILE *file = fopen(path, "rb");
   if (!file) return hdcc_refuse(detail, HDCC_UNREADABLE, "%s", strerror(errno));
-  hdcc_status status = load_open_file(file, options ? options : &DEFAULTS, program, detail);
+  hdcc_status status =
+      load_open_file(file, options ? options : &(hdcc_options){0}, program, detail);
   fclose(file);
   return status;
 }

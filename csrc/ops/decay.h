@@ -13,7 +13,7 @@ static bool decay_is_sound(const operation *op, const uint8_t *memory, int64_t p
 }
 
 DESCRIBE(decay, ARGUMENTS(1, 1), .parameters = {{"shift", 1, 24}}, .state_rows = decay_rows,
-         .state_is_sound = decay_is_sound);
+         .state_is_sound = decay_is_sound, .history = &MEMORY_HISTORY);
 
 #else
 INLINE void decay_span(span s, int shift) {

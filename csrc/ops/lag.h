@@ -13,7 +13,7 @@ static bool lag_is_sound(const operation *op, const uint8_t *memory, int64_t pos
 }
 
 DESCRIBE(lag, ARGUMENTS(1, 1), .parameters = {{"tokens", 1, 1024}}, .state_rows = lag_rows,
-         .state_is_sound = lag_is_sound);
+         .state_is_sound = lag_is_sound, .history = &MEMORY_HISTORY);
 
 #else
 /* Only a span's first rows come from the memory, and only its last go there. */

@@ -69,8 +69,7 @@ INLINE void round_rows(const tile *t, const operation *op, size_t row, int rows,
   uint8_t *to[NARROW_ROWS];
   const size_t width = op->width;
   const uint32_t offset = op->operand.offset;
-  /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits of the float32. */
-  const floats lift = power_of_two(23) * 1.5f + (float)(as == AS_BYTES ? offset : 0);
+  const floats lift = lift_for(as, offset);
   const floats factor = power_of_two(-exponent), to_q24 = to_q24_factor(t);
   ints peak[NARROW_ROWS], raw[NARROW_ROWS];
   UNROLLED(r, rows) {

@@ -23,16 +23,12 @@ INLINE void reciprocal_rms(const tile *t, const operation *op, holding held, uin
     uint32_t peak = held == HELD_RAW
                         ? (uint32_t)((ints)round_even((floats)splat(t->peak[r]) * to_q24))[0]
                         : peak_of(rows[r], width, held, to_q24);
-    exponents[r] = peak ? (int)(peak >> 23) - 126 - 12 : 0;
+    exponents[r] = length_of(peak) - 12;
   }
   for (size_t r = 0; r < count; r++)
     squares[r] = sum_of_squares(rows[r], width, held, to_q24, exponents[r]);
-  for (size_t r = 0; r < count; r++) {
-    factors[r] = 0;
-    if (!squares[r]) continue;
-    int64_t root = floor_square_root((int64_t)((squares[r] << 22) / width));
-    factors[r] = float_bits((((int64_t)1 << 46) + root / 2) / root, -11 - exponents[r]);
-  }
+  for (size_t r = 0; r < count; r++)
+    factors[r] = squares[r] ? reciprocal_root(squares[r], width, 0, exponents[r]) : 0;
 }
 
 KERNEL void run_normalise(tile *t, const operation *op) {

@@ -17,7 +17,7 @@ static bool prefix_mean_is_sound(const operation *op, const uint8_t *memory, int
 }
 
 DESCRIBE(prefix_mean, ARGUMENTS(1, 1), .state_rows = prefix_mean_rows,
-         .state_is_sound = prefix_mean_is_sound);
+         .state_is_sound = prefix_mean_is_sound, .history = &MEMORY_HISTORY);
 
 #else
 /* Between turns of a loop, gcc keeps a vector that is wider than a register in memory. */

@@ -53,6 +53,8 @@ DESCRIBE(project, ARGUMENTS(2, 2), .takes_operand = true, .parameters = {{"bits"
 
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_SPLITTING = 1 << 23, PARTS_PER_THREAD = 4 };
+/* In a model, the threads are awake already, and the weights come from memory. */
+enum { WORTH_SPLITTING_IN_A_MODEL = 1 << 18 };
 
 /* Outputs `begin` to `end - 1`; `begin` is a multiple of PANEL_WIDTH. */
 KERNEL void project_outputs(const tile *t, const operation *op, uint32_t begin, uint32_t end) {
@@ -73,7 +75,8 @@ KERNEL void project_outputs(const tile *t, const operation *op, uint32_t begin, 
     const operand_header *header = (const operand_header *)rows_of(t, operand)[r];
     p.tokens[r] = (token_rows){
         .addend = rows_of(t, op->arguments[1])[r],
-        .input = fused ? rows_of(t, t->program->operations)[r] : t->zeros,
+        .input =
+            fused && adds_to_input(t->program) ? rows_of(t, t->program->operations)[r] : t->zeros,
         .output = fused ? t->output[r] : rows_of(t, op)[r],
         .step = header->step,
     };
@@ -107,7 +110,8 @@ KERNEL void run_project(tile *t, const operation *op) {
   /* Below four tokens, the time goes on fetching weights. */
   const uint64_t work = (uint64_t)op->width * op->weights.depth * (t->count < 4 ? 4 : t->count);
   const size_t panels = (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
-  if (t->threads && work >= WORTH_SPLITTING && panels > 1)
+  const uint64_t worth = t->program->role ? WORTH_SPLITTING_IN_A_MODEL : WORTH_SPLITTING;
+  if (t->threads && work >= worth && panels > 1)
     hdcc_share(t, op, project_part,
                (unsigned)smaller(panels, t->threads->count * PARTS_PER_THREAD));
   else

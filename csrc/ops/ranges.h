@@ -6,6 +6,7 @@
 #include "rules.h"
 
 #define Q64_LIMIT ((int64_t)1 << Q64_BITS)
+#define SATURATION ((int64_t)1 << SATURATION_BITS)
 #define TOO_LARGE (Q64_LIMIT + 1) /* stands for anything past the limit */
 
 static inline int64_t peak(const operation *op) { return larger(-op->low, op->high); }

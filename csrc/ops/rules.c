@@ -4,6 +4,13 @@
 #include "ranges.h"
 
 static const char WRONG_WIDTH[] = "its width does not follow from its arguments";
+static const char NOT_Q64[] = "its arguments must be q64, and not the input";
+
+static bool all_q64(const operation *op) {
+  for (uint32_t i = 0; i < op->count; i++)
+    if (op->arguments[i]->held != HELD_Q64) return false;
+  return true;
+}
 
 /* Checks that the first `count` arguments are as wide as the result. */
 static const char *as_wide_as(const operation *op, uint32_t count) {
@@ -38,6 +45,8 @@ static size_t word_a_channel(const hdcc_program *program, const operation *op) {
 }
 
 #define RULES
+#include "families/curves.h"
+#include "families/halving.h"
 #include "families/memories.h"
 #include "families/operands.h"
 #define WITH_OPERATIONS

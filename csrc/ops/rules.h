@@ -11,6 +11,15 @@ typedef struct {
   int64_t below, above;
 } range;
 
+/* What an operation keeps of each token, in a model's cache and in a saved stream. */
+typedef struct {
+  size_t (*page_size)(const operation *op);
+  size_t (*saved_size)(const operation *op);
+  void (*save)(const operation *op, const uint8_t *page, size_t slot, uint8_t *to);
+  /* Returns whether the token keeps the proof true. */
+  bool (*restore)(const operation *op, uint8_t *page, size_t slot, const uint8_t *from);
+} history_rules;
+
 /* A function that returns text returns what is wrong, or NULL. */
 typedef struct {
   const char *name;
@@ -21,6 +30,7 @@ typedef struct {
 
   uint32_t least_arguments, most_arguments;
   bool takes_operand; /* as its first argument */
+  bool needs_model;   /* it may only be in a stage of a model */
   struct {
     const char *name;
     int32_t least, most;
@@ -36,6 +46,7 @@ typedef struct {
   /* If it has a state: its rows of 32-bit words, and whether a stored one keeps the proof true. */
   uint32_t (*state_rows)(const operation *op);
   bool (*state_is_sound)(const operation *op, const uint8_t *memory, int64_t position);
+  const history_rules *history; /* if its result depends on earlier tokens at all */
 
   /* What the planner may do with it. These change only the speed. */
   bool (*borrows)(const operation *op); /* its rows can point into other values */

@@ -20,7 +20,14 @@
   X(NORMALISE, normalise)     \
   X(FIRST, first)             \
   X(NARROW, narrow)           \
-  X(PROJECT, project)
+  X(PROJECT, project)         \
+  X(STANDARDISE, standardise) \
+  X(ROTATE, rotate)           \
+  X(QUANTISE, quantise)       \
+  X(ACTIVATE, activate)       \
+  X(POSITION, position)       \
+  X(TURN, turn)               \
+  X(ATTEND, attend)
 #endif
 
 #ifdef WITH_OPERATIONS
@@ -39,4 +46,11 @@
 #include "first.h"
 #include "narrow.h"
 #include "project.h"
+#include "standardise.h"
+#include "rotate.h"
+#include "quantise.h"
+#include "activate.h"
+#include "position.h"
+#include "turn.h"
+#include "attend.h"
 #endif

@@ -52,14 +52,20 @@ static bool runs_fit(const int16_t *weights, uint32_t depth, uint32_t run) {
   return true;
 }
 
+/* A row's word in the first line of its panel; `*step` becomes the bytes from line to line. */
+static uint8_t *lane_of(const kernel_set *kernels, const operation *op, uint32_t row,
+                        size_t *step) {
+  size_t across = kernels->panel_width, padded = round_up(op->width, kernels->lanes);
+  while (row >= padded - padded % across) across /= 2;
+  *step = 4 * across;
+  return op->data + (row - row % across) * bytes_per_output(op) + 4 * (row % across);
+}
+
 static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
                      const int16_t *weights) {
   const kernel_set *kernels = program->kernels;
-  size_t across = kernels->panel_width, padded = round_up(op->width, kernels->lanes);
-  while (row >= padded - padded % across) across /= 2;
-  size_t step = 4 * across, depth = op->weights.depth;
-  uint8_t *lane = op->data + (row - row % across) * bytes_per_output(op) + 4 * (row % across);
-  uint8_t *out = lane + 2 * step;
+  size_t step, depth = op->weights.depth;
+  uint8_t *lane = lane_of(kernels, op, row, &step), *out = lane + 2 * step;
   int exponent = row_exponent(op, row);
   int32_t total = 0;
 
@@ -91,7 +97,7 @@ static void bound_row(operation *op, uint32_t row, const int16_t *weights) {
   for (uint32_t c = 0; c < operand->width; c++) {
     int64_t size = magnitude(weights[c]);
     plain += size;
-    gained += gains[c] == MUTED ? 0 : size << gains[c];
+    gained += !gains ? size : gains[c] == MUTED ? 0 : size << gains[c];
   }
   op->accumulator = larger(op->accumulator, plain * operand_limit(operand));
   /* Rounding a channel to its token's step at most doubles it: hence the 1. */
@@ -108,4 +114,24 @@ const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_
     pack_row(program, op, row, weights);
   }
   return NULL;
+}
+
+void hdcc_read_weights(const hdcc_program *program, const operation *op, uint32_t row,
+                       uint8_t *to) {
+  size_t step;
+  const uint8_t *lane = lane_of(program->kernels, op, row, &step), *lines = lane + 2 * step;
+  const uint32_t scale = read_u32(lane + step); /* of 8 significant bits */
+  const int32_t multiplier = scale ? (int32_t)(scale >> 16 & 0x7f) | 0x80 : 0;
+  const bool as_top = op->weights.held == HELD_NIBBLES && !program->kernels->has_7_bit_dot;
+  const int exponent = length_of(scale) - 8 + (as_top ? 4 : 0);
+  for (size_t c = 0; c < op->arguments[0]->width; c++) {
+    int32_t weight;
+    if (op->weights.held == HELD_HALVES)
+      weight = (int16_t)read_u16(lines + c / 2 * step + 2 * (c % 2));
+    else if (op->weights.held == HELD_NIBBLES)
+      weight = (int8_t)(lines[c / 8 * step + c % 4] << (c & 4 ? 0 : 4)) >> 4;
+    else
+      weight = (int8_t)lines[c / 4 * step + c % 4];
+    write_u32(to + 4 * c, float_bits(weight * multiplier, exponent));
+  }
 }

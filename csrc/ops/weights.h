@@ -44,8 +44,10 @@ static inline size_t bytes_per_output(const operation *op) {
                                                 : depth);
 }
 
-__attribute__((visibility("hidden"))) const char *hdcc_pack_weights(const hdcc_program *program,
-                                                                    operation *op,
-                                                                    int16_t *scratch);
+#pragma GCC visibility push(hidden)
+const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_t *scratch);
+/* Writes a row's weights, times its multiplier and exponent, as float32: they are exact. */
+void hdcc_read_weights(const hdcc_program *program, const operation *op, uint32_t row, uint8_t *to);
+#pragma GCC visibility pop
 
 #endif

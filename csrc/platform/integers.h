@@ -41,6 +41,15 @@ static inline int64_t rounding_shift(int64_t n, int shift) {
   return (n + (((int64_t)1 << (shift - 1)) - 1) + ((n >> shift) & 1)) >> shift;
 }
 
+/* n / divisor, to nearest, ties to even; the divisor is positive. */
+static inline int64_t rounding_divide(int64_t n, int64_t divisor) {
+  const int64_t quotient = magnitude(n) / divisor, remainder = magnitude(n) % divisor;
+  return (quotient + (2 * remainder + (quotient & 1) > divisor)) * (n < 0 ? -1 : 1);
+}
+
+/* The number of bits in an integer that is given as the float32 bits of its magnitude. */
+static inline int length_of(uint32_t bits) { return bits ? (int)(bits >> 23) - 126 : 0; }
+
 /* The float32 bits of 2^exponent, which must be a normal number. */
 static inline uint32_t power_bits(int exponent) { return (uint32_t)(exponent + 127) << 23; }
 

@@ -41,6 +41,8 @@ static inline void *take(arena *from, size_t size) {
 void hdcc_relax(unsigned *spins);
 
 void hdcc_sha256(const uint8_t *bytes, size_t size, uint8_t digest[DIGEST_SIZE]);
+/* Whether the last DIGEST_SIZE bytes are the SHA-256 of those before. */
+bool hdcc_is_sealed(const uint8_t *bytes, size_t size);
 
 /* Writes the status in words, and then the rest, to `detail` if there is one. Returns the status.
  */

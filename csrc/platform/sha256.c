@@ -130,3 +130,9 @@ void hdcc_sha256(const uint8_t *bytes, size_t size, uint8_t digest[DIGEST_SIZE])
   compress(hash, tail, padded / 64);
   for (int i = 0; i < 8; i++) write_u32(digest + 4 * i, __builtin_bswap32(hash[i]));
 }
+
+bool hdcc_is_sealed(const uint8_t *bytes, size_t size) {
+  uint8_t digest[DIGEST_SIZE];
+  hdcc_sha256(bytes, size - DIGEST_SIZE, digest);
+  return !memcmp(digest, bytes + size - DIGEST_SIZE, DIGEST_SIZE);
+}

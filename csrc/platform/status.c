@@ -23,6 +23,9 @@ const char *hdcc_message(hdcc_status status) {
     case HDCC_BAD_INPUT: return "an input value is not finite, or is too large";
     case HDCC_TOO_LONG: return "a sequence may have at most 2^30 tokens";
     case HDCC_OVERLAP: return "the output overlaps the input without being the same rows";
+    case HDCC_OTHER_KIND: return "another kind of artifact";
+    case HDCC_BAD_TOKEN: return "a token is not in the vocabulary";
+    case HDCC_CONTEXT_FULL: return "the tokens do not fit in the model's context";
   }
   return "unknown status";
 }

@@ -10,15 +10,15 @@ from ..format.artifact import Artifact
 from ..format.ir import Integers, Opcode
 from ..rows import FLOAT32, Q24, BadValue, Rows, input_limit
 from ..stream import State
-from .native import ffi, lib, message
+from .native import Workspaces, ffi, lib, message, start_threads
 
 BYTES, FLOATS, INTEGERS = (ffi.typeof(f"{kind}[]") for kind in ("char", "float", "int64_t"))
 SEQUENCES, FORMATS = ffi.typeof("hdcc_sequence[]"), ffi.typeof("hdcc_formats *")
 FORMAT_OF_TYPE = {FLOAT32: lib.HDCC_FLOAT32, Q24: lib.HDCC_Q24, np.dtype("f2"): lib.HDCC_FLOAT16}
-NULL = ffi.NULL
 
 # Bound once: a one-token call is short enough for attribute look-ups to show.
 _step, _from_buffer, _empty, _ndarray = lib.hdcc_step, ffi.from_buffer, np.empty, np.ndarray
+_buffer = ffi.buffer
 
 
 def describe_call(
@@ -37,29 +37,9 @@ def describe_call(
 
 class FastEngine:
     def __init__(self, handle: Any, artifact: Artifact, threads: int) -> None:
-        self._handle, self._artifact = handle, artifact
-        self._width = artifact.operations[0].width
-        self._threads = NULL
-        if threads > 1:
-            pool = ffi.new("hdcc_threads **")
-            if lib.hdcc_pool_create(threads, pool):
-                raise MemoryError(f"cannot start {threads} threads")
-            self._threads = ffi.gc(pool[0], lib.hdcc_pool_free)
-        self.idle: list[Any] = []
-        self._memory: list[Rows] = []
-
-    def take_workspace(self) -> Any:
-        """An idle workspace, or a new one: there are as many as calls have ever run at once."""
-        try:
-            return self.idle.pop()
-        except IndexError:
-            memory = np.empty(lib.hdcc_workspace_size(self._handle, self._threads), np.uint8)
-            made = ffi.new("hdcc_workspace **")
-            pointer = _from_buffer(memory)
-            if lib.hdcc_workspace_init(self._handle, self._threads, pointer, len(memory), made):
-                raise MemoryError("cannot make a workspace") from None
-            self._memory.append(memory)
-            return made[0]
+        self._artifact, self._width = artifact, artifact.operations[0].width
+        self.workspaces = Workspaces("hdcc_workspace", handle, start_threads(threads))
+        self._idle = self.workspaces.idle
 
     def shortcut(self, state: State, x: Any, out: Any) -> Rows | None:
         if type(x) is not _ndarray or x.dtype is not FLOAT32:
@@ -75,22 +55,27 @@ class FastEngine:
             source, target = _from_buffer(FLOATS, x), _from_buffer(FLOATS, out, True)
         except ValueError:  # strided, or read-only
             return None
-        idle = self.idle
+        idle = self._idle
         try:
             workspace = idle.pop()
         except IndexError:
-            workspace = self.take_workspace()
-        failed = _step(workspace, state, source, target, shape[0])
-        idle.append(workspace)
-        return None if failed else out
+            workspace = self.workspaces.take()
+        # An interruption lands when C returns. One token is over too soon for that to matter.
+        before = _buffer(state)[:] if state and shape[0] > 1 else None
+        try:
+            return None if _step(workspace, state, source, target, shape[0]) else out
+        except BaseException:
+            if before is not None:
+                _buffer(state)[:] = before
+            raise
+        finally:
+            idle.append(workspace)
 
     def run_rows(
         self, states: Sequence[State], x: Rows, lengths: Sequence[int], y: Rows, shift: int
     ) -> None:
         formats, sequences = describe_call(states, x, lengths, y, shift)
-        workspace = self.take_workspace()
-        status = lib.hdcc_run(workspace, formats, sequences, len(sequences))
-        self.idle.append(workspace)
+        status = self.workspaces.call(lib.hdcc_run, formats, sequences, len(sequences))
         if status == lib.HDCC_BAD_INPUT:
             index, failed = next((i, s) for i, s in enumerate(sequences) if s.status)
             limit = input_limit(self._artifact, x)
@@ -105,9 +90,8 @@ class FastEngine:
             for op in self._artifact.operations
         ]
         pointers = [_from_buffer(INTEGERS, result) for result in results]
-        workspace = self.take_workspace()
-        status = lib.hdcc_tap(workspace, state, _from_buffer(INTEGERS, u), len(u), pointers)
-        self.idle.append(workspace)
+        given = _from_buffer(INTEGERS, u)
+        status = self.workspaces.call(lib.hdcc_tap, state, given, len(u), pointers)
         if status:
             raise InputError(message(status))
         return results

@@ -100,11 +100,11 @@ def decode(data: bytes) -> Artifact:
         operations.append(op)
 
     blocks = (first, last) if first >= 0 else None
-    record = _read_record(data[at : at + record_size])
+    record = read_record(data[at : at + record_size])
     return Artifact(operations, exponent, input_bits, model or None, blocks, record)
 
 
-def _read_record(packed: bytes) -> dict[str, Any]:
+def read_record(packed: bytes) -> dict[str, Any]:
     containers = itertools.count(1)
 
     def counted(container: Any) -> Any:

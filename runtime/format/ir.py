@@ -40,6 +40,13 @@ class Opcode(IntEnum):
     FIRST = 12
     NARROW = 13
     PROJECT = 14
+    STANDARDISE = 15
+    ROTATE = 16
+    QUANTISE = 17
+    ACTIVATE = 18
+    POSITION = 19
+    TURN = 20
+    ATTEND = 21
 
 
 class Type(Enum):
@@ -66,11 +73,33 @@ class Description(NamedTuple):
     parameters: tuple[str, ...] = ()
     tables: tuple[Table, ...] = ()
     state_rows: Callable[["Operation"], int] | None = None
+    history: Callable[["Operation", Sequence["Operation"]], tuple[str, int]] | None = None
+    """In a model, the type and the number of the words that it keeps of each token."""
+    needs_model: bool = False
+
+
+def _memory(parameters: tuple[str, ...], rows: Callable[["Operation"], int]) -> Description:
+    return Description(Type.Q32, parameters, (), rows, lambda op, _: ("<i4", op.width))
+
+
+def _in_model(result: Type, parameters: tuple[str, ...], *tables: Table) -> Description:
+    return Description(result, parameters, tables, needs_model=True)
+
+
+def _like_argument(op: "Operation", given: Sequence["Operation"]) -> Axes:
+    return {"channel": given[0].width}
+
+
+def _keys_and_values(op: "Operation", given: Sequence["Operation"]) -> tuple[str, int]:
+    key_heads = given[1].width * op.parameters["heads"] // op.width
+    return "<i2", 2 * (key_heads + given[1].width)
 
 
 def _planes(op: "Operation", given: Sequence["Operation"]) -> Axes:
     return {"row": op.width, "plane": op.parameters["bits"], "byte": (given[0].width + 7) // 8}
 
+
+CURVE = Table("curve", "<i4", lambda *_: {"term": 4, "piece": 16})
 
 DESCRIPTIONS = {
     Opcode.INPUT: Description(Type.Q64),
@@ -81,9 +110,9 @@ DESCRIPTIONS = {
     Opcode.CLIP: Description(Type.Q32, ("bits",)),
     Opcode.RELU: Description(None),
     Opcode.BIND: Description(Type.Q64),
-    Opcode.LAG: Description(Type.Q32, ("tokens",), (), lambda op: op.parameters["tokens"]),
-    Opcode.PREFIX_MEAN: Description(Type.Q32, state_rows=lambda _: 2),
-    Opcode.DECAY: Description(Type.Q32, ("shift",), state_rows=lambda _: 1),
+    Opcode.LAG: _memory(("tokens",), lambda op: op.parameters["tokens"]),
+    Opcode.PREFIX_MEAN: _memory((), lambda _: 2),
+    Opcode.DECAY: _memory(("shift",), lambda _: 1),
     Opcode.NORMALISE: Description(Type.Q64),
     Opcode.FIRST: Description(None),
     Opcode.NARROW: Description(
@@ -95,6 +124,29 @@ DESCRIPTIONS = {
         Type.Q64,
         ("bits",),
         (Table("multipliers", "u1"), Table("exponents", "i1"), Table("planes", "u1", _planes)),
+    ),
+    Opcode.STANDARDISE: _in_model(Type.Q64, ("group", "centred", "epsilon_root")),
+    Opcode.ROTATE: _in_model(
+        Type.Q64,
+        ("levels", "gain_shift", "centre_shift", "bits"),
+        Table("gains", "<i4", _like_argument),
+        Table("centres", "<i4", _like_argument),
+    ),
+    Opcode.QUANTISE: _in_model(Type.OPERAND, ("bits", "escape")),
+    Opcode.ACTIVATE: _in_model(Type.Q64, ("shift",), CURVE),
+    Opcode.POSITION: _in_model(
+        Type.Q64,
+        ("rows", "shift"),
+        Table("values", "<i2", lambda op, _: {"row": op.parameters["rows"], "channel": op.width}),
+    ),
+    Opcode.TURN: _in_model(
+        Type.Q64,
+        ("group", "pairs"),
+        CURVE,
+        Table("frequencies", "<u4", lambda op, _: {"pair": op.parameters["pairs"]}),
+    ),
+    Opcode.ATTEND: Description(
+        Type.Q64, ("heads", "window", "factor"), history=_keys_and_values, needs_model=True
     ),
 }
 

@@ -1,7 +1,9 @@
 """The specification's numbers: rounding, trimming and scaling. Every one here is an int64."""
 
+from fractions import Fraction
+
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from ..format.ir import Integers
 from .jit import jit, leading_zeros
@@ -9,6 +11,8 @@ from .jit import jit, leading_zeros
 Words = NDArray[np.int32]
 
 TOO_LARGE = 1 << 62
+SATURATION = 1 << 56
+"""What `activate` and `attend` hold their results to."""
 
 
 @jit
@@ -57,13 +61,41 @@ def scale(a: int, b: int, exponent: int) -> int:
     return round_shift(product, -exponent)
 
 
-@jit
 def trimmed(values: Integers) -> Integers:
-    flat = values.ravel()
-    result = np.empty_like(flat)
-    for i in range(len(flat)):
-        result[i] = trim(flat[i])
-    return result.reshape(values.shape)
+    return _trim_each(flat(values)).reshape(values.shape)
+
+
+def scaled(a: Integers, b: ArrayLike, exponent: ArrayLike) -> Integers:
+    """`scale` of each entry of `a`, with the others broadcast to its shape."""
+    others = (flat(np.broadcast_to(given, a.shape)) for given in (b, exponent))
+    return _scale_each(flat(a), *others).reshape(a.shape)
+
+
+def flat(values: ArrayLike) -> Integers:
+    """One array type for numba to compile for, whatever the layout and the flags."""
+    return np.require(values, np.int64, ("C_CONTIGUOUS", "ALIGNED", "WRITEABLE")).reshape(-1)
+
+
+@jit
+def _trim_each(values: Integers) -> Integers:
+    result = np.empty_like(values)
+    for i in range(len(values)):
+        result[i] = trim(values[i])
+    return result
+
+
+@jit
+def _scale_each(a: Integers, b: Integers, exponents: Integers) -> Integers:
+    result = np.empty_like(a)
+    for i in range(len(a)):
+        result[i] = scale(a[i], b[i], exponents[i])
+    return result
+
+
+def inverse(n: int) -> tuple[int, int]:
+    """1 / n to 24 significant bits: a significand, and the power of two that divides it."""
+    shift = n.bit_length() + 23
+    return round(Fraction(1 << shift, n)), shift
 
 
 @jit
@@ -81,6 +113,16 @@ def floor_square_root(n: int) -> int:
         if root + (1 << bit) <= n // (root + (1 << bit)):
             root += 1 << bit
     return root
+
+
+@jit
+def reciprocal_root(row: Integers, exponent: int, added: int) -> int:
+    """2^46 over the root of a mean square, of channels that are rounded to units of 2^exponent."""
+    squares = 0
+    for value in row:
+        coarse = round_shift(trim(value), exponent)
+        squares += coarse * coarse
+    return round_divide(1 << 46, floor_square_root((squares << 22) // len(row) + added))
 
 
 @jit

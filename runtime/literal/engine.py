@@ -11,7 +11,7 @@ from ..format.ir import Integers
 from ..rows import FLOAT32, MAX_POSITION, Q24, BadValue, Rows, input_limit
 from ..stream import State
 from . import boundary
-from .interpreter import PLAIN, Interpreter
+from .interpreter import Interpreter
 from .step import Notes
 
 STATE_HEADER_WORDS = 6
@@ -70,4 +70,4 @@ class LiteralEngine:
 
 
 def _flat(rows: Rows) -> Rows:
-    return np.require(rows, requirements=PLAIN).reshape(-1)
+    return np.require(rows, requirements=("C_CONTIGUOUS", "ALIGNED", "WRITEABLE")).reshape(-1)

@@ -1,23 +1,32 @@
 """Takes a chunk of tokens through a program, one operation at a time."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import import_module
-from typing import Final
+from itertools import accumulate
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..format.ir import Integers, Operation, Type, infer_types
-from .arithmetic import Words
+from .arithmetic import Words, flat
 from .step import Notes, Operand, Step
 
-PLAIN: Final = ("C_CONTIGUOUS", "ALIGNED", "WRITEABLE")
-"""One array type for numba to compile for, whatever the caller's flags."""
+Histories = Mapping[int, NDArray[Any]]
+"""By the index of their operation."""
 
 
 class Interpreter:
     def __init__(self, operations: Sequence[Operation]) -> None:
         self.operations = operations
-        self.state_words = sum(op.state_rows * op.width for op in operations)
+        self._state_ends = list(accumulate(op.state_rows * op.width for op in operations))
+        self.state_words = self._state_ends[-1]
+        self.histories = {
+            index: op.description.history(op, [operations[i] for i in op.arguments])
+            for index, op in enumerate(operations)
+            if op.description.history
+        }
+        """The type and the number of the words that each keeps of a token, in a model."""
         self._types = infer_types(operations)
         self._files = [import_module(f"{__package__}.ops.{op.name}") for op in operations]
         self._tables = [
@@ -29,21 +38,45 @@ class Interpreter:
                 file.prepare(op, tables)
 
     def run(
-        self, u: Integers, position: int, state: Words, notes: Notes | None = None
+        self,
+        u: Integers,
+        position: int,
+        state: Words,
+        notes: Notes | None = None,
+        histories: Histories | None = None,
     ) -> list[Integers]:
-        """Every operation's value. `state` has the memories, in order, and is advanced."""
-        u = np.require(u, np.int64, PLAIN)
+        """Every operation's value. `state` and, in a model, the `histories` are advanced."""
+        u, memories = flat(u).reshape(u.shape), self._memories(state)
         values: list[Integers] = []
         operands: dict[int, Operand] = {}
         for index, op in enumerate(self.operations):
             kind, given = self._types[index], [values[argument] for argument in op.arguments]
-            size = op.state_rows * op.width
-            memory, state = state[:size].reshape(-1, op.width), state[size:]
+            memory, history = memories[index], (histories or {}).get(index)
             tables = self._tables[index]
-            step = Step(index, op, kind, tables, u, position, given, operands, memory, notes)
+            step = Step(
+                index, op, kind, tables, u, position, given, operands, memory, history, notes
+            )
+            if memory.size and history is not None:
+                history[position : position + len(u)] = given[0]
             values.append(np.ascontiguousarray(self._files[index].run(step)))
             if kind is not Type.OPERAND:
                 step.note("value", values[-1], ("channel",), 32 if kind is Type.Q32 else 64)
-            if size:
+            if memory.size and notes is not None:
                 step.note("state", memory[None].astype(np.int64), ("row", "channel"), 32)
         return values
+
+    def replay(self, histories: Histories, position: int) -> Words:
+        """The state after `position` tokens. A memory's history is its argument's rows."""
+        state = np.zeros(self.state_words, np.int32)
+        for index, memory in enumerate(self._memories(state)):
+            if memory.size and position:
+                op, rows = self.operations[index], histories[index][:position].astype(np.int64)
+                step = Step(index, op, Type.Q32, {}, rows, 0, [rows], {}, memory, None, None)
+                self._files[index].run(step)
+        return state
+
+    def _memories(self, state: Words) -> list[Words]:
+        return [
+            state[end - op.state_rows * op.width : end].reshape(-1, op.width)
+            for op, end in zip(self.operations, self._state_ends, strict=True)
+        ]

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..format.ir import Integers
+from .arithmetic import flat
 from .jit import jit, popcount
 
 
@@ -39,16 +40,36 @@ def count_shared_bits(operand_plane: Integers, weight_plane: Integers, counts: I
 
 
 @jit
-def accumulate(operand: Integers, weights: Integers) -> Integers:
-    """Each row's sum over plane pairs. A top plane counts as negative."""
-    sums, counts = np.zeros(weights.shape[2], np.int64), np.empty(weights.shape[2], np.int64)
+def accumulate(operand: Integers, weights: Integers, sums: Integers) -> None:
+    """Adds to each row's sum the counts of all plane pairs. A top plane counts as negative."""
+    counts = np.empty(weights.shape[2], np.int64)
     for j in range(len(weights)):
         for i in range(len(operand)):
             count_shared_bits(operand[i], weights[j], counts)
             negative = (i == len(operand) - 1) != (j == len(weights) - 1)
             for row in range(len(sums)):
                 sums[row] += (-counts[row] if negative else counts[row]) << (i + j)
+
+
+def dot_products(rows: Integers, bits: Integers, weights: Integers) -> Integers:
+    """Each of `rows`, which has its own number of `bits`, with each row of the weights."""
+    return _dot_products(flat(rows).reshape(rows.shape), bits, weights)
+
+
+@jit
+def _dot_products(rows: Integers, bits: Integers, weights: Integers) -> Integers:
+    sums = np.zeros((len(rows), weights.shape[2]), np.int64)
+    for row in range(len(rows)):
+        accumulate(operand_planes(rows[row], bits[row]), weights, sums[row])
     return sums
+
+
+def matrix_planes(matrix: Integers, bits: int) -> Integers:
+    """The planes of a matrix that is computed, and not stored, as `weight_planes` gives them."""
+    padded = np.zeros((len(matrix), -(-matrix.shape[1] // 64) * 64), np.int64)
+    padded[:, : matrix.shape[1]] = matrix
+    planes = operand_planes(padded.reshape(-1), bits).reshape(bits, len(matrix), -1)
+    return np.ascontiguousarray(planes.transpose(0, 2, 1))
 
 
 def count_planes(operand: Integers, weights: Integers) -> Integers:

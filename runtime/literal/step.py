@@ -1,9 +1,10 @@
 """What an operation is given when it runs, and what it can note for a trace."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ..format.ir import Axes, Integers, Operation, Type
 from .arithmetic import Words, trimmed
@@ -40,6 +41,12 @@ class Notes(NamedTuple):
     signals: list[tuple[Signal, Integers]]
     counts: bool
 
+    def around(self, x: Words, y: Words) -> None:
+        """Puts the float32 bit patterns of a program's input and output at the two ends."""
+        for at, name, rows in (0, "input", x), (len(self.signals) + 1, "output", y):
+            signal = Signal(f"{name}_float32", {"channel": rows.shape[1]}, 32, signed=False)
+            self.signals.insert(at, (signal, rows.view(np.uint32).astype(np.int64)))
+
 
 class Operand(NamedTuple):
     elements: Integers
@@ -65,6 +72,8 @@ class Step:
     operands: dict[int, Operand]
     """Those so far, by the index of their operation."""
     memory: Words
+    history: NDArray[Any] | None
+    """In a model, what it keeps of each token, with room for those of this chunk."""
     notes: Notes | None
 
     @property
@@ -76,7 +85,7 @@ class Step:
         return self.notes is not None and self.notes.counts
 
     def in_own_type(self, rows: Integers) -> Integers:
-        return trimmed(np.ascontiguousarray(rows)) if self.type is Type.Q64 else rows
+        return trimmed(rows) if self.type is Type.Q64 else rows
 
     def note(
         self, part: str, words: Integers, axes: tuple[str, ...], bits: int, signed: bool = True

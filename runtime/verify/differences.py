@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 from ..errors import InputError
 from ..fast.native import kernel_sets
 from ..format.ir import Integers, Opcode
-from ..program import Program, load
+from ..loading import load_mesh
+from ..program import Program
 from ..rows import FLOAT32, FLOAT_NAMES, Rows, as_rows, input_limit, to_q24
 from ..stream import Stream
 
@@ -46,8 +47,8 @@ class Verifier:
     """Holds one artifact in the literal engine, and in the fast one once for each kernel set."""
 
     def __init__(self, data: bytes, isas: Sequence[str] | None = None) -> None:
-        self.literal = load(data, "literal")
-        self.fast = [load(data, isa=isa) for isa in isas or kernel_sets()]
+        self.literal = load_mesh(data, "literal")
+        self.fast = [load_mesh(data, isa=isa) for isa in isas or kernel_sets()]
 
     def check(self, x: Rows) -> Difference | None:
         """Run one sequence, of floats or Q24, everywhere; compare every output and state bit."""
@@ -97,7 +98,10 @@ def compare_outputs(program: Program, x: Rows, y: Rows, source: str) -> str | No
             f"{source} holds {y.dtype.name} {list(y.shape)}; "
             f"expected {' or '.join(kinds)} {list(x.shape)}"
         )
-    literal, found = load(program.data, "literal"), as_rows(y, program.width, q24).reshape(x.shape)
+    literal, found = (
+        load_mesh(program.data, "literal"),
+        as_rows(y, program.width, q24).reshape(x.shape),
+    )
     expected = (literal.q24 if q24 else literal)(x, np.empty_like(found))
     differs = _bits(expected) != _bits(found)
     if not differs.any():

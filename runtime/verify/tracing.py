@@ -6,9 +6,14 @@ from functools import cached_property
 
 import numpy as np
 
+from ..errors import HdccError
+from ..feeds import Tokens
 from ..format.ir import Operation
+from ..format.model_file import Role
 from ..literal.engine import LiteralEngine
+from ..literal.model import LiteralModel
 from ..literal.step import Notes, Signal, signal_name
+from ..model import Model
 from ..program import Program
 from ..rows import FLOAT32, Q24, Rows, as_sequences, to_q24
 
@@ -78,13 +83,41 @@ class MeshTracer(Tracer):
     def _sequence(self, rows: Rows) -> Iterator[Noted]:
         stream, channels = self._program.stream(), {"channel": self._program.width}
         for x in rows[:, None]:
-            u, before, after = x, [], []
-            if x.dtype != Q24:
-                x, y, trial = x.astype(FLOAT32), np.empty(x.shape, FLOAT32), stream.copy()
-                u = to_q24(x, self._program.artifact.exponent)
-                self._engine.run_rows([trial.state], x, [1], y, 0)
-                before = [(Signal("input_float32", channels, 32, False), x.view(np.uint32))]
-                after = [(Signal("output_float32", channels, 32, False), y.view(np.uint32))]
+            floating = x.dtype != Q24
+            x = x.astype(FLOAT32) if floating else x
+            y = np.empty_like(x)
+            trial = stream.copy()
+            self._engine.run_rows([trial.state], x, [1], y, 0)
+            u = to_q24(x, self._program.artifact.exponent) if floating else x
             notes = Notes([(Signal("input", channels, 64), u)], self._counts)
             update = self._engine.values(stream.state, u, notes)[-1]
-            yield [*before, *notes.signals, (Signal("output", channels, 64), u + update), *after]
+            notes.signals.append((Signal("output", channels, 64), u + update))
+            if floating:
+                notes.around(x.view(np.int32), y.view(np.int32))
+            yield notes.signals
+
+
+class StageTracer(Tracer):
+    """One stage of a whole model, on the rows that the stages before it make of some tokens."""
+
+    def __init__(self, model: Model, stage: int, tokens: Tokens, counts: bool = True) -> None:
+        model(tokens, last=True)  # refuses what the model cannot take
+        roles = [listed.role for listed in model.file.listed]
+        if stage not in range(first := roles.index(Role.ENTRY), len(roles)):
+            raise HdccError(f"the stages that run are {first} to {len(roles) - 1}, not {stage}")
+        self._engine = LiteralModel(model.file, lambda saved: None)
+        self.digest, self.operations = model.digest, self._engine.artifact(stage).operations
+        self.leading = (len(tokens),)
+        self._stage, self._tokens, self._counts = stage, tokens, counts
+        self._logits = np.empty((int(roles[stage] is Role.HEAD), model.vocabulary), FLOAT32)
+
+    def tokens(self) -> Iterator[Noted]:
+        cache = self._engine.new_cache()
+        cache.reserve(len(self._tokens))
+        for token in self._tokens[:, None]:
+            notes = Notes([], self._counts)
+            self._engine.run(cache, token, self._logits, {self._stage: notes})
+            yield notes.signals
+
+    def any_token(self) -> Noted:
+        return next(self.tokens())

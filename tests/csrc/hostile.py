@@ -37,7 +37,7 @@ def _blob(number):
 
 
 PATCHES = {
-    "version": (lib.HDCC_UNKNOWN_VERSION, 8, "I", 2),
+    "version": (lib.HDCC_UNKNOWN_VERSION, 8, "I", 3),
     "no-operations": (OVER_LIMIT, 16, "I", 0),
     "operation-count-wraps": (OVER_LIMIT, 16, "I", 2**32 // OPERATION.size + 9),
     "operations-past-the-end": (MALFORMED, 16, "I", 1024),

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import Chain, kernel_sets, load
-from hdcc.runtime.format.ir import Opcode
+from hdcc.runtime.format.ir import DESCRIPTIONS
 from hdcc.runtime.rows import to_q24
 from hdcc.runtime.verify.differences import Verifier, worst_cases
 
@@ -38,9 +38,10 @@ def test_every_value_of_a_random_program_agrees_and_is_within_its_proof(seed):
         assert verifier.check(rows) is None, name
 
 
-def test_the_random_programs_use_every_operation():
+def test_the_random_programs_use_every_operation_of_a_mesh():
     programs = [load(random_program(seed)) for seed in range(20)]
-    assert {op.code for p in programs for op in p.artifact.operations} == set(Opcode)
+    expected = {code for code, row in DESCRIPTIONS.items() if not row.needs_model}
+    assert {op.code for p in programs for op in p.artifact.operations} == expected
 
 
 @pytest.mark.parametrize("seed", range(100, 120))

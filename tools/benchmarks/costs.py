@@ -47,8 +47,8 @@ def python_overhead(case: Case) -> float:
     program: Any = load(_compiled(case))
     x, stream, calls = case.inputs[-1, 1:2], program.stream(), 100
     rows = [ffi.from_buffer(buffer) for buffer in (x, np.empty_like(x))]
-    workspace = program.engine.take_workspace()
-    program.engine.idle.append(workspace)
+    workspace = program.engine.workspaces.take()
+    program.engine.workspaces.idle.append(workspace)
     in_c = partial(probes().repeat_step, lib.hdcc_step, workspace, stream.state, *rows, calls)
     seconds = interleave({"python": partial(stream, x), "c": in_c}, 21)
     return (seconds["python"] - seconds["c"] / calls) * 1e6

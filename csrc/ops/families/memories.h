@@ -16,6 +16,22 @@ static bool rows_are_sound(const operation *op, const uint8_t *memory, size_t ro
   return true;
 }
 
+static size_t memory_saved_size(const operation *op) { return 4 * (size_t)op->width; }
+static size_t memory_page_size(const operation *op) { return PAGE_TOKENS * memory_saved_size(op); }
+
+static void memory_save(const operation *op, const uint8_t *page, size_t slot, uint8_t *to) {
+  memcpy(to, page + slot * memory_saved_size(op), memory_saved_size(op));
+}
+
+/* A memory's range is its argument's. */
+static bool memory_restore(const operation *op, uint8_t *page, size_t slot, const uint8_t *from) {
+  memcpy(page + slot * memory_saved_size(op), from, memory_saved_size(op));
+  return rows_are_sound(op, from, 1, 1);
+}
+
+static const history_rules MEMORY_HISTORY = {memory_page_size, memory_saved_size, memory_save,
+                                             memory_restore};
+
 #else
 /* Rows of a tile that are one sequence's. */
 typedef struct {
@@ -28,8 +44,9 @@ typedef struct {
 /* The span from row `first` on. Past the tile's last row, its count is zero. */
 INLINE span span_from(const tile *t, const operation *op, size_t first) {
   if (first == t->count) return (span){0};
-  size_t end = first + 1;
-  while (end < t->count && t->state[end] == t->state[first]) end++;
+  const size_t end = end_of_sequence(t, first);
+  for (size_t r = first; t->program->role && r < end; r++)
+    copy_lanes(input_in_history(t, op, r), rows_of(t, op->arguments[0])[r], op->width);
   return (span){rows_of(t, op) + first,
                 rows_of(t, op->arguments[0]) + first,
                 t->state[first] + op->state_at,

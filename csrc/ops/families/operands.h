@@ -26,14 +26,18 @@ static inline int token_exponent(uint32_t peak, int bits) {
 
 typedef enum { AS_BYTES, AS_HALVES, AS_LIMBS } spelling;
 
+/* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits of the float32. */
+INLINE floats lift_for(spelling as, uint32_t offset) {
+  return power_of_two(23) * 1.5f + (float)(as == AS_BYTES ? offset : 0);
+}
+
 /* `lifted` has each element in its low bits. */
 INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, spelling as,
                            uint32_t offset) {
   if (as == AS_BYTES) {
     store_low_bytes(to + c, lifted);
   } else if (as == AS_HALVES) {
-    halves low = CONVERT(lifted, halves);
-    memcpy(to + 2 * c, &low, sizeof low);
+    store_low_halves(to + 2 * c, lifted);
   } else {
     UNROLLED(limb, LIMBS) {
       ints part = lifted >> LIMB_BITS * (LIMBS - 1 - limb) & (limb ? (1 << LIMB_BITS) - 1 : 255);

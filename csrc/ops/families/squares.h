@@ -1,6 +1,6 @@
 /* For kernels that take a root mean square. */
 
-/* Of 1 to 2^46. Halving a double's bits gives its root within 7%, and each step squares that. */
+/* Of 1 to 2^47. Halving a double's bits gives its root within 7%, and each step squares that. */
 INLINE int64_t floor_square_root(int64_t n) {
   const double whole = (double)n;
   double near;
@@ -30,4 +30,10 @@ INLINE uint64_t sum_of_squares(const uint8_t *row, size_t width, holding held, f
     total += sum_of_lanes(sums);
   }
   return total;
+}
+
+/* Float32 bits of 2^24 over the root of a mean square. `added` joins the mean, in its units. */
+INLINE uint32_t reciprocal_root(uint64_t squares, size_t width, int64_t added, int exponent) {
+  const int64_t root = floor_square_root((int64_t)((squares << 22) / width) + added);
+  return float_bits((((int64_t)1 << 46) + root / 2) / root, -11 - exponent);
 }

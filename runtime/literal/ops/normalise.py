@@ -5,10 +5,8 @@ import numpy as np
 from ...format.ir import Integers
 from ..arithmetic import (
     bit_length,
-    floor_square_root,
     peak_of,
-    round_divide,
-    round_shift,
+    reciprocal_root,
     scale,
     trim,
 )
@@ -31,11 +29,7 @@ def _normalise(a: Integers, reference: Integers) -> Integers:
         if not peak:
             continue
         exponent = bit_length(peak) - 12
-        squares = 0
-        for channel in range(len(row)):
-            coarse = round_shift(trim(row[channel]), exponent)
-            squares += coarse * coarse
-        reciprocal = round_divide(1 << 46, floor_square_root((squares << 22) // len(row)))
+        reciprocal = reciprocal_root(row, exponent, 0)
         for channel in range(a.shape[1]):
             value = scale(a[token, channel], reciprocal, -11 - exponent)
             result[token, channel] = min(max(value, -1 << NORMALISED_BITS), 1 << NORMALISED_BITS)

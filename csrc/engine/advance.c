@@ -1,0 +1,188 @@
+/* Takes a call's tokens through a model. They are laid end to end, and cut into tiles.
+ *
+ * With few tokens, one tile runs at a time and the threads share each operation, so that the
+ * weights are fetched once. With many, each thread takes whole tiles through every stage, and its
+ * values never leave its own cache. A tile then waits only where a stage has a state, until the
+ * tile before it has left that state: the threads follow one another down the model. */
+#include "../ops/weights.h"
+#include "../platform/float_environment.h"
+#include "model.h"
+
+/* Tokens for each thread, from which each takes tiles of its own. */
+enum { WORTH_OWN_TILES = 24 };
+
+static hdcc_status check_feed(const hdcc_model *model, const hdcc_feed *feed) {
+  hdcc_stream *stream = feed->stream;
+  if (!stream || stream->claimed || (feed->count && !feed->tokens) || feed->wanted > feed->count ||
+      (feed->wanted && !feed->logits))
+    return HDCC_BAD_ARGUMENT;
+  if (stream->model != model) return HDCC_BAD_STATE;
+  stream->claimed = true;
+  if (feed->count > model->info.context - stream->position) return HDCC_CONTEXT_FULL;
+  for (size_t i = 0; i < feed->count; i++)
+    if (feed->tokens[i] >= model->info.vocabulary) return HDCC_BAD_TOKEN;
+  return hdcc_stream_reserve(stream, stream->position + feed->count) ? HDCC_OK : HDCC_NO_MEMORY;
+}
+
+static void enter_stage(lane *l, const hdcc_model *model, const stage *s) {
+  tile *t = &l->t;
+  t->program = s->program;
+  t->rows = l->rows[s - model->stages];
+  t->page_at = s->page_at;
+  t->fused = last_operation(s->program)->code == OP_PROJECT;
+}
+
+/* Runs one memory over its own history, with its argument's rows pointed there. */
+static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint8_t *state) {
+  uint8_t **inputs = rows_of(t, op->arguments[0]), *usual[TILE_ROWS];
+  memcpy(usual, inputs, sizeof usual);
+  for (uint32_t first = 0; first < stream->position; first += t->count) {
+    t->count = (uint32_t)smaller(TILE_ROWS, stream->position - first);
+    for (uint32_t r = 0; r < t->count; r++) {
+      t->state[r] = state;
+      t->position[r] = first + r;
+      t->pages[r] = stream->pages;
+      inputs[r] = input_in_history(t, op, r);
+    }
+    t->program->kernels->run[op->code](t, op);
+  }
+  memcpy(inputs, usual, sizeof usual);
+}
+
+static void refresh_memories(lane *l, hdcc_stream *stream) {
+  const hdcc_model *model = stream->model;
+  memset(stream->state, 0, model->state_size);
+  for (const stage *s = model->entry; s < model->heads; s++) {
+    enter_stage(l, model, s);
+    for (const operation *op = s->program->operations; op <= last_operation(s->program); op++)
+      if (op->state_at) replay(&l->t, op, stream, stream->state + s->state_at);
+  }
+  stream->stale = false;
+}
+
+static void embed(const hdcc_model *model, uint32_t token, uint8_t *row) {
+  const stage *table = model->tables;
+  while (table + 1 < model->tables_end && table[1].first_token <= token) table++;
+  hdcc_read_weights(table->program, last_operation(table->program), token - table->first_token,
+                    row);
+}
+
+/* Inside a model no input is an error: one past the stage's limit is held to it. */
+static void admit_held(tile *t) {
+  if (hdcc_admit_tile(t) == t->count) return;
+  const uint32_t limit = input_limit(t->program);
+  for (uint32_t r = 0; r < t->count; r++)
+    for (size_t c = 0; c < t->program->info.width; c++) {
+      uint8_t *at = (uint8_t *)(uintptr_t)t->input[r] + 4 * c;
+      if ((read_u32(at) & INT32_MAX) > limit) write_u32(at, (read_u32(at) & 1u << 31) | limit);
+    }
+  hdcc_admit_tile(t);
+}
+
+typedef struct {
+  hdcc_model_workspace *workspace;
+  const hdcc_feed *feeds;
+  size_t total, rows;
+  const hdcc_threads *sharing; /* the threads, if they share each operation */
+  _Alignas(2 * ALIGNMENT) atomic_size_t next;
+} model_call;
+
+/* A place in a call's tokens, which only moves forward. */
+typedef struct {
+  const hdcc_feed *feed;
+  size_t start; /* of that feed, among all the tokens */
+} cursor;
+
+static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t first) {
+  const hdcc_model *model = call->workspace->model;
+  const uint32_t count = (uint32_t)smaller(call->rows, call->total - first);
+  tile *t = &l->t;
+  uint8_t *states[TILE_ROWS], *logits[TILE_ROWS];
+  for (uint32_t r = 0; r < count; r++) {
+    while (first + r >= at->start + at->feed->count) at->start += at->feed++->count;
+    const hdcc_feed *feed = at->feed;
+    const size_t index = first + r - at->start, unwanted = feed->count - feed->wanted;
+    t->input[r] = t->output[r] = l->residuals[r];
+    t->position[r] = feed->stream->position + (uint32_t)index;
+    t->pages[r] = feed->stream->pages;
+    states[r] = feed->stream->state;
+    logits[r] = index < unwanted
+                    ? NULL
+                    : (uint8_t *)(feed->logits + (index - unwanted) * model->info.vocabulary);
+    write_u32(token_of(feed->stream, t->position[r]), feed->tokens[index]);
+    embed(model, feed->tokens[index], l->residuals[r]);
+  }
+
+  t->count = count;
+  for (const stage *s = model->entry; s < model->heads; s++) {
+    enter_stage(l, model, s);
+    for (uint32_t r = 0; r < count; r++) t->state[r] = states[r] + s->state_at;
+    admit_held(t);
+    if (call->sharing)
+      hdcc_finish_tile(t, 0, call->sharing);
+    else
+      hdcc_run_in_turn(t, &call->workspace->turns[s - model->stages].rows, first, NULL);
+  }
+
+  t->count = 0;
+  for (uint32_t r = 0; r < count; r++) {
+    if (!logits[r]) continue;
+    t->input[t->count] = t->input[r];
+    t->position[t->count] = t->position[r];
+    logits[t->count++] = logits[r];
+  }
+  for (const stage *s = model->heads; t->count && s < model->end; s++) {
+    enter_stage(l, model, s);
+    for (uint32_t r = 0; r < t->count; r++) t->output[r] = logits[r] + 4 * (size_t)s->first_token;
+    admit_held(t);
+    hdcc_finish_tile(t, 0, call->sharing);
+  }
+}
+
+/* Tiles are claimed in order, so whichever one a thread waits for is already running. */
+static void run_model_tiles(void *argument, unsigned index) {
+  model_call *call = argument;
+  float_environment callers;
+  take_float_environment(&callers);
+  cursor at = {call->feeds, 0};
+  for (size_t first; (first = atomic_fetch_add(&call->next, call->rows)) < call->total;)
+    run_model_tile(call, call->workspace->lanes[index], &at, first);
+  set_float_environment(&callers);
+}
+
+static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, size_t total) {
+  const hdcc_threads *threads = &workspace->threads;
+  const bool own_tiles = threads->count > 1 && total >= WORTH_OWN_TILES * threads->count;
+  model_call call = {workspace, feeds, total, .sharing = own_tiles ? NULL : threads};
+  const size_t tiles =
+      round_up((total + TILE_ROWS - 1) / TILE_ROWS, own_tiles ? threads->count : 1);
+  call.rows = round_up((total + tiles - 1) / tiles, 2);
+  if (!own_tiles) {
+    run_model_tiles(&call, 0);
+    return;
+  }
+  for (uint32_t i = 0; i < workspace->model->info.stages; i++) workspace->turns[i].rows = 0;
+  threads->run(threads->context, run_model_tiles, &call, threads->count);
+}
+
+hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
+  if (!workspace || (count && !feeds)) return HDCC_BAD_ARGUMENT;
+  hdcc_status status = HDCC_OK;
+  size_t total = 0;
+  for (hdcc_feed *feed = feeds; feed < feeds + count; total += feed++->count) {
+    feed->status = check_feed(workspace->model, feed);
+    if (!status) status = feed->status;
+  }
+  for (size_t i = 0; i < count; i++)
+    if (feeds[i].stream) feeds[i].stream->claimed = false;
+  if (status || !total) return status;
+
+  float_environment callers;
+  take_float_environment(&callers);
+  for (size_t i = 0; i < count; i++)
+    if (feeds[i].stream->stale) refresh_memories(workspace->lanes[0], feeds[i].stream);
+  set_float_environment(&callers);
+  run_feeds(workspace, feeds, total);
+  for (size_t i = 0; i < count; i++) feeds[i].stream->position += (uint32_t)feeds[i].count;
+  return HDCC_OK;
+}

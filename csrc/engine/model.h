@@ -1,0 +1,72 @@
+/* A loaded model, and a stream of it. A model is a list of stages, each a program: the embedding's
+ * tables, an entry, one for each block or mesh, and the head's slices of the vocabulary. */
+#ifndef HDCC_MODEL_H
+#define HDCC_MODEL_H
+
+#include "../ops/rules.h"
+
+typedef struct {
+  hdcc_program *program;
+  size_t state_at, page_at; /* in a stream's state, and in each of its pages */
+  uint32_t first_token;     /* of a table or a slice of the head */
+} stage;
+
+struct hdcc_model {
+  hdcc_model_info info;
+  hdcc_options options;
+  void *weights; /* most stages' packed tables, together so that they fill huge pages */
+  const stage *entry, *heads, *end;
+  const stage *tables, *tables_end; /* the head's own, where they are tied */
+  size_t state_size, page_size, saved_token_size;
+  state_header fresh;
+  stage stages[];
+};
+
+/* The cache only grows at its end, a page at a time, so that going back is a change of length. A
+ * page has PAGE_TOKENS token ids, then the history of each operation that keeps one. A mesh's
+ * memory cannot be wound back: its history is its inputs, from which it is worked out again. */
+struct hdcc_stream {
+  const hdcc_model *model;
+  hdcc_options options;
+  uint32_t position;
+  bool stale;   /* the memories in `state` are not those of `position` */
+  bool claimed; /* by the call that is checking its sequences */
+  size_t page_count;
+  uint8_t **pages; /* with room for the model's context */
+  void *slabs;     /* the allocations that hold the pages; each begins with the one before */
+  uint8_t *state;  /* each stage's, in order */
+};
+
+/* What one thread needs to take a tile through every stage. The stages share its scratch. */
+typedef struct {
+  tile t;
+  uint8_t *residuals[TILE_ROWS];
+  uint8_t ***rows; /* for each stage, the tile's table of rows */
+} lane;
+
+typedef struct {
+  _Alignas(2 * ALIGNMENT) atomic_size_t rows; /* of the call, that have left the stage's state */
+} stage_turn;
+
+typedef struct {
+  uint64_t rank; /* the distance below the top logit, then the token */
+  uint64_t weight;
+} candidate;
+
+struct hdcc_model_workspace {
+  const hdcc_model *model;
+  hdcc_threads threads;
+  stage_turn *turns;     /* for each stage */
+  uint8_t **scratch;     /* attention's, for each thread */
+  candidate *candidates; /* for sampling */
+  lane *lanes[];         /* for each thread */
+};
+
+static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {
+  return stream->pages[position / PAGE_TOKENS] + 4 * (position % PAGE_TOKENS);
+}
+
+/* Makes room for so many tokens in all. Returns whether there was memory. */
+__attribute__((visibility("hidden"))) bool hdcc_stream_reserve(hdcc_stream *stream, size_t tokens);
+
+#endif

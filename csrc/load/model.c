@@ -1,0 +1,275 @@
+/* From a file to a model: its front, then each stage as a program, on any number of threads. One
+ * stage of the file is in memory at a time, for each thread. */
+#include "../platform/features.h"
+
+#include <errno.h>
+#include <stdio.h>
+
+#include "../engine/model.h"
+#include "load.h"
+
+/* A model's file: bytes in memory, or else a path. */
+typedef struct {
+  const uint8_t *bytes;
+  const char *path;
+  uint64_t size;
+} source;
+
+/* Returns `size` bytes from `at`, or NULL. A path's are read into `buffer`. */
+static const uint8_t *read_part(const source *from, uint64_t at, size_t size, uint8_t *buffer) {
+  if (!from->path) return from->bytes + at;
+  FILE *file = buffer ? fopen(from->path, "rb") : NULL;
+  if (!file) return NULL;
+  const bool whole = !fseeko(file, (off_t)at, SEEK_SET) && fread(buffer, 1, size, file) == size;
+  fclose(file);
+  return whole ? buffer : NULL;
+}
+
+static hdcc_status unread(const uint8_t *buffer, hdcc_detail *detail) {
+  return buffer ? hdcc_refuse(detail, HDCC_UNREADABLE, "it changed or failed while being read")
+                : hdcc_refuse(detail, HDCC_NO_MEMORY, "no room to read the file");
+}
+
+static hdcc_status check_model_header(const model_header *header, uint64_t size,
+                                      hdcc_detail *detail) {
+  if (header->size != size)
+    return hdcc_refuse(detail, HDCC_DAMAGED, "%llu bytes, where the header says %llu",
+                       (unsigned long long)size, (unsigned long long)header->size);
+  if (header->stages < 2 || header->stages > MAX_STAGES || header->context < 1 ||
+      header->context > MAX_CONTEXT || header->vocabulary > MAX_VOCABULARY)
+    return hdcc_refuse(detail, HDCC_OVER_LIMIT,
+                       "a model has 2 to %d stages, 1 to %d positions and at most %d tokens",
+                       MAX_STAGES, MAX_CONTEXT, MAX_VOCABULARY);
+  if (header->record_size > MAX_RECORD_SIZE || header->tokenizer_size > MAX_TOKENIZER_SIZE)
+    return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a record may have %d bytes, and a tokenizer %d",
+                       MAX_RECORD_SIZE, MAX_TOKENIZER_SIZE);
+  if (!all_zero(header->spare, sizeof header->spare))
+    return hdcc_refuse(detail, HDCC_MALFORMED, "the header's spare bytes are not zero");
+  return HDCC_OK;
+}
+
+typedef struct {
+  const source *from;
+  const uint8_t *front;
+  size_t front_size, largest;
+  hdcc_model *model;
+  const kernel_set *kernels;
+  shared_memory weights;
+  atomic_uint next;
+  atomic_bool failed;
+  hdcc_status status; /* written, with `detail`, by the task that sets `failed` */
+  hdcc_detail *detail;
+} loading;
+
+static stored_stage stage_entry(const loading *job, uint32_t index) {
+  stored_stage entry;
+  memcpy(&entry, job->front + sizeof(model_header) + index * sizeof entry, sizeof entry);
+  return entry;
+}
+
+/* The stages fill the file, and come in the order of their roles, with one entry and some head. */
+static hdcc_status check_directory(loading *job, uint32_t stages, hdcc_detail *detail) {
+  uint64_t size = job->front_size;
+  uint32_t before = ROLE_TABLE, entries = 0;
+  for (uint32_t i = 0; i < stages; i++) {
+    const stored_stage entry = stage_entry(job, i);
+    if (entry.size > MAX_FILE_SIZE)
+      return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a stage may have %d bytes", MAX_FILE_SIZE);
+    if (entry.role < before || entry.role > ROLE_HEAD)
+      return hdcc_refuse(detail, HDCC_MALFORMED, "stage %u has an unknown role, or is out of order",
+                         i);
+    before = entry.role, entries += entry.role == ROLE_ENTRY, size += entry.size;
+    if (entry.size > job->largest) job->largest = entry.size;
+  }
+  if (entries != 1 || before != ROLE_HEAD)
+    return hdcc_refuse(detail, HDCC_MALFORMED, "a model needs one entry, and a head");
+  if (size != job->from->size)
+    return hdcc_refuse(detail, HDCC_MALFORMED, "the stages do not fill the file");
+  return HDCC_OK;
+}
+
+static hdcc_status load_stage(loading *job, uint32_t index, uint8_t *buffer, hdcc_detail *detail) {
+  uint64_t at = job->front_size;
+  for (uint32_t i = 0; i < index; i++) at += stage_entry(job, i).size;
+  const stored_stage entry = stage_entry(job, index);
+  const uint8_t *file = read_part(job->from, at, entry.size, buffer);
+  if (!file) return unread(buffer, detail);
+  if (entry.size < DIGEST_SIZE ||
+      memcmp(file + entry.size - DIGEST_SIZE, entry.digest, DIGEST_SIZE))
+    return hdcc_refuse(detail, HDCC_DAMAGED, "the SHA-256 is not the one that the model lists");
+  const placement place = {job->kernels, (role)entry.role, job->model->info.context, &job->weights};
+  return hdcc_load_program(file, entry.size, &job->model->options, &place,
+                           &job->model->stages[index].program, detail);
+}
+
+static void load_stages(void *argument, unsigned task) {
+  (void)task;
+  loading *job = argument;
+  const hdcc_options *options = &job->model->options;
+  uint8_t *buffer = job->from->path ? hdcc_allocate(options, job->largest + 1) : NULL;
+  for (uint32_t i; !job->failed && (i = job->next++) < job->model->info.stages;) {
+    hdcc_detail detail;
+    hdcc_status status = load_stage(job, i, buffer, &detail);
+    if (!status || atomic_exchange(&job->failed, true)) continue;
+    job->status = status;
+    if (job->detail)
+      snprintf(job->detail->text, sizeof detail.text, "%.170s, in stage %u", detail.text, i);
+  }
+  hdcc_release(options, buffer);
+}
+
+/* Gives each table or slice of the head its first token. Returns whether they hold them all. */
+static bool number_tokens(stage *begin, const stage *end, uint32_t vocabulary) {
+  uint32_t tokens = 0;
+  for (stage *s = begin; s < end; s++) {
+    s->first_token = tokens;
+    tokens += last_operation(s->program)->width;
+  }
+  return tokens == vocabulary;
+}
+
+static const char *join_stages(hdcc_model *model) {
+  stage *entry = model->stages, *end = entry + model->info.stages, *heads = end;
+  while (entry->program->role == ROLE_TABLE) entry++;
+  while (heads[-1].program->role == ROLE_HEAD) heads--;
+  const bool tied = entry == model->stages;
+  model->entry = entry, model->heads = heads, model->end = end;
+  model->tables = tied ? heads : model->stages, model->tables_end = tied ? end : entry;
+  model->info.width = last_operation(entry->program)->width;
+  if (!number_tokens(heads, end, model->info.vocabulary) ||
+      (!tied && !number_tokens(model->stages, entry, model->info.vocabulary)))
+    return "the head and the embedding must each have a row for every token";
+  for (const stage *s = model->tables; s < model->tables_end; s++) {
+    const operation *last = last_operation(s->program);
+    if (last->code != OP_PROJECT || last->arguments[0]->width != entry->program->info.width)
+      return "the embedding must end in a projection whose rows are as wide as the entry's input";
+  }
+  for (const stage *s = entry + 1; s < end; s++) {
+    if (s->program->info.width != model->info.width) return "the stages differ in width";
+    if (s >= heads && (s->program->first_stateful || s->program->info.exponent))
+      return "the head must have no state, and a scale of 1";
+  }
+  return NULL;
+}
+
+/* A file cannot ask for much more memory than it has bytes, for a stream or for each token. */
+static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
+  const uint64_t most = smaller(SIZE_MAX / 4, UINT32_MAX), allowed = file_size + (1 << 22);
+  uint64_t state = 0, page = 4 * PAGE_TOKENS, saved = 4;
+  for (stage *s = model->stages + (model->entry - model->stages); s < model->heads; s++) {
+    s->state_at = (size_t)state, s->page_at = (size_t)page;
+    state += round_up(s->program->info.state_size, ALIGNMENT);
+    page += s->program->page_size, saved += s->program->saved_token_size;
+  }
+  if (state + page > (allowed < most ? allowed : most))
+    return hdcc_refuse(detail, HDCC_OVER_LIMIT,
+                       "a stream of %d tokens may take 4 MiB more than the file, and this takes "
+                       "%llu bytes",
+                       PAGE_TOKENS, (unsigned long long)(state + page));
+  model->state_size = (size_t)state, model->page_size = (size_t)page;
+  model->saved_token_size = (size_t)saved;
+  model->info.bytes_per_token = model->page_size / PAGE_TOKENS;
+  return HDCC_OK;
+}
+
+static hdcc_status load_after_front(loading *job, const model_header *header,
+                                    const hdcc_options *options, const hdcc_threads *threads) {
+  hdcc_detail *detail = job->detail;
+  if (!hdcc_is_sealed(job->front, job->front_size))
+    return hdcc_refuse(detail, HDCC_DAMAGED, "the SHA-256 does not match");
+  hdcc_status status = check_directory(job, header->stages, detail);
+  if (status) return status;
+
+  const size_t size = sizeof(hdcc_model) + header->stages * sizeof(stage);
+  hdcc_model *model = job->model = hdcc_allocate(options, size);
+  if (!model) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes", size);
+  memset(model, 0, size);
+  model->options = *options;
+  model->info = (hdcc_model_info){.vocabulary = header->vocabulary,
+                                  .context = header->context,
+                                  .stages = header->stages,
+                                  .isa = job->kernels->name};
+  memcpy(model->info.digest, job->front + job->front_size - DIGEST_SIZE, DIGEST_SIZE);
+  model->fresh = fresh_header(MODEL_VERSION, model->info.digest);
+
+  const uint64_t room = header->size + header->size / 16;
+  if (room < SIZE_MAX / 2) model->weights = hdcc_allocate(options, (size_t)room);
+  if (!model->weights)
+    return hdcc_refuse(detail, HDCC_NO_MEMORY, "%llu bytes for weights", (unsigned long long)room);
+  job->weights.base = model->weights, job->weights.size = (size_t)room;
+  if (threads && threads->count > 1)
+    threads->run(threads->context, load_stages, job, threads->count);
+  else
+    load_stages(job, 0);
+  if (job->failed) return job->status;
+
+  const char *fault = join_stages(model);
+  if (fault) return hdcc_refuse(detail, HDCC_MALFORMED, "%s", fault);
+  return lay_out_streams(model, header->size, detail);
+}
+
+static hdcc_status load_model(const source *from, const hdcc_options *options,
+                              const hdcc_threads *threads, hdcc_model **loaded,
+                              hdcc_detail *detail) {
+  loading job = {.from = from, .detail = detail};
+  hdcc_status status = hdcc_choose_kernels(&options, &job.kernels, detail);
+  if (status) return status;
+  model_header header;
+  uint8_t start[sizeof header];
+  const uint8_t *begun =
+      read_part(from, 0, from->size < sizeof start ? (size_t)from->size : sizeof start, start);
+  if (!begun && from->size) return unread(start, detail);
+  if ((status = hdcc_check_start(begun, from->size, MODEL_VERSION, detail))) return status;
+  memcpy(&header, begun, sizeof header);
+  if ((status = check_model_header(&header, from->size, detail))) return status;
+
+  job.front_size = sizeof header + header.stages * sizeof(stored_stage) + header.record_size +
+                   header.tokenizer_size + DIGEST_SIZE;
+  if (job.front_size > from->size)
+    return hdcc_refuse(detail, HDCC_MALFORMED, "the header describes more than the file holds");
+  uint8_t *buffer = from->path ? hdcc_allocate(options, job.front_size) : NULL;
+  job.front = read_part(from, 0, job.front_size, buffer);
+  status = job.front ? load_after_front(&job, &header, options, threads) : unread(buffer, detail);
+  hdcc_release(options, buffer);
+  if (status)
+    hdcc_model_free(job.model);
+  else
+    *loaded = job.model;
+  return status;
+}
+
+hdcc_status hdcc_model_load(const void *bytes, size_t size, const hdcc_options *options,
+                            const hdcc_threads *threads, hdcc_model **model, hdcc_detail *detail) {
+  if (model) *model = NULL;
+  if (!model || !bytes) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
+  return load_model(&(source){bytes, NULL, size}, options, threads, model, detail);
+}
+
+hdcc_status hdcc_model_load_file(const char *path, const hdcc_options *options,
+                                 const hdcc_threads *threads, hdcc_model **model,
+                                 hdcc_detail *detail) {
+  if (model) *model = NULL;
+  if (!model || !path) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
+  FILE *file = fopen(path, "rb");
+  const off_t size = !file || fseeko(file, 0, SEEK_END) ? -1 : ftello(file);
+  const int error = errno;
+  if (file) fclose(file);
+  if (size < 0) return hdcc_refuse(detail, HDCC_UNREADABLE, "%s", strerror(error));
+  return load_model(&(source){NULL, path, (uint64_t)size}, options, threads, model, detail);
+}
+
+void hdcc_model_free(hdcc_model *model) {
+  if (!model) return;
+  const hdcc_options options = model->options;
+  for (uint32_t i = 0; i < model->info.stages; i++) hdcc_free(model->stages[i].program);
+  hdcc_release(&options, model->weights);
+  hdcc_release(&options, model);
+}
+
+const hdcc_model_info *hdcc_model_describe(const hdcc_model *model) { return &model->info; }
+
+hdcc_status hdcc_model_describe_value(const hdcc_model *model, uint32_t index, uint32_t operation_,
+                                      hdcc_value *value) {
+  if (!model || index >= model->info.stages) return HDCC_BAD_ARGUMENT;
+  return hdcc_describe_value(model->stages[index].program, operation_, value);
+}

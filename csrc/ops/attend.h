@@ -1,0 +1,162 @@
+/* attend: each head's query weighs the values of the tokens so far, by their keys.
+ *
+ * Keys and values are rounded once, as they enter the cache. In a page of the cache, each head of
+ * keys has, in order: its keys, as [pair of channels][token]; its values, as [64 channels][pair of
+ * tokens][channel]; each key's step, as float32; and each value's exponent, in units of distance.
+ * Both matrices are thus runs of LINE bytes that dot_halves takes whole, whatever the kernel set.
+ */
+typedef struct {
+  int32_t heads, window, factor;
+} attend_parameters;
+
+enum {
+  KEY_BITS = 13,
+  VALUE_BITS = 11,
+  LINE = 4 * PAGE_TOKENS,
+  VALUE_PANEL = LINE * PAGE_TOKENS / 2
+};
+
+typedef struct {
+  size_t width, key_heads, queries_per_key;
+  size_t values_at, steps_at, exponents_at, size; /* within one head of a page */
+} head_layout;
+
+static inline head_layout layout_of_heads(const operation *op) {
+  head_layout h = {.width = op->width / (size_t)GIVEN(attend, op).heads};
+  h.key_heads = op->arguments[1]->width / h.width;
+  h.queries_per_key = (size_t)GIVEN(attend, op).heads / h.key_heads;
+  h.values_at = (h.width + 1) / 2 * LINE;
+  h.steps_at = h.values_at + round_up(h.width, 64) / 64 * VALUE_PANEL;
+  h.exponents_at = h.steps_at + LINE;
+  h.size = h.exponents_at + LINE;
+  return h;
+}
+
+static inline size_t key_at(size_t slot, size_t c) { return c / 2 * LINE + 4 * slot + 2 * (c % 2); }
+
+static inline size_t value_at(size_t slot, size_t c) {
+  return c / 64 * VALUE_PANEL + slot / 2 * LINE + 4 * (c % 64) + 2 * (slot % 2);
+}
+
+static inline void put_in_cache(uint8_t *head, const head_layout *h, size_t slot, int key_exponent,
+                                int value_exponent, const uint8_t *key, const uint8_t *value) {
+  const size_t width = h->width;
+  uint8_t *values = head + h->values_at;
+  for (size_t c = 0; c + 1 < width; c += 2) memcpy(head + key_at(slot, c), key + 2 * c, 4);
+  if (width % 2) memcpy(head + key_at(slot, width - 1), key + 2 * (width - 1), 2);
+  for (size_t start = 0; start < width; start += 64) {
+    uint8_t *line = values + value_at(slot, start);
+    for (size_t c = 0, end = smaller(64, width - start); c < end; c++)
+      memcpy(line + 4 * c, value + 2 * (start + c), 2);
+  }
+  write_u32(head + h->steps_at + 4 * slot, power_bits(key_exponent));
+  write_u32(head + h->exponents_at + 4 * slot, (uint32_t)value_exponent << HALVING_BITS);
+}
+
+#ifdef RULES
+static const char *attend_type(operation *op) {
+  const uint32_t heads = (uint32_t)GIVEN(attend, op).heads, width = op->width / heads;
+  const uint32_t keys = op->arguments[1]->width;
+  if (op->width % heads || width > MAX_HEAD_WIDTH || keys % width || heads % (keys / width) ||
+      op->arguments[2]->width != keys)
+    return "its heads do not divide its queries, keys and values evenly, or are too wide";
+  op->held = HELD_Q64;
+  return all_q64(op) ? as_wide_as(op, 1) : NOT_Q64;
+}
+
+static range attend_range(operation *op) { return (void)op, either_sign(SATURATION); }
+
+static size_t attend_page_size(const operation *op) {
+  const head_layout h = layout_of_heads(op);
+  return h.key_heads * h.size;
+}
+
+/* A token is saved as int16: for each head of keys, two exponents, the key, then the value. */
+static size_t attend_saved_size(const operation *op) {
+  const head_layout h = layout_of_heads(op);
+  return h.key_heads * 4 * (1 + h.width);
+}
+
+static void attend_save(const operation *op, const uint8_t *page, size_t slot, uint8_t *to) {
+  const head_layout h = layout_of_heads(op);
+  for (size_t i = 0; i < h.key_heads; i++, page += h.size, to += 4 * (1 + h.width)) {
+    write_u32(to, ((read_u32(page + h.steps_at + 4 * slot) >> 23) - 127) |
+                      read_u32(page + h.exponents_at + 4 * slot) >> HALVING_BITS << 16);
+    for (size_t c = 0; c < h.width; c++) {
+      memcpy(to + 4 + 2 * c, page + key_at(slot, c), 2);
+      memcpy(to + 4 + 2 * (h.width + c), page + h.values_at + value_at(slot, c), 2);
+    }
+  }
+}
+
+static bool fits_bits(const uint8_t *elements, size_t count, uint32_t exponent, int bits) {
+  bool fits = exponent <= (uint32_t)(Q64_BITS + 2 - bits);
+  for (size_t c = 0; c < count; c++)
+    fits &= magnitude((int16_t)read_u16(elements + 2 * c)) < 1 << (bits - 1);
+  return fits;
+}
+
+static bool attend_restore(const operation *op, uint8_t *page, size_t slot, const uint8_t *from) {
+  const head_layout h = layout_of_heads(op);
+  for (size_t i = 0; i < h.key_heads; i++, page += h.size, from += 4 * (1 + h.width)) {
+    const uint8_t *key = from + 4, *value = key + 2 * h.width;
+    if (!fits_bits(key, h.width, read_u16(from), KEY_BITS) ||
+        !fits_bits(value, h.width, read_u16(from + 2), VALUE_BITS))
+      return false;
+    put_in_cache(page, &h, slot, (int)read_u16(from), (int)read_u16(from + 2), key, value);
+  }
+  return true;
+}
+
+static const history_rules ATTEND_HISTORY = {attend_page_size, attend_saved_size, attend_save,
+                                             attend_restore};
+
+DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
+         .parameters = {{"heads", 1, MAX_WIDTH},
+                        {"window", 0, MAX_CONTEXT},
+                        {"factor", 1, 1 << 30}},
+         .history = &ATTEND_HISTORY);
+
+#else
+#include "families/attention.h"
+
+/* Multiply-adds below which waking a thread costs more than it saves. */
+enum { WORTH_ATTENDING_APART = 1 << 14 };
+
+KERNEL void append_to_cache(const tile *t, const operation *op, const head_layout *h) {
+  uint8_t key[2 * MAX_HEAD_WIDTH], value[2 * MAX_HEAD_WIDTH];
+  for (size_t r = 0; r < t->count; r++) {
+    uint8_t *head = page_of(t, op, r, t->position[r]);
+    for (size_t i = 0, at = 0; i < h->key_heads; i++, at += 4 * h->width, head += h->size) {
+      int key_exponent = round_head(key, rows_of(t, op->arguments[1])[r] + at, h->width, KEY_BITS);
+      int value_exponent =
+          round_head(value, rows_of(t, op->arguments[2])[r] + at, h->width, VALUE_BITS);
+      put_in_cache(head, h, t->position[r] % PAGE_TOKENS, key_exponent, value_exponent, key, value);
+    }
+  }
+}
+
+/* The queries that read one head of one sequence's keys go in blocks, which the parts take in
+ * turn. */
+KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
+  const head_layout h = layout_of_heads(op);
+  size_t turn = 0;
+  for (size_t first = 0, end; first < t->count; first = end) {
+    end = end_of_sequence(t, first);
+    for (size_t head = 0; head < h.key_heads; head++)
+      for (size_t query = first * h.queries_per_key, last = end * h.queries_per_key; query < last;
+           query += BLOCK_ROWS)
+        if (turn++ % parts == part)
+          attend_block(t, op, &h, head, query, smaller(BLOCK_ROWS, last - query), t->scratch[part]);
+  }
+}
+
+KERNEL void run_attend(tile *t, const operation *op) {
+  const head_layout h = layout_of_heads(op);
+  append_to_cache(t, op, &h);
+  if (t->threads && (uint64_t)op->width * t->count * (t->position[0] + 1) >= WORTH_ATTENDING_APART)
+    hdcc_share(t, op, attend_part, t->threads->count);
+  else
+    attend_part(t, op, 0, 1);
+}
+#endif

@@ -1,0 +1,227 @@
+/* The work of `attend` for one block of queries: scores, then weights, then the weighted values.
+ * Each query's true maximum is found before any exponential, and every sum is of integers, so no
+ * result depends on how the work is cut up. */
+_Static_assert(BLOCK_ROWS <= ATTENTION_ROWS, "the scratch has a row for each query of a block");
+
+enum {
+  SCORE_BITS = 29,
+  UNSEEN = -(1 << 30),                /* the score of a key that the query cannot see */
+  WEIGHT_SHIFT = 9,                   /* from the exponential's 24 bits to a weight's 15 */
+  SAFE_TOTAL = 1 << (32 - VALUE_BITS) /* weights that sum to this, times values, fit in 32 bits */
+};
+
+/* Rounds a head to int16 elements of `bits`, and returns its exponent. The rest of the last vector
+ * becomes zero. */
+INLINE int round_head(uint8_t *to, const uint8_t *from, size_t width, int bits) {
+  const int exponent = token_exponent(peak_of(from, width, HELD_Q64, (floats){0}), bits);
+  const floats factor = power_of_two(-exponent), lift = lift_for(AS_HALVES, 0);
+  EACH_VECTOR(width, {
+    ints lifted = (ints)exact_product_plus((floats)load(from, c, n), factor, lift);
+    store_elements(to, c, width, lifted, AS_HALVES, 0);
+  });
+  return exponent;
+}
+
+/* The keys that a block reads, in one head of each page. */
+typedef struct {
+  uint8_t *const *pages; /* from the first that holds any */
+  size_t head_at;
+  size_t count; /* counted from the start of that page */
+  uint8_t *scores;
+  size_t stride; /* of the scores, which each query's weights then overwrite */
+} reach;
+
+/* Adds `pairs` lines, times as many pairs of each row's operand, to the sums. `next` is fetched
+ * meanwhile: it lies too far off for the CPU to guess. */
+INLINE void multiply_lines(block sums, int rows, const uint8_t *operand, size_t stride,
+                           const uint8_t *line, const uint8_t *next, size_t pairs) {
+  const int vectors = BLOCK_VECTORS;
+  do {
+    ints stored[BLOCK_VECTORS];
+    UNROLLED(v, vectors) {
+      stored[v] = in_register(load(line, (size_t)v * LANES, LANES));
+      if (v * VECTOR_SIZE % ALIGNMENT == 0) __builtin_prefetch(next + v * VECTOR_SIZE, 0, 2);
+    }
+    EACH_SUM(r, v)
+      sums[r][v] = dot_halves(sums[r][v], splat(read_u32(operand + (size_t)r * stride)), stored[v]);
+    operand += 4, line += LINE, next += LINE;
+  } while (--pairs);
+}
+
+INLINE void score_keys(const reach *keys, const head_layout *h, const uint8_t *queries, int rows) {
+  const int vectors = BLOCK_VECTORS;
+  for (size_t first = 0; first < keys->count; first += PANEL_WIDTH) {
+    const size_t page = first / PAGE_TOKENS, at = keys->head_at + 4 * (first % PAGE_TOKENS);
+    const bool last = (page + 1) * PAGE_TOKENS >= keys->count;
+    const uint8_t *next = last ? keys->pages[0] + h->values_at : keys->pages[page + 1];
+    block sums;
+    EACH_SUM(r, v) sums[r][v] = splat(0);
+    multiply_lines(sums, rows, queries, QUERY_STRIDE, keys->pages[page] + at, next + at,
+                   (h->width + 1) / 2);
+    EACH_SUM(r, v)
+      store(keys->scores + (size_t)r * keys->stride, first + (size_t)v * LANES, LANES, sums[r][v]);
+  }
+}
+
+/* What a query's weighted sum of values is to be multiplied by, and the sum of its weights. */
+typedef struct {
+  uint32_t factor;
+  uint64_t total;
+} weighing;
+
+/* Turns a row of dot products into weights, in place. The query sees keys `begin` to `end - 1`.
+ * A value's exponent joins its weight, so that all values are summed in one unit. */
+KERNEL weighing weigh(const reach *keys, const head_layout *h, uint8_t *row, size_t begin,
+                      size_t end, uint32_t query_factor) {
+  const floats most = power_of_two(SCORE_BITS), factor = (floats)splat(query_factor);
+  const size_t count = keys->count, steps_at = keys->head_at + h->steps_at;
+  const size_t exponents_at = keys->head_at + h->exponents_at;
+  uint8_t *const *pages = keys->pages;
+  ints best = splat((uint32_t)UNSEEN), heaviest = best;
+  for (size_t j = 0; j < count; j += LANES) {
+    const uint8_t *page = pages[j / PAGE_TOKENS];
+    const floats step = (floats)load(page + steps_at, j % PAGE_TOKENS, LANES);
+    const floats exact = CONVERT(load(row, j, LANES), floats) * (step * factor);
+    ints score = CONVERT(round_even(clamp(exact, -most, most)), ints);
+    if (j < begin || j + LANES > end) {
+      const ints key = lane_numbers() + splat((uint32_t)j);
+      const ints seen = (key >= splat((uint32_t)begin)) & (key < splat((uint32_t)end));
+      score = choose(seen, score, splat((uint32_t)UNSEEN));
+    }
+    store(row, j, LANES, score);
+    best = larger_ints(best, score);
+    heaviest = larger_ints(heaviest, score + load(page + exponents_at, j % PAGE_TOKENS, LANES));
+  }
+  const int32_t top = (int32_t)largest_lane(best);
+  const int32_t unit = -((top - (int32_t)largest_lane(heaviest)) >> HALVING_BITS);
+  const ints tops = splat((uint32_t)top), in_unit = splat((uint32_t)unit << HALVING_BITS);
+
+  uint64_t shares = 0, total = 0;
+  for (size_t j = 0; j < count;) {
+    words share_sums = {0}, weight_sums = {0};
+    for (const size_t stop = smaller(j + 128 * LANES, count); j < stop; j += LANES) {
+      const ints distance = tops - load(row, j, LANES), piece = distance >> 8;
+      const words power = (words)(pick((const uint8_t *)HALVING_STARTS, piece) -
+                                  pick((const uint8_t *)HALVING_SLOPES, piece) * (distance & 255));
+      const ints exponent = load(pages[j / PAGE_TOKENS] + exponents_at, j % PAGE_TOKENS, LANES);
+      /* Rounding up by turns keeps the many small weights of a long context from all vanishing. */
+      const words dither = (((words)lane_numbers() + (uint32_t)j) & 15) << 5 | 16;
+      const words weight =
+          (shifted_down(power, (distance + in_unit - exponent) >> HALVING_BITS) + dither) >>
+          WEIGHT_SHIFT;
+      share_sums += shifted_down(power, distance >> HALVING_BITS);
+      weight_sums += weight;
+      store_elements(row, j, 0, (ints)weight, AS_HALVES, 0);
+    }
+    shares += sum_of_lanes(share_sums), total += sum_of_lanes(weight_sums);
+  }
+  const floats all = (floats)splat(float_bits((int64_t)shares, 0));
+  return (weighing){(uint32_t)((ints)(power_of_two(unit + WEIGHT_SHIFT) / all))[0], total};
+}
+
+/* Sums one panel of channels over pages `page` to `end - 1`. */
+INLINE void sum_values(block sums, const reach *keys, size_t at, size_t page, size_t end,
+                       int rows) {
+  const int vectors = BLOCK_VECTORS;
+  EACH_SUM(r, v) sums[r][v] = splat(0);
+  for (; page < end; page++) {
+    const size_t left = keys->count - page * PAGE_TOKENS;
+    multiply_lines(sums, rows, keys->scores + 2 * PAGE_TOKENS * page, keys->stride,
+                   keys->pages[page] + at, keys->pages[page + (left > PAGE_TOKENS)] + at,
+                   (smaller(left, PAGE_TOKENS) + 1) / 2);
+  }
+}
+
+typedef void key_scorer(const reach *keys, const head_layout *h, const uint8_t *queries);
+typedef void value_summer(block out, const reach *keys, size_t at, size_t page, size_t end);
+
+#define FOR_ROWS(count)                                                                        \
+  KERNEL void score_##count(const reach *keys, const head_layout *h, const uint8_t *queries) { \
+    const reach own = *keys;                                                                   \
+    score_keys(&own, h, queries, count);                                                       \
+  }                                                                                            \
+  KERNEL void sum_##count(block out, const reach *keys, size_t at, size_t page, size_t end) {  \
+    const int rows = count, vectors = BLOCK_VECTORS;                                           \
+    block sums;                                                                                \
+    sum_values(sums, keys, at, page, end, rows);                                               \
+    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                     \
+  }
+#if BLOCK_ROWS == 6
+#define EACH_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
+#elif BLOCK_ROWS == 4
+#define EACH_COUNT(X) X(1) X(2) X(3) X(4)
+#else
+#define EACH_COUNT(X) X(1) X(2) X(3)
+#endif
+EACH_COUNT(FOR_ROWS)
+#define BOTH(count) {score_##count, sum_##count},
+static const struct {
+  key_scorer *score;
+  value_summer *sum;
+} ATTENTION_FOR[BLOCK_ROWS] = {EACH_COUNT(BOTH)};
+
+/* One page's sums always fit in 32 bits, and doubles join them exactly. */
+KERNEL void sum_page_by_page(trimmed_block out, const reach *keys, size_t at, size_t rows) {
+  doubles totals[BLOCK_ROWS][BLOCK_VECTORS];
+  memset(totals, 0, sizeof totals);
+  for (size_t page = 0; page * PAGE_TOKENS < keys->count; page++) {
+    block sums;
+    ATTENTION_FOR[rows - 1].sum(sums, keys, at, page, page + 1);
+    for (size_t r = 0; r < rows; r++)
+      UNROLLED(v, BLOCK_VECTORS) totals[r][v] += CONVERT(sums[r][v], doubles);
+  }
+  for (size_t r = 0; r < rows; r++)
+    UNROLLED(v, BLOCK_VECTORS) out[r][v] = CONVERT(totals[r][v], floats);
+}
+
+/* Query `i` of a head of keys is that of row i / queries_per_key. */
+KERNEL void attend_block(const tile *t, const operation *op, const head_layout *h, size_t head,
+                         size_t query, size_t rows, uint8_t *scratch) {
+  const size_t window = GIVEN(attend, op).window ? (size_t)GIVEN(attend, op).window : MAX_CONTEXT;
+  const int query_bits = (int)smaller(16, (size_t)(33 - KEY_BITS - bit_length(h->width - 1)));
+  const size_t first_row = query / h->queries_per_key;
+  size_t ends[BLOCK_ROWS] = {0};
+  uint32_t factors[BLOCK_ROWS];
+  uint8_t *outputs[BLOCK_ROWS];
+  for (size_t r = 0, row = first_row, own = query % h->queries_per_key; r < rows; r++) {
+    const size_t at = 4 * h->width * (head * h->queries_per_key + own);
+    const int exponent = round_head(scratch + r * QUERY_STRIDE,
+                                    rows_of(t, op->arguments[0])[row] + at, h->width, query_bits);
+    factors[r] = float_bits(GIVEN(attend, op).factor, exponent - 60);
+    ends[r] = t->position[row] + 1;
+    outputs[r] = rows_of(t, op)[row] + at;
+    if (++own == h->queries_per_key) own = 0, row++;
+  }
+
+  const size_t page = (ends[0] - smaller(ends[0], window)) / PAGE_TOKENS,
+               skipped = page * PAGE_TOKENS;
+  reach keys = {t->pages[first_row] + page, t->page_at + op->page_at + head * h->size,
+                ends[rows - 1] - skipped, scratch + ATTENTION_ROWS * QUERY_STRIDE, 0};
+  keys.stride = score_stride(keys.count);
+  ATTENTION_FOR[rows - 1].score(&keys, h, scratch);
+  bool fits = true;
+  for (size_t r = 0; r < rows; r++) {
+    const weighing found =
+        weigh(&keys, h, keys.scores + r * keys.stride, ends[r] - smaller(ends[r], window) - skipped,
+              ends[r] - skipped, factors[r]);
+    factors[r] = found.factor;
+    fits &= found.total <= SAFE_TOTAL;
+  }
+
+  const floats most = power_of_two(SATURATION_BITS);
+  for (size_t start = 0; start < h->width; start += PANEL_WIDTH) {
+    const size_t at = keys.head_at + h->values_at + value_at(0, start);
+    block sums;
+    trimmed_block totals;
+    if (fits)
+      ATTENTION_FOR[rows - 1].sum(sums, &keys, at, 0, (keys.count + PAGE_TOKENS - 1) / PAGE_TOKENS);
+    else
+      sum_page_by_page(totals, &keys, at, rows);
+    for (size_t r = 0; r < rows; r++)
+      EACH_VECTOR(smaller(PANEL_WIDTH, h->width - start), {
+        floats v = fits ? CONVERT(sums[r][c / LANES], floats) : totals[r][c / LANES];
+        v = clamp(round_even(v * (floats)splat(factors[r])), -most, most);
+        store(outputs[r], start + c, n, (ints)v);
+      });
+  }
+}

@@ -1,0 +1,109 @@
+/* rotate: gain and centre each channel, then mix each block of channels by a Walsh-Hadamard
+ * transform. No channel then stands out, so that one step serves a whole token. */
+typedef struct {
+  int32_t levels, gain_shift, centre_shift, bits;
+} rotate_parameters;
+
+enum { LEAST_LEVELS = 6, LEAST_BLOCK = 1 << LEAST_LEVELS };
+
+#ifdef RULES
+static const char *rotate_type(operation *op) {
+  op->held = HELD_Q64;
+  size_t block = (size_t)1 << GIVEN(rotate, op).levels;
+  return op->width == round_up(op->arguments[0]->width, block) ? NULL : WRONG_WIDTH;
+}
+
+static range rotate_range(operation *op) {
+  return either_sign(product(1, 1, GIVEN(rotate, op).bits + GIVEN(rotate, op).levels));
+}
+
+static uint64_t rotate_blob_size(const operation *op) {
+  return 8 * (uint64_t)op->arguments[0]->width;
+}
+
+static size_t rotate_packed_size(const hdcc_program *program, const operation *op) {
+  return 2 * word_a_channel(program, op);
+}
+
+/* The gains, then the centres, as float32. Both are zero past the argument's width. */
+static const char *rotate_pack(const hdcc_program *program, operation *op, int16_t *scratch) {
+  (void)program, (void)scratch;
+  const size_t width = op->arguments[0]->width;
+  for (size_t c = 0; c < width; c++) {
+    int32_t gain = (int32_t)read_u32(op->blob + 4 * c);
+    int32_t centre = (int32_t)read_u32(op->blob + 4 * (width + c));
+    write_u32(op->data + 4 * c, float_bits(gain, -GIVEN(rotate, op).gain_shift));
+    write_u32(op->data + 4 * (op->width + c), float_bits(centre, GIVEN(rotate, op).centre_shift));
+  }
+  return NULL;
+}
+
+DESCRIBE(rotate, ARGUMENTS(1, 1), .needs_model = true,
+         .parameters = {{"levels", LEAST_LEVELS, 12},
+                        {"gain_shift", 0, 60},
+                        {"centre_shift", 0, 30},
+                        {"bits", 0, 55}},
+         .blob_size = rotate_blob_size, .packed_size = rotate_packed_size, .pack = rotate_pack,
+         .overwrites = 1);
+
+#else
+/* The levels that pair lanes of one vector: of two lanes, the lower gets their sum. */
+INLINE floats mix_lanes(floats v) {
+#define MIX(apart) \
+  v = exact_product_plus(v, CONVERT(((lane_numbers() & apart) != 0) | 1, floats), SWAPPED(v, apart))
+  MIX(1), MIX(2);
+#if LANES > 4
+  MIX(4);
+#endif
+#if LANES > 8
+  MIX(8);
+#endif
+#undef MIX
+  return v;
+}
+
+/* The first levels, for the LEAST_BLOCK channels from `start`, of which `given` are the source's.
+ */
+INLINE void rotate_block(uint8_t *to, const uint8_t *from, const operation *op, size_t start,
+                         size_t given, holding held, floats to_q24, floats most) {
+  enum { VECTORS = LEAST_BLOCK / LANES };
+  const uint8_t *gains = op->data, *centres = gains + 4 * (size_t)op->width;
+  floats v[VECTORS];
+  UNROLLED(i, VECTORS) {
+    const size_t c = start + (size_t)i * LANES, left = given - smaller(given, (size_t)i * LANES);
+    floats x = left ? load_q64(from, c, smaller(left, LANES), held, to_q24) : (floats){0};
+    x = round_even(x * (floats)load(gains, c, LANES)) - (floats)load(centres, c, LANES);
+    v[i] = mix_lanes(clamp(x, -most, most));
+  }
+  UNROLLED(level, LEAST_LEVELS - __builtin_ctz(LANES))
+    UNROLLED(i, VECTORS)
+      if (!(i >> level & 1)) {
+        const floats a = v[i], b = v[i + (1 << level)];
+        v[i] = a + b, v[i + (1 << level)] = a - b;
+      }
+  UNROLLED(i, VECTORS) store(to, start + (size_t)i * LANES, LANES, (ints)v[i]);
+}
+
+KERNEL void run_rotate(tile *t, const operation *op) {
+  const size_t width = op->width, given = op->arguments[0]->width;
+  const size_t mixed = (size_t)1 << GIVEN(rotate, op).levels;
+  const holding held = op->arguments[0]->held;
+  const floats to_q24 = to_q24_factor(t), most = power_of_two(GIVEN(rotate, op).bits);
+  for (size_t r = 0; r < t->count; r++) {
+    uint8_t *to = rows_of(t, op)[r];
+    const uint8_t *from = rows_of(t, op->arguments[0])[r];
+    size_t start = 0;
+    for (; held == HELD_Q64 && start + LEAST_BLOCK <= given; start += LEAST_BLOCK)
+      rotate_block(to, from, op, start, LEAST_BLOCK, HELD_Q64, to_q24, most);
+    for (; start < width; start += LEAST_BLOCK)
+      rotate_block(to, from, op, start, given - smaller(given, start), held, to_q24, most);
+    for (size_t apart = LEAST_BLOCK; apart < mixed; apart *= 2)
+      for (start = 0; start < width; start += 2 * apart)
+        for (size_t c = start; c < start + apart; c += LANES) {
+          const floats a = (floats)load(to, c, LANES), b = (floats)load(to, c + apart, LANES);
+          store(to, c, LANES, (ints)(a + b));
+          store(to, c + apart, LANES, (ints)(a - b));
+        }
+  }
+}
+#endif

@@ -1,0 +1,83 @@
+"""The fast engine for a whole model: the C library's model, streams and sampler."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..errors import ArtifactError, InputError
+from ..feeds import Feed, Logits, Sampling, Tokens
+from .native import Workspaces, check_load, ffi, lib, message, options_for, start_threads
+
+FEEDS, FLOATS, IDS = (ffi.typeof(f"{kind}[]") for kind in ("hdcc_feed", "float", "uint32_t"))
+SAMPLING = ffi.typeof("hdcc_sampling *")
+
+
+class FastCache:
+    def __init__(self, model: Any, make: Any, *arguments: Any) -> None:
+        made = ffi.new("hdcc_stream **")
+        if (status := make(*arguments, made)) == lib.HDCC_NO_MEMORY:
+            raise MemoryError("there is no room for the stream")
+        if status:
+            raise ArtifactError(f"cannot restore the stream: {message(status)}")
+        self._model, self.handle = model, ffi.gc(made[0], lib.hdcc_stream_free)
+
+    @property
+    def position(self) -> int:
+        return int(lib.hdcc_stream_position(self.handle))
+
+    def tokens(self) -> Tokens:
+        ids = np.empty(self.position, np.uint32)
+        lib.hdcc_stream_tokens(self.handle, ffi.from_buffer(IDS, ids))
+        return ids
+
+    def truncate(self, tokens: int) -> None:
+        lib.hdcc_stream_truncate(self.handle, tokens)
+
+    def copy(self) -> "FastCache":
+        return FastCache(self._model, lib.hdcc_stream_copy, self.handle)
+
+    def save(self) -> bytes:
+        saved = bytearray(lib.hdcc_stream_saved_size(self.handle))
+        lib.hdcc_stream_save(self.handle, ffi.from_buffer(saved))
+        return bytes(saved)
+
+
+class FastModel:
+    """Loading it is also the validation, for both engines."""
+
+    def __init__(self, source: Path | bytes, threads: int, isa: str | None) -> None:
+        pool = start_threads(threads)
+        made, detail = ffi.new("hdcc_model **"), ffi.new("hdcc_detail *")
+        with options_for(isa) as options:
+            if isinstance(source, Path):
+                status = lib.hdcc_model_load_file(os.fsencode(source), options, pool, made, detail)
+            else:
+                status = lib.hdcc_model_load(source, len(source), options, pool, made, detail)
+        check_load(status, detail)
+        self.handle = ffi.gc(made[0], lib.hdcc_model_free)
+        self.info = lib.hdcc_model_describe(self.handle)
+        self._workspaces = Workspaces("hdcc_model_workspace", self.handle, pool)
+
+    def new_cache(self, saved: bytes | None = None) -> FastCache:
+        if saved is None:
+            return FastCache(self.handle, lib.hdcc_stream_create, self.handle)
+        return FastCache(self.handle, lib.hdcc_stream_restore, self.handle, saved, len(saved))
+
+    def advance(self, feeds: Sequence[Feed]) -> None:
+        buffer = ffi.from_buffer
+        table = [
+            (cache.handle, buffer(IDS, tokens), len(tokens), buffer(FLOATS, logits), len(logits))
+            for cache, tokens, logits in feeds
+        ]
+        status = self._workspaces.call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
+        if status == lib.HDCC_NO_MEMORY:
+            raise MemoryError("there is no room for the stream's keys and values")
+        if status:
+            raise InputError(message(status))
+
+    def sample(self, logits: Logits, sampling: Sampling, position: int) -> int:
+        given = ffi.from_buffer(FLOATS, logits), ffi.new(SAMPLING, sampling), position
+        return self._workspaces.call(lib.hdcc_sample, *given)

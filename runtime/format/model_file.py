@@ -1,0 +1,126 @@
+"""A whole model's `.hdc` file: a front, then each stage as a program. See docs/spec/format.md."""
+
+import hashlib
+import struct
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from enum import IntEnum
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import msgpack
+
+from ..errors import ArtifactError
+from ..files import beginning_with
+from .artifact import DIGEST_SIZE, MAGIC, read_record
+
+VERSION = 2
+START = MAGIC + VERSION.to_bytes(4, "little")
+COMPILED_MODEL = beginning_with("a compiled model", START)
+HEADER = struct.Struct("<12sIQIIII24x")
+STAGE = struct.Struct("<II32s")
+MAX_CONTEXT = 1 << 20
+MAX_TOKENIZER_SIZE = 1 << 28
+"""Unpacked."""
+
+Reader = Callable[[int, int], bytes]
+"""From a place in the file and a size, those bytes."""
+
+
+class Role(IntEnum):
+    TABLE = 1
+    ENTRY = 2
+    BLOCK = 3
+    HEAD = 4
+
+
+class Stage(NamedTuple):
+    role: Role
+    data: bytes
+    """A program, as `artifact.encode` writes it."""
+
+
+def encode_model(
+    stages: Sequence[Stage],
+    vocabulary: int,
+    context: int,
+    record: dict[str, Any],
+    packed_tokenizer: bytes = b"",
+) -> bytes:
+    directory = b"".join(STAGE.pack(r, len(data), data[-DIGEST_SIZE:]) for r, data in stages)
+    packed = msgpack.packb(record)
+    rest = directory + packed + packed_tokenizer
+    size = HEADER.size + len(rest) + DIGEST_SIZE + sum(len(data) for _, data in stages)
+    sizes = len(packed), len(packed_tokenizer)
+    front = HEADER.pack(START, len(stages), size, vocabulary, context, *sizes) + rest
+    return b"".join([front, hashlib.sha256(front).digest(), *(data for _, data in stages)])
+
+
+class Listed(NamedTuple):
+    role: Role
+    at: int
+    size: int
+    digest: bytes
+
+
+@dataclass(frozen=True)
+class ModelFile:
+    """The front of a file. Stages are read when they are asked for, and not kept."""
+
+    read: Reader
+    digest: bytes
+    size: int
+    listed: list[Listed]
+    record: dict[str, Any]
+    packed_tokenizer: bytes
+
+    @classmethod
+    def open(cls, read: Reader, digest: bytes) -> "ModelFile":
+        """Of a file that the C library has accepted, and found to have this digest."""
+        header = read(0, HEADER.size).ljust(HEADER.size)
+        _, count, size, _, _, record_size, tokenizer_size = HEADER.unpack(header)
+        parts = HEADER.size, count * STAGE.size, record_size, tokenizer_size, DIGEST_SIZE
+        directory, record, tokenizer, _, end = ends = list(accumulate(parts))
+        front = _checked(read(0, end), digest)
+        entries = list(STAGE.iter_unpack(front[directory:record]))
+        places = accumulate((entry[1] for entry in entries), initial=end)
+        listed = [
+            Listed(Role(r), at, n, own) for (r, n, own), at in zip(entries, places, strict=False)
+        ]
+        return cls(
+            read,
+            digest,
+            size,
+            listed,
+            read_record(front[record:tokenizer]),
+            front[tokenizer : ends[3]],
+        )
+
+    def stage(self, index: int) -> Stage:
+        role, at, size, digest = self.listed[index]
+        return Stage(role, _checked(self.read(at, size), digest))
+
+    def parts(self) -> Iterator[bytes]:
+        """The whole file, checked again as it is read."""
+        yield _checked(self.read(0, self.listed[0].at), self.digest)
+        yield from (self.stage(index).data for index in range(len(self.listed)))
+
+    def tokenizer(self) -> str:
+        """The text of the model's `tokenizer.json`."""
+        unpacker = zlib.decompressobj()
+        try:
+            text = unpacker.decompress(self.packed_tokenizer, MAX_TOKENIZER_SIZE).decode()
+        except (zlib.error, UnicodeDecodeError) as error:
+            raise ArtifactError(f"malformed: the tokenizer cannot be unpacked: {error}") from None
+        if not unpacker.eof:
+            raise ArtifactError(
+                f"malformed: the tokenizer is cut short, or has over {MAX_TOKENIZER_SIZE} bytes"
+            )
+        return text
+
+
+def _checked(sealed: bytes, digest: bytes) -> bytes:
+    if hashlib.sha256(memoryview(sealed)[:-DIGEST_SIZE]).digest() != digest:
+        raise ArtifactError("damaged: the file has changed since it was opened")
+    return sealed

@@ -1,0 +1,157 @@
+"""The literal engine for a whole model: the stages' interpreters, and a stream's histories."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from copy import deepcopy
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..feeds import Feed, Logits, Sampling, Tokens
+from ..format.artifact import Artifact, decode
+from ..format.ir import Integers
+from ..format.model_file import VERSION, ModelFile, Role
+from . import boundary
+from .arithmetic import Words
+from .interpreter import Interpreter
+from .sampling import sample
+from .step import Notes
+
+CHUNK_TOKENS = 64
+
+
+class LiteralCache:
+    """Everything that a saved stream holds, in its order, and the memories that follow from it."""
+
+    def __init__(self, engine: "LiteralModel") -> None:
+        self._start = engine.saved_start
+        self.position = 0
+        self.ids = np.zeros(0, "<u4")
+        self.histories: dict[tuple[int, int], NDArray[Any]] = {
+            (stage, index): np.zeros((0, count), dtype)
+            for stage in engine.running
+            for index, (dtype, count) in engine.interpreter(stage).histories.items()
+        }
+        self.memories: dict[int, Words] = {}
+        """By stage. Empty when they are to be worked out again."""
+
+    def reserve(self, tokens: int) -> None:
+        if (missing := tokens - len(self.ids)) > 0:
+            more = max(missing, len(self.ids))
+            self.ids = np.pad(self.ids, (0, more))
+            self.histories = {k: np.pad(h, [(0, more), (0, 0)]) for k, h in self.histories.items()}
+
+    def tokens(self) -> Tokens:
+        return self.ids[: self.position].copy()
+
+    def truncate(self, tokens: int) -> None:
+        self.position, self.memories = tokens, {}
+
+    def copy(self) -> "LiteralCache":
+        return deepcopy(self)
+
+    def save(self) -> bytes:
+        arrays = (
+            array[: self.position].tobytes() for array in (self.ids, *self.histories.values())
+        )
+        body = b"".join([self._start, self.position.to_bytes(4, "little"), *arrays])
+        return body + hashlib.sha256(body).digest()
+
+    def restore(self, saved: bytes) -> None:
+        """From bytes that the C library has accepted."""
+        at = len(self._start) + 4
+        self.position = int.from_bytes(saved[at - 4 : at], "little")
+        self.reserve(self.position)
+        for array in (self.ids, *self.histories.values()):
+            array[...] = np.frombuffer(saved, array.dtype, array.size, at).reshape(array.shape)
+            at += array.nbytes
+
+
+class LiteralModel:
+    def __init__(self, file: ModelFile, check: Callable[[bytes], object]) -> None:
+        """`check` raises if a saved stream is not sound: the C library is the one validator."""
+        self.saved_start, self._check = b"HDS" + bytes([VERSION]) + file.digest[:16], check
+        self.artifact: Callable[[int], Artifact] = cache(lambda i: decode(file.stage(i).data))
+        self.interpreter = cache(lambda i: Interpreter(self.artifact(i).operations))
+        self.roles = [listed.role for listed in file.listed]
+        self.running = [i for i, role in enumerate(self.roles) if role in (Role.ENTRY, Role.BLOCK)]
+        self._heads = [i for i, role in enumerate(self.roles) if role is Role.HEAD]
+        self._tables = list(range(self.running[0])) or self._heads
+
+    def new_cache(self, saved: bytes | None = None) -> LiteralCache:
+        made = LiteralCache(self)
+        if saved is not None:
+            self._check(saved)
+            made.restore(saved)
+        return made
+
+    def advance(self, feeds: Sequence[Feed]) -> None:
+        for held, tokens, logits in feeds:
+            unwanted = len(tokens) - len(logits)
+            for first in range(0, len(tokens), CHUNK_TOKENS):
+                chunk = tokens[first : first + CHUNK_TOKENS]
+                rows = slice(max(first - unwanted, 0), max(first + len(chunk) - unwanted, 0))
+                self.run(held, chunk, logits[rows])
+
+    def sample(self, logits: Logits, sampling: Sampling, position: int) -> int:
+        return sample(boundary.from_floats(logits.view(np.int32), 0), sampling, position)
+
+    def run(
+        self,
+        held: LiteralCache,
+        tokens: Tokens,
+        logits: Logits,
+        notes: dict[int, Notes] | None = None,
+    ) -> None:
+        """`logits` is filled for the last of the tokens. `notes` are those wanted, by stage."""
+        notes, end = notes or {}, held.position + len(tokens)
+        held.reserve(end)
+        held.ids[held.position : end] = tokens
+        x = np.stack([self._embedding(token) for token in tokens.tolist()])
+        for stage in self.running:
+            x = self._run_stage(stage, self._held(stage, x), held, held.position, notes.get(stage))
+        held.position, x, at = end, x[len(x) - len(logits) :], 0
+        for stage in self._heads if len(logits) else ():
+            x = self._held(stage, x)
+            y = self._run_stage(stage, x, held, end - len(x), notes.get(stage))
+            logits[:, at : at + y.shape[1]] = y.view(np.float32)
+            at += y.shape[1]
+
+    def _embedding(self, token: int) -> Words:
+        """A row of the tables, as float32 bit patterns."""
+        for stage in self._tables:
+            operations = self.artifact(stage).operations
+            if token < (op := operations[-1]).width:
+                break
+            token -= op.width
+        width = operations[op.arguments[0]].width
+        planes = np.unpackbits(op.tables["planes"][token], axis=1, count=width, bitorder="little")
+        places = 1 << np.arange(len(planes))
+        places[-1] *= -1
+        weights: Integers = places @ planes * int(op.tables["multipliers"][token])
+        return boundary.to_floats(weights, int(op.tables["exponents"][token]) + 24)
+
+    def _held(self, stage: int, x: Words) -> Words:
+        """Bit patterns without their signs are ordered as the magnitudes are."""
+        artifact = self.artifact(stage)
+        limit = (artifact.input_bits - 24 + artifact.exponent + 127) << 23
+        return np.asarray(np.minimum(x & 0x7FFFFFFF, limit) | x & -0x80000000)
+
+    def _run_stage(
+        self, stage: int, x: Words, held: LiteralCache, position: int, notes: Notes | None
+    ) -> Words:
+        interpreter, exponent = self.interpreter(stage), self.artifact(stage).exponent
+        histories = {index: held.histories[stage, index] for index in interpreter.histories}
+        if stage not in held.memories:
+            held.memories[stage] = interpreter.replay(histories, position)
+        u = boundary.from_floats(x.ravel(), exponent).reshape(x.shape)
+        last = interpreter.run(u, position, held.memories[stage], notes, histories)[-1]
+        y = boundary.to_floats(last.ravel(), exponent)
+        if self.roles[stage] is Role.BLOCK:
+            y = boundary.add_floats(x.ravel(), y)
+        y = y.reshape(last.shape)
+        if notes is not None:
+            notes.around(x, y)
+        return y

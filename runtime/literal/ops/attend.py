@@ -1,0 +1,88 @@
+"""`attend`: each head's query weighs the values of the tokens so far, by their keys.
+
+Its history has, for each token and head of keys: two exponents, the key, then the value.
+"""
+
+import numpy as np
+
+from ...format.ir import Integers
+from ..arithmetic import SATURATION, inverse, scaled, token_exponent, trim
+from ..curves import HALVING_BITS, power, shifted_down
+from ..planes import dot_products, matrix_planes
+from ..step import Step
+
+KEY_BITS, VALUE_BITS, WEIGHT_BITS = 13, 11, 16
+SCORE_LIMIT, UNSEEN = 1 << 29, -(1 << 30)
+
+
+def run(step: Step) -> Integers:
+    assert step.history is not None
+    tokens, heads = len(step.u), step.op.parameters["heads"]
+    width, end = step.op.width // heads, step.position + tokens
+    query_bits = min(16, 33 - KEY_BITS - (width - 1).bit_length())
+    (queries, query_exponents), (keys, key_exponents), (values, value_exponents) = (
+        _rounded(given.reshape(tokens, -1, width), bits)
+        for given, bits in zip(step.given, (query_bits, KEY_BITS, VALUE_BITS), strict=True)
+    )
+    entering = np.concatenate([key_exponents, value_exponents, keys, values], axis=2)
+    step.history[step.position : end] = entering.reshape(tokens, -1)
+    step.note("queries", queries, ("head", "channel"), 16)
+    step.note("query_exponents", query_exponents[..., 0], ("head",), 8, signed=False)
+    step.note("history", entering, ("head", "word"), 16)
+
+    # From here on the axes are [head of keys, token, query of that head, key or channel].
+    cache = step.history[:end].reshape(end, keys.shape[1], -1).transpose(1, 0, 2).astype(np.int64)
+    queries, query_exponents = (
+        array.reshape(tokens, len(cache), heads // len(cache), -1).transpose(1, 0, 2, 3)
+        for array in (queries, query_exponents)
+    )
+    dots = _products(queries, query_bits, cache[..., 2 : 2 + width], KEY_BITS)
+    exponents = query_exponents + cache[:, None, None, :, 0] - 60
+    scores = np.clip(
+        scaled(dots, step.op.parameters["factor"], exponents), -SCORE_LIMIT, SCORE_LIMIT
+    )
+    back = step.positions[:, None, None] - np.arange(end)
+    seen = (back >= 0) & (back < (step.op.parameters["window"] or end))
+    weights, shares, units = _weigh(np.where(seen, scores, UNSEEN), cache[:, None, None, :, 1])
+    sums = _products(weights, WEIGHT_BITS, cache[..., 2 + width :].transpose(0, 2, 1), VALUE_BITS)
+
+    inverses = np.array([inverse(int(trim(total))) for total in shares.ravel().tolist()])
+    reciprocals, shifts = inverses.T.reshape(2, *shares.shape)
+    result = np.clip(scaled(sums, reciprocals, units + 9 - shifts), -SATURATION, SATURATION)
+
+    def by_head(array: Integers) -> Integers:
+        return array.transpose(1, 0, 2, 3).reshape(tokens, heads, -1)
+
+    if step.notes is not None:
+        later = [(0, 0), (0, 0), (0, len(step.history) - end)]
+        for name, array in ("scores", scores * seen), ("weights", weights):
+            step.note(name, np.pad(by_head(array), later), ("head", "key"), 32)
+        step.note("shares", by_head(shares)[..., 0], ("head",), 48)
+        step.note("sums", by_head(sums), ("head", "channel"), 48)
+    return by_head(result).reshape(tokens, -1)
+
+
+def _rounded(heads: Integers, bits: int) -> tuple[Integers, Integers]:
+    peaks = np.abs(heads).max(axis=2, keepdims=True)
+    exponents = np.reshape([token_exponent(peak, bits) for peak in peaks.flat], peaks.shape)
+    return scaled(heads, 1, -exponents), exponents
+
+
+def _products(rows: Integers, row_bits: int, matrices: Integers, bits: int) -> Integers:
+    """For each head of keys, every row of its own with every row of its matrix."""
+    results = []
+    for own, matrix in zip(rows, matrices, strict=True):
+        flat = own.reshape(-1, own.shape[-1])
+        sums = dot_products(flat, np.full(len(flat), row_bits), matrix_planes(matrix, bits))
+        results.append(sums.reshape(*own.shape[:-1], -1))
+    return np.stack(results)
+
+
+def _weigh(scores: Integers, value_exponents: Integers) -> tuple[Integers, Integers, Integers]:
+    """Each key's weight; the sum of the keys' shares; and the exponent of the weights' unit."""
+    distances = scores.max(axis=-1, keepdims=True) - scores
+    halvings, powers = distances >> HALVING_BITS, power(distances)
+    units = (value_exponents - halvings).max(axis=-1, keepdims=True)
+    dither = 32 * (np.arange(scores.shape[-1]) % 16) + 16
+    weights = (shifted_down(powers, halvings + units - value_exponents) + dither) >> 9
+    return weights, shifted_down(powers, halvings).sum(axis=-1, keepdims=True), units

@@ -1,0 +1,1 @@
+"""Text for a whole model: its tokenizer, its chat template, and conversations."""

@@ -1,0 +1,72 @@
+"""From text to tokens and back, with what a model's file holds."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from ..errors import ArtifactError, HdccError, InputError
+from .template import render
+
+Messages = Sequence[Mapping[str, Any]]
+LONGEST_CHARACTER = 4
+"""In tokens: UTF-8 has at most so many bytes for one."""
+
+
+class Text:
+    def __init__(self, read_tokenizer: Callable[[], str] | None, record: Mapping[str, Any]) -> None:
+        self._read_tokenizer = read_tokenizer
+        self.template: str | None = record.get("chat_template")
+        self.stop_tokens: list[int] = record.get("stop_tokens", [])
+        self._special: dict[str, str] = record.get("special_tokens", {})
+        kinds = (self.template, str | None), (self.stop_tokens, list), (self._special, dict)
+        if not all(isinstance(*pair) for pair in kinds) or {*map(type, self.stop_tokens)} - {int}:
+            raise ArtifactError("malformed: the record's chat template or special tokens")
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        if self._read_tokenizer is None:
+            raise HdccError("this model was compiled with no tokenizer, so it takes only token ids")
+        stored = self._read_tokenizer()
+        try:
+            return Tokenizer.from_str(stored)
+        except Exception as error:  # the library raises nothing narrower
+            raise ArtifactError(f"malformed: the tokenizer cannot be read: {error}") from None
+
+    def encode(self, text: str, with_start: bool = True) -> list[int]:
+        if not isinstance(text, str):
+            raise InputError(f"the text must be a string, not {type(text).__name__}")
+        try:
+            text.encode()
+        except UnicodeEncodeError as error:
+            raise InputError(f"the text is not valid Unicode, at character {error.start}") from None
+        return list(self.tokenizer.encode(text, add_special_tokens=with_start).ids)
+
+    def encode_chats(self, chats: Sequence[Messages]) -> list[list[int]]:
+        """The template writes every special token itself, so the tokenizer adds none."""
+        if self.template is None:
+            raise HdccError("this model has no chat template: use an instruction model for a chat")
+        return [self.encode(text, False) for text in render(self.template, chats, self._special)]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
+
+    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+        """The text of `tokens` as they come, in whole characters, as it reads following `after`.
+
+        A token's text can depend on the one before, so each is decoded behind the last piece.
+        """
+        before, pending = list(after), []
+        for token in tokens:
+            pending.append(token)
+            piece = self._behind(before, pending)
+            if piece and (not piece.endswith("\ufffd") or len(pending) > 4 * LONGEST_CHARACTER):
+                yield piece
+                before, pending = pending, []
+        if pending:
+            yield self._behind(before, pending)
+
+    def _behind(self, before: list[int], tokens: list[int]) -> str:
+        start, whole = self.decode(before), self.decode(before + tokens)
+        return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)
