@@ -1,8 +1,10 @@
-"""From a mesh to an artifact: read, calibrate, choose precision, lower, probe."""
+"""From a mesh or a whole model to an artifact: read, calibrate, choose precision, lower, probe."""
 
+from .compiled import Compiled
 from .mesh.definition import Mesh
 from .mesh.floating import FloatProgram
-from .mesh.pipeline import Compiled, compile_mesh
+from .mesh.pipeline import compile_mesh
 from .mesh.reader import read_mesh
+from .model.pipeline import compile_model
 
-__all__ = ["Compiled", "FloatProgram", "Mesh", "compile_mesh", "read_mesh"]
+__all__ = ["Compiled", "FloatProgram", "Mesh", "compile_mesh", "compile_model", "read_mesh"]

@@ -58,7 +58,7 @@ def read_arrays(
         raise HdccError(f"{path} is not a readable {kind} file: {error}") from None
 
 
-def _bfloat16() -> Any:
+def bfloat16() -> Any:
     """Importing it also teaches NumPy the name. That takes longer than most commands do."""
     import ml_dtypes
 
@@ -67,7 +67,7 @@ def _bfloat16() -> Any:
 
 def _with_bfloat16(array: NDArray[Any]) -> NDArray[Any]:
     """MLX saves bfloat16 as two raw bytes."""
-    return array.view(_bfloat16()) if array.dtype == np.dtype("V2") else array
+    return array.view(bfloat16()) if array.dtype == np.dtype("V2") else array
 
 
 def _read_npz(path: PathLike, skip: Collection[str]) -> dict[str, NDArray[Any]]:
@@ -111,7 +111,7 @@ def _read_safetensors(
 ) -> dict[str, NDArray[Any]]:
     if Path(path).stat().st_size > MAX_BYTES:
         raise HdccError(f"the limit for a file is {MAX_BYTES:,} bytes")
-    _bfloat16()
+    bfloat16()
     with safetensors.safe_open(path, framework="numpy") as file:
         arrays = {
             key: np.array(text) for key, text in (file.metadata() or {}).items() if key in texts

@@ -1,10 +1,10 @@
-"""Load, run and stream meshes and whole models. Importing this loads neither numba nor a framework."""
+"""Load and run meshes and whole models. Importing this loads neither numba nor a framework."""
 
 from .bound import BoundCall
 from .chain import Chain
 from .errors import ArtifactError, HdccError, InputError
 from .fast.native import kernel_sets
-from .loading import load, load_mesh
+from .loading import load, load_mesh, load_whole
 from .model import Model, ModelStream
 from .program import Program
 from .stream import Stream
@@ -24,4 +24,5 @@ __all__ = [
     "kernel_sets",
     "load",
     "load_mesh",
+    "load_whole",
 ]

@@ -1,6 +1,11 @@
 """The errors that hdcc raises on purpose. The command line prints their message and no more."""
 
 
+def inert(text: object) -> str:
+    """`text` with each control character spelled out as an escape, so that it can be shown."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 class HdccError(ValueError):
     """A request that hdcc refuses. The message names the cause."""
 

@@ -43,7 +43,13 @@ class Sampling(NamedTuple):
     seed: int = 0
 
     @classmethod
-    def of(cls, temperature: float, top_k: int | None, top_p: float | None, seed: int) -> Self:
+    def of(
+        cls,
+        temperature: float = 0.0,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        seed: int = 0,
+    ) -> Self:
         if not 0 <= temperature <= MAX_TEMPERATURE:
             raise HdccError(f"the temperature is 0 to {MAX_TEMPERATURE}, not {temperature}")
         if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):

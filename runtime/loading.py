@@ -48,6 +48,14 @@ def load_mesh(
     return program
 
 
+def load_whole(source: Source, engine: str = "fast", threads: int | None = None) -> Model:
+    """As `load`, where only a whole model will do."""
+    if not isinstance(model := load(source, engine, threads), Model):
+        name = "this" if isinstance(source, bytes) else source
+        raise HdccError(f"{name} is a mesh: put it in a model with `hdcc compile MODEL --mesh`")
+    return model
+
+
 def _open(
     source: Path | bytes, whole: bool, engine: str, threads: int | None, isa: str | None
 ) -> Program | Model:

@@ -106,7 +106,8 @@ class Model:
         if ids.ndim != 1 or len(lengths) != len(streams) or sum(lengths) != len(ids):
             raise InputError(
                 f"{len(streams)} streams need a length each, and their tokens one after another; "
-                f"got {len(lengths)} lengths that sum to {sum(lengths)}, and shape {list(ids.shape)}"
+                f"got {len(lengths)} lengths that sum to {sum(lengths)}, "
+                f"and shape {list(ids.shape)}"
             )
         if min(lengths, default=1) < last:
             raise InputError(f"each length must be at least {int(last)}")
@@ -159,7 +160,7 @@ class Model:
         row = np.ascontiguousarray(logits, np.float32)
         if row.shape != (self.vocabulary,) or np.isnan(row).any() or not 0 <= position < 1 << 32:
             raise InputError(f"sampling takes {self.vocabulary} logits, none NaN, and a position")
-        row = np.rint(np.clip(row, -(2.0**37), 2.0**37) * 2**24) / np.float32(2**24)
+        row = np.asarray(np.rint(np.clip(row, -(2.0**37), 2.0**37) * 2**24) / 2**24, np.float32)
         return self.engine.sample(row, Sampling.of(temperature, top_k, top_p, seed), position)
 
     def generate(
@@ -236,7 +237,7 @@ class Model:
     @property
     def meshes(self) -> list[tuple[int, int]]:
         """The first and last block of each window that a mesh stands for."""
-        return [stage.blocks for stage in self.stages() if stage.blocks]
+        return [(first, last) for first, last in self.provenance.get("windows", ())]
 
     def stages(self) -> Iterator[Artifact]:
         return (decode(self.file.stage(index).data) for index in range(len(self.file.listed)))

@@ -9,6 +9,7 @@ import numpy as np
 from ...runtime.format.ir import FRACTION_BITS, MAX_ARGUMENTS, Opcode, Operation
 from ..mesh.definition import Mesh
 from ..precision.projection import Part
+from .listing import Listing
 from .ops import CLIP, Array
 
 
@@ -22,12 +23,9 @@ class _Tracer:
     """`Ops` on the indices of operations."""
 
     def __init__(self, width: int, quantised: Mapping[str, list[Part]]) -> None:
-        self.operations = [Operation(Opcode.INPUT, width, (), {}, {})]
+        self._listing = Listing(width)
+        self.operations = self._listing.operations
         self._quantised = quantised
-
-    def _append(self, operation: Operation) -> int:
-        self.operations.append(operation)
-        return len(self.operations) - 1
 
     def _shared(self, operation: Operation) -> int:
         """Maps that read one value in the same way share its operand."""
@@ -37,16 +35,7 @@ class _Tracer:
                 np.array_equal(table, other.tables[key]) for key, table in operation.tables.items()
             ):
                 return index
-        return self._append(operation)
-
-    def _elementwise(self, code: Opcode, *arguments: int, **parameters: int) -> int:
-        width = self.operations[arguments[0]].width
-        return self._append(Operation(code, width, arguments, parameters, {}))
-
-    def _gather(self, x: int, indices: Array) -> int:
-        if np.array_equal(indices, np.arange(self.operations[x].width)):
-            return x
-        return self._append(Operation(Opcode.GATHER, len(indices), (x,), {}, {"indices": indices}))
+        return self._listing.append(operation)
 
     def affine(
         self, name: str, x: int, weight: Array, bias: Array, first_bias: Array | None = None
@@ -57,58 +46,53 @@ class _Tracer:
             total = self.constant(x, bias[part.rows] + offset)
             if first_bias is not None:
                 first = self.constant(x, first_bias[part.rows] + offset)
-                total = self._elementwise(Opcode.FIRST, total, first)
+                total = self._listing.like_first(Opcode.FIRST, total, first)
             for term in part.terms:
-                source = x if term.columns is None else self._gather(x, term.columns)
+                source = x if term.columns is None else self._listing.gather(x, term.columns)
                 operand = self._shared(replace(term.narrow, arguments=(source,)))
                 for projection in term.projections:
-                    total = self._append(replace(projection, arguments=(operand, total)))
+                    total = self._listing.append(replace(projection, arguments=(operand, total)))
             results.append(total)
         order = np.argsort(np.concatenate([part.rows for part in parts]))
-        return self._gather(self.concatenate(results), order)
+        return self._listing.gather(self.concatenate(results), order)
 
     def constant(self, like: int, vector: Array) -> int:
-        shift = max(0, math.frexp(np.abs(vector).max())[1] + FRACTION_BITS - 30)
-        values = np.rint(np.ldexp(vector, FRACTION_BITS - shift))
-        operation = Operation(
-            Opcode.CONSTANT, len(vector), (), {"shift": shift}, {"values": values}
-        )
-        return self._append(operation)
+        return self._listing.constant(vector)
 
     def channels(self, x: int, start: int, stop: int) -> int:
-        return self._gather(x, np.arange(start, stop))
+        return self._listing.gather(x, np.arange(start, stop))
 
     def concatenate(self, parts: Sequence[int]) -> int:
         if len(parts) == 1:
             return parts[0]
         joined = tuple(parts[:MAX_ARGUMENTS])
         width = sum(self.operations[part].width for part in joined)
-        result = self._append(Operation(Opcode.CONCATENATE, width, joined, {}, {}))
+        result = self._listing.append(Operation(Opcode.CONCATENATE, width, joined, {}, {}))
         return self.concatenate([result, *parts[MAX_ARGUMENTS:]])
 
     def add(self, x: int, y: int) -> int:
-        return self._elementwise(Opcode.ADD, x, y)
+        return self._listing.like_first(Opcode.ADD, x, y)
 
     def clip(self, x: int) -> int:
-        return self._elementwise(Opcode.CLIP, x, bits=FRACTION_BITS + int(math.log2(CLIP)))
+        return self._listing.like_first(Opcode.CLIP, x, bits=FRACTION_BITS + int(math.log2(CLIP)))
 
     def relu(self, x: int) -> int:
-        return self._elementwise(Opcode.RELU, x)
+        return self._listing.like_first(Opcode.RELU, x)
 
     def bind(self, x: int, y: int) -> int:
-        return self._elementwise(Opcode.BIND, x, y)
+        return self._listing.like_first(Opcode.BIND, x, y)
 
     def lag(self, x: int, tokens: int) -> int:
-        return self._elementwise(Opcode.LAG, x, tokens=tokens)
+        return self._listing.like_first(Opcode.LAG, x, tokens=tokens)
 
     def prefix_mean(self, x: int) -> int:
-        return self._elementwise(Opcode.PREFIX_MEAN, x)
+        return self._listing.like_first(Opcode.PREFIX_MEAN, x)
 
     def decay(self, x: int, shift: int) -> int:
-        return self._elementwise(Opcode.DECAY, x, shift=shift)
+        return self._listing.like_first(Opcode.DECAY, x, shift=shift)
 
     def normalise(self, x: int, reference: int) -> int:
-        return self._elementwise(Opcode.NORMALISE, x, reference)
+        return self._listing.like_first(Opcode.NORMALISE, x, reference)
 
     def zero_first(self, x: int) -> int:
-        return self._elementwise(Opcode.FIRST, x)
+        return self._listing.like_first(Opcode.FIRST, x)

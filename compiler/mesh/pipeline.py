@@ -1,8 +1,7 @@
 """The compiler, from end to end."""
 
 import json
-from dataclasses import dataclass, replace
-from importlib.metadata import version
+from dataclasses import replace
 from os import PathLike as OsPath
 from typing import Any
 
@@ -11,12 +10,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...runtime import HdccError, InputError, load
-from ...runtime.fast.native import DISTRIBUTION
-from ...runtime.files import PathLike, replacing
-from ...runtime.format.artifact import COMPILED_MESH, encode
+from ...runtime.files import PathLike
+from ...runtime.format.artifact import encode
 from ...runtime.rows import Rows, as_rows, as_sequences
 from ...runtime.verify.differences import known_answer
 from ..array_files import read_array
+from ..compiled import Compiled, versions
+from ..names import public_name
 from ..precision.calibration import observe
 from ..precision.search import INPUT_BITS, Demands, Search, describe, share_at_8_bits
 from .definition import Mesh
@@ -26,17 +26,6 @@ from .reader import read_mesh
 
 RECORD_ALLOWANCE = 1024
 """Bytes of the record besides what it says of the mesh."""
-
-
-@dataclass(frozen=True)
-class Compiled:
-    data: bytes
-    report: dict[str, Any]
-    """The artifact's record, with its size and hash."""
-
-    def save(self, path: PathLike) -> None:
-        with replacing(path, COMPILED_MESH) as file:
-            file.write(self.data)
 
 
 def compile_mesh(
@@ -58,6 +47,8 @@ def compile_mesh(
         mesh = read_mesh(mesh, **reading)
     elif reading:
         raise TypeError(f"unexpected options for a Mesh: {', '.join(reading)}")
+    if mesh.model:
+        mesh = replace(mesh, model=public_name(mesh.model))
     demands = Demands.of(mesh, max_drift, weight_bits, operand_bits)
     given = mesh.samples if inputs is None else inputs
     x = None if given is None else _inputs(given, mesh)
@@ -73,7 +64,7 @@ def compile_mesh(
     choice, draft, drift = Search(mesh, sample, demands).choose(record_size)
     record = {
         "mesh": about_mesh,
-        "versions": {name: version(name) for name in (DISTRIBUTION, "numpy", "numba")},
+        "versions": versions(),
         "precision": describe(choice),
         "share_with_8_bit_operands": round(share_at_8_bits(draft), 4),
         "probes": {

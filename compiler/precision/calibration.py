@@ -34,7 +34,7 @@ class Affine:
 
     @cached_property
     def column_sizes(self) -> Floats:
-        return _floored(np.sqrt(np.einsum("rc,rc->c", self.weight, self.weight)))
+        return floored(np.sqrt(np.einsum("rc,rc->c", self.weight, self.weight)))
 
     @cached_property
     def centre(self) -> Floats:
@@ -47,7 +47,7 @@ class Affine:
         """Each channel's usual distance from its centre."""
         if self.seen is None:
             return np.ones(self.weight.shape[1])
-        return _floored(self.seen[self.ordinary].std(axis=0))
+        return floored(self.seen[self.ordinary].std(axis=0))
 
     @cached_property
     def peaks(self) -> Floats:
@@ -55,7 +55,7 @@ class Affine:
         return self.spread if self.seen is None else np.abs(self.seen - self.centre).max(axis=0)
 
 
-def _floored(sizes: Floats) -> Floats:
+def floored(sizes: Floats) -> Floats:
     """A few tokens can make a channel look dead; none is trusted to be far below the median."""
     alive = sizes[sizes > 0]
     return np.maximum(sizes, np.median(alive) / 8) if alive.size else np.ones_like(sizes)
@@ -74,7 +74,7 @@ class _Recorder(ArrayOps):
         noted = self.affines[name] = Affine(name, np.ascontiguousarray(weight), None)
         if self._chosen is not None:
             noted.seen = x[self._chosen]
-            noted.ordinary = _ordinary(noted.seen, np.nonzero(self._chosen)[1])
+            noted.ordinary = ordinary_rows(noted.seen, np.nonzero(self._chosen)[1])
         if self._latest and self._latest[0] is x:
             self._latest[1].influence = noted.column_sizes
         y = super().affine(name, x, weight, bias, first_bias)
@@ -93,9 +93,10 @@ class _Recorder(ArrayOps):
         return y
 
 
-def _ordinary(rows: Floats, positions: NDArray[np.intp]) -> NDArray[np.bool_]:
+def ordinary_rows(rows: Array, positions: NDArray[np.intp], every: int = 1) -> NDArray[np.bool_]:
+    """Those that are neither a first token nor huge. The median token is that of one in `every`."""
     later = positions > 0 if positions.any() else positions == 0
-    distances = np.linalg.norm(rows - np.median(rows[later], axis=0), axis=1)
+    distances = np.linalg.norm(rows - np.median(rows[later][::every], axis=0), axis=1)
     return np.asarray(later & (distances <= HUGE * np.median(distances[later])))
 
 

@@ -192,8 +192,13 @@ def _row_steps(
             for trial in trials.T
         ]
         steps = trials[np.arange(len(steps)), np.argmin(errors, axis=0)]
-    fractions, exponents = np.frexp(steps)
-    multipliers = (np.ceil if bits > 8 else np.rint)(fractions * 256)
+    return as_steps(steps, round_up=bits > 8)
+
+
+def as_steps(steps: Floats, round_up: bool) -> tuple[Floats, NDArray[np.int32]]:
+    """Each as an 8-bit multiplier and an exponent."""
+    fractions, exponents = np.frexp(np.maximum(steps, 2.0 ** (ROW_EXPONENTS[0] + 7)))
+    multipliers = (np.ceil if round_up else np.rint)(fractions * 256)
     carried = multipliers == 256
     exponents = np.maximum(exponents - 8 + carried, ROW_EXPONENTS[0])
     return np.where(carried, 128.0, multipliers), exponents

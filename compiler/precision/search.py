@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import product
 from typing import Any
 
-from ...runtime import ArtifactError, HdccError, Program, load
+from ...runtime import ArtifactError, HdccError, Program, load_mesh
 from ...runtime.format.artifact import Artifact, encode
 from ...runtime.format.ir import MAX_GAIN, Opcode
 from ..graph.lowering import lower
@@ -44,10 +44,7 @@ class Demands:
     def of(
         cls, mesh: Mesh, max_drift: float | None, weight_bits: int | None, operand_bits: int | None
     ) -> "Demands":
-        if weight_bits is not None and weight_bits not in range(2, 17):
-            raise HdccError(f"--weight-bits is 2 to 16, not {weight_bits}")
-        if operand_bits not in (None, 8, 16):
-            raise HdccError(f"--operand-bits is 8 or 16, not {operand_bits}")
+        check_widths(weight_bits, operand_bits)
         carried = mesh.precision
         try:
             limit = float(carried.get("max_drift") or DEFAULT_MAX_DRIFT)
@@ -71,6 +68,13 @@ class Demands:
         kept = {name: n for name, n in bits.items() if weight_bits in (None, n)}
         grids = {name: grids[name] for name in kept if carried.get("on_grid")}
         return cls(max_drift, weight_bits, operand_bits, budget, kept, grids)
+
+
+def check_widths(weight_bits: int | None, operand_bits: int | None) -> None:
+    if weight_bits is not None and weight_bits not in range(2, 17):
+        raise HdccError(f"--weight-bits is 2 to 16, not {weight_bits}")
+    if operand_bits not in (None, 8, 16):
+        raise HdccError(f"--operand-bits is 8 or 16, not {operand_bits}")
 
 
 def _options(affine: Affine, demands: Demands) -> list[Precision]:
@@ -199,7 +203,7 @@ class Search:
         operations = lower(mesh, {key[0]: self._quantised[key] for key in choice.items()})
         for input_bits in INPUT_BITS:
             try:
-                return load(
+                return load_mesh(
                     encode(Artifact(operations, mesh.exponent, input_bits, mesh.model, mesh.blocks))
                 )
             except ArtifactError as error:

@@ -189,11 +189,21 @@ def infer_types(operations: Sequence[Operation]) -> list[Type]:
     return types
 
 
-def to_planes(weights: NDArray[np.integer[Any]], bits: int) -> NDArray[np.uint8]:
+def to_planes(weights: NDArray[Any], bits: int) -> NDArray[np.uint8]:
     """Two's-complement bit-planes of a matrix, as [row, plane, byte], lowest bits first."""
-    words = weights.astype(np.int16)
+    words = np.ascontiguousarray(weights.astype(np.int16))
+    halves = [(words >> shift).astype(np.uint8) for shift in range(0, bits, 8)]
     planes = [
-        np.packbits((words >> bit).astype(np.uint8) & 1, axis=1, bitorder="little")
+        np.packbits(halves[bit // 8] & (1 << bit % 8), axis=1, bitorder="little")
         for bit in range(bits)
     ]
     return np.stack(planes, axis=1)
+
+
+def from_planes(planes: NDArray[np.uint8], width: int) -> NDArray[np.int16]:
+    """The matrix, or the one row, that `to_planes` made these of."""
+    *lower, weights = np.moveaxis(np.unpackbits(planes, -1, width, "little"), -2, 0)
+    weights = -weights.astype(np.int16)
+    for plane in reversed(lower):
+        weights = 2 * weights + plane
+    return np.asarray(weights)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..feeds import Feed, Logits, Sampling, Tokens
 from ..format.artifact import Artifact, decode
-from ..format.ir import Integers
+from ..format.ir import from_planes
 from ..format.model_file import VERSION, ModelFile, Role
 from . import boundary
 from .arithmetic import Words
@@ -126,11 +126,8 @@ class LiteralModel:
             if token < (op := operations[-1]).width:
                 break
             token -= op.width
-        width = operations[op.arguments[0]].width
-        planes = np.unpackbits(op.tables["planes"][token], axis=1, count=width, bitorder="little")
-        places = 1 << np.arange(len(planes))
-        places[-1] *= -1
-        weights: Integers = places @ planes * int(op.tables["multipliers"][token])
+        row = from_planes(op.tables["planes"][token], operations[op.arguments[0]].width)
+        weights = row.astype(np.int64) * int(op.tables["multipliers"][token])
         return boundary.to_floats(weights, int(op.tables["exponents"][token]) + 24)
 
     def _held(self, stage: int, x: Words) -> Words:

@@ -45,20 +45,33 @@ class Text:
 
     def encode_chats(self, chats: Sequence[Messages]) -> list[list[int]]:
         """The template writes every special token itself, so the tokenizer adds none."""
+        return [
+            self.encode(text, False) for text in render(self.need_template(), chats, self._special)
+        ]
+
+    def need_template(self) -> str:
         if self.template is None:
             raise HdccError("this model has no chat template: use an instruction model for a chat")
-        return [self.encode(text, False) for text in render(self.template, chats, self._special)]
+        return self.template
+
+    def is_opened(self, text: str) -> bool:
+        """Whether the text spells out the token that begins a text."""
+        return bool(start := self._special.get("bos_token")) and text.startswith(str(start))
 
     def decode(self, tokens: Sequence[int]) -> str:
         return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
 
-    def pieces(self, tokens: Iterable[int], after: Sequence[int] = ()) -> Iterator[str]:
+    def pieces(
+        self, tokens: Iterable[int], after: Sequence[int] = (), seen: Callable[[int], object] = int
+    ) -> Iterator[str]:
         """The text of `tokens` as they come, in whole characters, as it reads following `after`.
 
         A token's text can depend on the one before, so each is decoded behind the last piece.
+        `seen` is called with each token.
         """
         before, pending = list(after), []
         for token in tokens:
+            seen(token)
             pending.append(token)
             piece = self._behind(before, pending)
             if piece and (not piece.endswith("\ufffd") or len(pending) > 4 * LONGEST_CHARACTER):

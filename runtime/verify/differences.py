@@ -103,11 +103,15 @@ def compare_outputs(program: Program, x: Rows, y: Rows, source: str) -> str | No
         as_rows(y, program.width, q24).reshape(x.shape),
     )
     expected = (literal.q24 if q24 else literal)(x, np.empty_like(found))
-    differs = _bits(expected) != _bits(found)
+    return describe_difference(expected, found, source)
+
+
+def describe_difference(expected: Rows, found: Rows, source: str) -> str | None:
+    differs, q24 = _bits(expected) != _bits(found), found.dtype.kind == "i"
     if not differs.any():
         return None
-    place = np.unravel_index(differs.argmax(), x.shape)
-    axes = zip(("sequence", "token", "channel")[-x.ndim :], place, strict=True)
+    place = np.unravel_index(differs.argmax(), found.shape)
+    axes = zip(("sequence", "token", "channel")[-found.ndim :], place, strict=True)
     theirs, ours = (
         f"{rows[place]!s}" + ("" if q24 else f" ({_bits(rows)[place]:#x})")
         for rows in (found, expected)

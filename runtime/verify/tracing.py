@@ -121,3 +121,14 @@ class StageTracer(Tracer):
 
     def any_token(self) -> Noted:
         return next(self.tokens())
+
+
+def tracer_for(target: Program | Model, x: Rows, stage: int | None, counts: bool) -> Tracer:
+    if isinstance(target, Program):
+        if stage is not None:
+            raise HdccError("--stage is for a whole model: a mesh is one program")
+        return MeshTracer(target, x, counts)
+    if x.ndim != 1:
+        raise HdccError(f"a model is traced on one sequence of token ids, not {list(x.shape)}")
+    first_block = [listed.role for listed in target.file.listed].index(Role.ENTRY) + 1
+    return StageTracer(target, first_block if stage is None else stage, x, counts)

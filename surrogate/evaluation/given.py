@@ -11,10 +11,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler import FloatProgram
+from ...compiler.mesh.placement import open_mesh
 from ...runtime.errors import HdccError
 from ...runtime.files import artifacts_in
 from ..hosts import Window, public_name
-from ..patching.windows import open_mesh
 from .protocol import Protocol
 
 

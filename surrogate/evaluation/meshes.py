@@ -6,11 +6,12 @@ from functools import partial
 from typing import Any
 
 from ...compiler.graph.ops import Array
+from ...compiler.mesh.placement import place
 from ...runtime.errors import HdccError
 from .. import sharding
 from ..hosts import Host
 from ..patching import fingerprint, patched
-from ..patching.windows import place, runs
+from ..patching.windows import runs
 from ..text.corpus import Article
 from ..text.passages import Passages
 from .comparison import Comparison, rival_key, seen_by_label

@@ -14,10 +14,10 @@ import numpy as np
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
 from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import CLASSIC, FORMS
+from ...compiler.mesh.placement import place
 from ...runtime import HdccError, load
 from ..evaluation import Replacement, score, summarise
 from ..hosts import Host, Window
-from ..patching.windows import place
 from . import endpoints, outputs
 from .classic import Basis, bases, fit_classic
 from .first_token import FirstTokenPath, fit_first_token

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
+from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import Host
-from ..patching.windows import PROBE_TOKENS, Anatomy
+from ..patching.windows import Anatomy
 from ..text.overlap import Seen
 from .moments import Floats
 from .sizes import default_budget

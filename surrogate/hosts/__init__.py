@@ -1,11 +1,11 @@
 """The frameworks that run a model, behind the one interface that fitting and evaluation use."""
 
+from ...compiler.names import public_name
 from .arrays import Tokens
 from .frameworks import choose_host, framework_named, framework_of
 from .interface import SMALL_MODEL, STORED, ChatRefused, Host
 from .loading import host_of, load_host
 from .mlps import has_neurons, watching_mlp, watching_neurons
-from .names import public_name
 from .passes import Capture, Pass
 from .structure import Stack, Window, context_of, find_stack
 

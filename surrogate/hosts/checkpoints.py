@@ -9,8 +9,8 @@ from pathlib import Path
 
 from huggingface_hub import snapshot_download
 
+from ...compiler.names import cached_folder
 from ...runtime.files import MANIFEST, PathLike
-from .names import cached_folder
 
 CARRIED = "carried.safetensors"
 """A checkpoint's tensors that its host does not load. No host's loader looks for this name."""
@@ -29,8 +29,6 @@ PRIVATE = (
     *("*.states", "*.text", "*.checkpoint"),
 )
 """What training or hdcc left in the folder. It is no part of the model, and may hold user text."""
-DERIVED = ("*inv_freq", "*position_ids", "*attn.bias", "*attention.bias", "*.masked_bias")
-"""Tensors that old checkpoints store, and that a model computes from its settings."""
 
 
 def checkpoint_of(source: str | None) -> Path | None:

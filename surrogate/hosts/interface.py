@@ -16,10 +16,10 @@ from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from ...compiler.graph.ops import Array
+from ...compiler.names import cached_folder, public_name
 from ...runtime.errors import HdccError
 from .arrays import Arrays, Tokens
 from .frameworks import framework_of
-from .names import cached_folder, public_name
 from .passes import BlockCall, Pass
 from .refusals import refusing
 from .structure import Window, context_of, find_stack, states_of

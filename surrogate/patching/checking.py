@@ -12,9 +12,10 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 from numpy.typing import NDArray
 
+from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import framework_of
 from ..hosts.refusals import refusing
-from .windows import PROBE_TOKENS, ProbeDone, Run, unsupported
+from .windows import ProbeDone, Run, unsupported
 
 Values = NDArray[Any]
 """States or logits, [tokens, width], in the model's own type."""

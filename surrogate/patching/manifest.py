@@ -8,24 +8,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...compiler import FloatProgram
+from ...compiler.mesh.placement import (
+    MANIFEST_FORMAT,
+    Placement,
+    SavedMesh,
+    saved_meshes,
+    unreadable_manifest,
+)
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, replacing
 from .checking import Sample
-from .windows import Placement, open_mesh
-
-FORMAT = 1
-"""A reader ignores the fields that it does not know, so adding one keeps this number."""
-
-
-class SavedMesh(NamedTuple):
-    first: int
-    last: int
-    floating: bool
-    digest: str
-
-    @property
-    def file(self) -> str:
-        return f"meshes/{self.first}-{self.last}.{'npz' if self.floating else 'hdc'}"
 
 
 class Manifest(NamedTuple):
@@ -41,18 +33,10 @@ class Manifest(NamedTuple):
     """The name and digest of each file that hdcc wrote."""
 
     def placements(self, folder: Path, engine: str, threads: int) -> list[Placement]:
-        found = []
-        for mesh in self.meshes:
-            program = open_mesh(folder / mesh.file, engine, threads)
-            if program.digest != mesh.digest:
-                raise HdccError(
-                    f"{folder / mesh.file} is not the mesh that this model was saved with"
-                )
-            found.append(Placement(mesh.first, mesh.last, program))
-        return found
+        return [mesh.opened(folder, engine, threads) for mesh in self.meshes]
 
     def write(self, folder: Path) -> None:
-        record = {"format": FORMAT} | self._asdict()
+        record = {"format": MANIFEST_FORMAT} | self._asdict()
         record["meshes"] = [
             {"blocks": [first, last], "floating": floating, "digest": digest}
             for first, last, floating, digest in self.meshes
@@ -85,12 +69,7 @@ def read_manifest(folder: Path) -> Manifest:
         raise HdccError(f"{folder} is not a patched model: {cause}")
     try:
         record = json.loads(path.read_bytes())
-        if record["format"] != FORMAT:
-            raise ValueError(f"it has format {record['format']}, and this hdcc reads {FORMAT}")
-        meshes = [
-            SavedMesh(int(m["blocks"][0]), int(m["blocks"][1]), m["floating"], m["digest"])
-            for m in record["meshes"]
-        ]
+        meshes = saved_meshes(record, folder)
         sample, files = record.get("sample"), record.get("files")
         if sample is not None:
             logits = np.frombuffer(bytes.fromhex(sample["logits"]), "<f4")
@@ -98,6 +77,7 @@ def read_manifest(folder: Path) -> Manifest:
             sample = Sample(tokens, logits.reshape(len(tokens), -1), bool(sample["half"]))
         described = record["host"], record["model"], record["extras"], record.get("own_code")
         return Manifest(*described, meshes, sample, None if files is None else dict(files))
+    except HdccError:
+        raise
     except (ValueError, LookupError, TypeError) as error:
-        cause = f"it lacks {error}" if isinstance(error, KeyError) else str(error)
-        raise HdccError(f"cannot read {path}: {cause}") from error
+        raise unreadable_manifest(folder, error) from error

@@ -4,8 +4,8 @@ import json
 import re
 from pathlib import Path
 
+from ...compiler.names import is_local, short_name
 from ..hosts.checkpoints import CARRIED
-from ..hosts.names import is_local, short_name
 from .manifest import Manifest
 
 README, ORIGINAL_README = "README.md", "README.original.md"

@@ -7,11 +7,12 @@ from typing import Any, TypeVar
 import numpy as np
 
 from ...compiler import Mesh
+from ...compiler.mesh.placement import Placement, open_mesh, place
 from ...runtime.errors import HdccError
 from ..hosts import Host, Window, find_stack, framework_of
 from ..hosts.refusals import refusing
 from .checking import checking_swap
-from .windows import Anatomy, Placement, open_mesh, place, runs, unsupported
+from .windows import Anatomy, runs, unsupported
 
 Model = TypeVar("Model")
 

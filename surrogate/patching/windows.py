@@ -1,25 +1,16 @@
-"""Which mesh goes where: opening meshes, checking that they suit a model, joining neighbours."""
+"""What a host's model shows of its blocks, and runs of neighbouring windows."""
 
-import os
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler import FloatProgram, Mesh, read_mesh
-from ...runtime import Chain, load
+from ...compiler import FloatProgram
+from ...compiler.mesh.placement import Placement, fingerprint_from
+from ...runtime import Chain
 from ...runtime.errors import HdccError
-from ..hosts import Window
-from ..hosts.names import is_local, short_name
-
-PROBE_TOKENS = [10, 11, 12, 13]
-FINGERPRINT_CHANNELS = 24
-SAME_MODEL_COSINE = 0.7
-"""Four-bit embeddings stay above 0.99; unrelated ones scatter around zero by about 0.1."""
 
 
 class Anatomy(NamedTuple):
@@ -32,8 +23,7 @@ class Anatomy(NamedTuple):
 
     @classmethod
     def of(cls, states: NDArray[np.float32], extras: int | None = None) -> "Anatomy":
-        values = states[0, :, :FINGERPRINT_CHANNELS].ravel().tolist()
-        return cls(states.shape[-1], [float(f"{value:.3g}") for value in values], extras)
+        return cls(states.shape[-1], fingerprint_from(states), extras)
 
 
 class ProbeDone(Exception):
@@ -43,18 +33,6 @@ class ProbeDone(Exception):
 def unsupported(model: Any, reason: str) -> HdccError:
     name = getattr(model, "model_type", type(model).__name__)
     return HdccError(f"a mesh cannot stand in for the blocks of {name}: {reason}")
-
-
-class Placement(NamedTuple):
-    """A window of blocks, with what stands in for it."""
-
-    first: int
-    last: int
-    program: Any
-    """None where the blocks are deleted outright."""
-
-    def __str__(self) -> str:
-        return f"blocks {self.first}-{self.last}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -95,61 +73,6 @@ class Run:
         )
 
 
-def open_mesh(mesh: Any, engine: str = "fast", threads: int = 1) -> Any:
-    """A program from a path (`.npz` is a floating mesh), a `Mesh`, or the compiler's result."""
-    if isinstance(mesh, str | os.PathLike):
-        if Path(mesh).suffix != ".npz":
-            return load(mesh, engine=engine, threads=threads)
-        mesh = read_mesh(mesh)
-    if isinstance(mesh, Mesh):
-        return FloatProgram(mesh)
-    if hasattr(mesh, "stream"):
-        return mesh
-    if hasattr(mesh, "report"):
-        return load(mesh.data, engine=engine, threads=threads)
-    raise HdccError(f"expected a mesh, a program or the path of one, not {type(mesh).__name__}")
-
-
-def place(
-    programs: Sequence[Any],
-    *,
-    width: int,
-    depth: int,
-    name: str | None,
-    blocks: Window | Sequence[Window] | None = None,
-    fingerprint: Sequence[float] | None = None,
-    taken: Sequence[Placement] = (),
-) -> list[Placement]:
-    """The programs' windows and those `taken`, in order. Refuses whatever does not fit."""
-    given = [None] * len(programs) if blocks is None else np.reshape(blocks, (-1, 2)).tolist()
-    if len(given) != len(programs):
-        raise HdccError(f"blocks= names {len(given)} windows for {len(programs)} meshes")
-    windows = list(taken)
-    for program, span in zip(programs, given, strict=True):
-        if not (span or program.blocks):
-            raise HdccError("the mesh does not record its blocks: give blocks=(first, last)")
-        first, last = span or program.blocks
-        window = Placement(first, last, program)
-        if program.blocks and tuple(program.blocks) != (first, last):
-            fitted = Placement(program.blocks[0], program.blocks[1], program)
-            raise HdccError(f"the mesh was fitted to {fitted}, not to {window}")
-        _check_model(window, name, fingerprint)
-        if program.width != width:
-            raise HdccError(
-                f"the mesh for {window} has width {program.width}, and the model has width {width}"
-            )
-        windows.append(window)
-
-    windows.sort(key=lambda window: window[:2])
-    for window in windows:
-        if not 0 <= window.first <= window.last < depth:
-            raise HdccError(f"there are no {window}: the model has blocks 0-{depth - 1}")
-    for before, after in pairwise(windows):
-        if after.first <= before.last:
-            raise HdccError(f"{before} and {after} overlap")
-    return windows
-
-
 def runs(windows: Sequence[Placement]) -> list[Run]:
     """Windows in order, with each stretch of adjacent compiled meshes joined into one chain."""
     groups: list[list[Placement]] = []
@@ -173,26 +96,3 @@ def runs(windows: Sequence[Placement]) -> list[Run]:
 
 def _compiled(window: Placement) -> bool:
     return window.program is not None and not isinstance(window.program, FloatProgram)
-
-
-def _check_model(window: Placement, name: str | None, fingerprint: Sequence[float] | None) -> None:
-    fitted = window.program.model
-    provenance = window.program.provenance
-    recorded = provenance.get("mesh", {}).get("provenance", {}).get("fingerprint")
-    if recorded and fingerprint:
-        lengths = np.linalg.norm(recorded) * np.linalg.norm(fingerprint)
-        if len(recorded) != len(fingerprint) or (
-            np.dot(recorded, fingerprint) < SAME_MODEL_COSINE * lengths
-        ):
-            raise HdccError(
-                f"the mesh for {window} was fitted to {fitted or 'another model'}, "
-                "and this model has different embeddings"
-            )
-        if name and (is_local(name) or (fitted and is_local(fitted))):
-            return  # People name their folders as they like.
-    if fitted and name and short_name(fitted).casefold() != short_name(name).casefold():
-        raise HdccError(
-            f"the mesh for {window} was fitted to {fitted}, and this model is {name}. "
-            "If it is a copy or a quantisation of that model, say so: "
-            f"name={fitted!r} in Python, or --name in hdcc eval and diagnose"
-        )

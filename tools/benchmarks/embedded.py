@@ -13,7 +13,7 @@ import typer
 from ...runtime import load
 from ...runtime.fast.native import PREFIX
 from ..cli.options.artifacts import ArtifactArgument
-from ..cli.options.rows import RowsArgument, read_rows
+from ..cli.options.rows import RowsArgument, read_inputs
 from ..cli.terminal import print_table
 
 CALLS_BY_TOKENS = {1: 10_000, 64: 400, 512: 50, 8192: 4}
@@ -22,7 +22,7 @@ CALLS_BY_TOKENS = {1: 10_000, 64: 400, 512: 50, 8192: 4}
 def main(artifact: ArtifactArgument, inputs: RowsArgument, rounds: int = 15) -> None:
     """Median microseconds on one thread. The two take turns, and both reuse their output."""
     program = load(artifact)
-    rows, table = read_rows(inputs, program.width, q24=False), []
+    rows, table = read_inputs(inputs, program), []
     with TemporaryDirectory() as folder:
         timer, raw, library = Path(folder, "timer"), Path(folder, "rows"), PREFIX / "lib"
         flags = f"-I{PREFIX}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lhdcc"

@@ -5,13 +5,14 @@ import io
 import os
 import pkgutil
 import sys
+from typing import Annotated
 
 import typer
 
-from ...runtime.errors import HdccError
+from ...runtime.errors import HdccError, inert
+from ...runtime.fast.native import lib, text
 from . import commands
 from .parsing import Command
-from .terminal import inert
 
 SHARDED = ("scan", "fit", "eval", "compress")
 """Under torchrun, any other command runs in the first process alone."""
@@ -19,7 +20,7 @@ SHARDED = ("scan", "fit", "eval", "compress")
 
 def build() -> typer.Typer:
     app = typer.Typer(
-        help="Compile fitted meshes to exact integer arithmetic, run them, and measure the cost.",
+        help="Compile models and meshes to exact integers, run them, and measure the cost.",
         no_args_is_help=True,
         add_completion=False,
         pretty_exceptions_enable=False,
@@ -32,7 +33,21 @@ def build() -> typer.Typer:
     return app
 
 
-def _join_other_processes(context: typer.Context) -> None:
+def _print_version(asked: bool) -> None:
+    if asked:
+        print(f"hdcc {text(lib.hdcc_version())}")
+        raise typer.Exit
+
+
+def _join_other_processes(
+    context: typer.Context,
+    version: Annotated[
+        bool,
+        typer.Option(
+            "--version", callback=_print_version, is_eager=True, help="Print the version."
+        ),
+    ] = False,
+) -> None:
     """Only under torchrun: WORLD_SIZE alone may be left over from some other job."""
     if "TORCHELASTIC_RUN_ID" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1:
         if context.invoked_subcommand in SHARDED:

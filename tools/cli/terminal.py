@@ -1,22 +1,34 @@
 """What commands print. Text from files passes through `inert`, so it stays text."""
 
 import json
+import re
+import sys
 from collections.abc import Iterable, Sequence
 from typing import Annotated, Any
 
 import typer
 
+from ...runtime.errors import inert
+
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-
-
-def inert(text: object) -> str:
-    """`text` with each control character spelled out as an escape."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def say(*lines: object) -> None:
     for line in lines:
         print(inert(line))
+
+
+def warn(line: str) -> None:
+    print(f"hdcc: {inert(line)}", file=sys.stderr)
+
+
+def stream_text(text: str) -> None:
+    """A piece of a model's text. Line ends, tabs, spaces and emoji's joiners stay as they are."""
+    print(
+        re.sub(r"[^\n\t\xa0\u200c\u200d\u202f\u3000]+", lambda run: inert(run[0]), text),
+        end="",
+        flush=True,
+    )
 
 
 def print_json(report: Any) -> None:

@@ -5,9 +5,10 @@ from pathlib import Path
 
 import jinja2
 
-from ...runtime import HdccError, Program
+from ...runtime import HdccError, Model, Program
 from ...runtime.fast.native import PREFIX
-from ...runtime.files import replacing
+from ...runtime.files import WHOLE_MODEL, check_output, replacing
+from ...runtime.format.model_file import COMPILED_MODEL
 
 BYTES_PER_LINE = 23
 LINKED_NAME = re.compile(r"\bhdcc_\w+(?=\()|(?<=#define KERNEL_SET )\w+")
@@ -19,8 +20,11 @@ def name_for(folder: Path) -> str:
     return name if name[:1].isalpha() else f"mesh_{name}".rstrip("_")
 
 
-def export(program: Program, folder: Path, name: str, force: bool = False) -> list[str]:
-    """Write the files, and return their names. No text from the artifact appears in them."""
+def export(program: Program | Model, folder: Path, name: str, force: bool = False) -> list[str]:
+    """Write the files, and return their names. No text from the artifact appears in them.
+
+    A mesh becomes C. A whole model stays a file, which the program is given when it runs.
+    """
     if not re.fullmatch(r"[A-Za-z][0-9A-Za-z_]{0,79}", name):
         raise HdccError(f"the name must be a letter, then letters, digits or _; not {name!r}")
     templates = jinja2.Environment(
@@ -36,15 +40,20 @@ def export(program: Program, folder: Path, name: str, force: bool = False) -> li
     code = {str(p.relative_to(sources)): p.read_text() for p in sorted(sources.rglob("*.[ch]"))}
     symbols = sorted({symbol for text in code.values() for symbol in LINKED_NAME.findall(text)})
     code["hdcc.h"] = render("hdcc.h", symbols=symbols, header=code["hdcc.h"])
-    code["main.c"] = render("main.c")
-    lines = (
-        "\\x" + program.data[at : at + BYTES_PER_LINE].hex(" ").replace(" ", "\\x")
-        for at in range(0, len(program.data), BYTES_PER_LINE)
-    )
-    data = {
-        f"{name}_artifact.h": render("artifact.h", width=program.width, digest=program.digest),
-        f"{name}_artifact.c": render("artifact.c", lines=lines),
-    }
+    whole = isinstance(program, Model)
+    code["main.c"] = render("model_main.c" if whole else "main.c")
+    data = {}
+    if whole and folder.is_dir():
+        check_output(folder / WHOLE_MODEL, COMPILED_MODEL)
+    if not whole:
+        lines = (
+            "\\x" + program.data[at : at + BYTES_PER_LINE].hex(" ").replace(" ", "\\x")
+            for at in range(0, len(program.data), BYTES_PER_LINE)
+        )
+        data = {
+            f"{name}_artifact.h": render("artifact.h", width=program.width, digest=program.digest),
+            f"{name}_artifact.c": render("artifact.c", lines=lines),
+        }
 
     for file, text in code.items():
         if not force and (folder / file).exists() and (folder / file).read_bytes() != text.encode():
@@ -56,4 +65,6 @@ def export(program: Program, folder: Path, name: str, force: bool = False) -> li
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / file) as output:
             output.write(text.encode())
-    return sorted(code | data)
+    if whole:
+        program.save(folder / WHOLE_MODEL)
+    return sorted([*code, *data, *[WHOLE_MODEL] * whole])

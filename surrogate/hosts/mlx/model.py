@@ -8,7 +8,8 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
-from ...patching.windows import PROBE_TOKENS, Anatomy, ProbeDone, Run, unsupported
+from ....compiler.mesh.placement import PROBE_TOKENS
+from ...patching.windows import Anatomy, ProbeDone, Run, unsupported
 from ..structure import find_stack
 from .block import StandIn, hastened, run_of
 from .cache import ATTACHED, MeshCache, to_numpy

@@ -13,8 +13,9 @@ from typing import Any
 import mlx.core as mx
 from mlx_lm import utils
 
+from ....compiler.model.checkpoint import DERIVED
 from ...patching.manifest import Manifest
-from ..checkpoints import CARRIED, DERIVED, checkpoint_of, matches, weight_files
+from ..checkpoints import CARRIED, checkpoint_of, matches, weight_files
 from .settings import translated
 
 SAMPLE_TOKENS = 4

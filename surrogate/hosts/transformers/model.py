@@ -8,8 +8,9 @@ from typing import Any, NoReturn
 import torch
 from transformers.cache_utils import Cache
 
+from ....compiler.mesh.placement import PROBE_TOKENS
 from ....runtime.errors import HdccError
-from ...patching.windows import PROBE_TOKENS, Anatomy, ProbeDone, Run, unsupported
+from ...patching.windows import Anatomy, ProbeDone, Run, unsupported
 from ..structure import find_stack
 from .block import StandIn, hollow
 from .calling import as_input, inferring

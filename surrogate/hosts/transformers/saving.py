@@ -8,11 +8,12 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 
+from ....compiler.model.checkpoint import DERIVED
 from ....runtime.errors import HdccError
 from ....runtime.files import MANIFEST, PathLike
 from ...patching.folder import fill_folder
 from ...patching.manifest import Manifest
-from ..checkpoints import CARRIED, DERIVED, matches, weight_files
+from ..checkpoints import CARRIED, matches, weight_files
 from ..structure import find_stack
 from .block import run_of
 from .classes import has_own_code

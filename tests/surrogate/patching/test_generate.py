@@ -8,8 +8,9 @@ import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach, save_model
 from hdcc.tools.cli.app import build
-from hdcc.tools.cli.terminal import inert
 from typer.testing import CliRunner
+
+from ....runtime.errors import inert
 
 
 def generated(folder, *arguments):

@@ -4,19 +4,43 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ....runtime.files import check_output
+from ....runtime.files import WHOLE_MODEL, check_output
 from ....runtime.format.artifact import COMPILED_MESH
+from ....runtime.format.model_file import COMPILED_MODEL
+from ..options.artifacts import refuse_options
 from ..terminal import JsonOption, print_json, say
+
+MESH_SUFFIXES = (".npz", ".safetensors", ".npy", ".hdc")
 
 
 def command(
-    mesh: Annotated[Path, typer.Argument(help="A .npz or .safetensors mesh.")],
+    source: Annotated[
+        str,
+        typer.Argument(
+            metavar="MODEL|MESH",
+            help="A model's name on the Hub, or its folder; or a .npz or .safetensors mesh.",
+        ),
+    ],
     output: Annotated[
-        Path | None, typer.Option("--output", "-o", help="Default: the mesh's name, as .hdc.")
+        Path | None,
+        typer.Option("--output", "-o", help="Default: model.hdc, or the mesh's name as .hdc."),
+    ] = None,
+    mesh: Annotated[
+        list[Path] | None,
+        typer.Option(help="For a model: a mesh to put in its window. May repeat."),
+    ] = None,
+    max_kl: Annotated[
+        float | None,
+        typer.Option(
+            help="For a model: the most KL from the floating one. Default: 0.005 at 8 bits."
+        ),
+    ] = None,
+    name: Annotated[
+        str | None, typer.Option(help="For a model: what to call it, if it is in a folder.")
     ] = None,
     inputs: Annotated[
         Path | None,
-        typer.Option(help="Real inputs (.npy) to calibrate on. Default: the mesh's own samples."),
+        typer.Option(help="For a mesh: real inputs (.npy) to calibrate on. Default: its own."),
     ] = None,
     expect: Annotated[
         Path | None, typer.Option(help="What your own code gives for those inputs (.npy).")
@@ -38,41 +62,67 @@ def command(
     ] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Compile a mesh to an integer artifact, and probe it."""
-    from ....compiler import compile_mesh
+    """Compile a whole model, or a mesh, to an integer artifact, and probe it."""
+    from ....compiler import compile_mesh, compile_model
 
-    if bad := [pair for pair in key or () if "=" not in pair]:
-        raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
-    output = output or mesh.with_suffix(".hdc")
-    check_output(output, COMPILED_MESH, mesh, inputs, expect)
-    compiled = compile_mesh(
-        mesh,
-        inputs,
-        expect=expect,
-        max_drift=max_drift,
-        weight_bits=weight_bits,
-        operand_bits=operand_bits,
-        scale=scale,
-        features=features,
-        model=model,
-        blocks=blocks,
-        keys=dict(pair.split("=", 1) for pair in key or ()),
-        ignore=ignore or (),
-    )
+    path = Path(source)
+    widths: dict[str, Any] = {"weight_bits": weight_bits, "operand_bits": operand_bits}
+    of_model: dict[str, Any] = {"mesh": mesh, "max_kl": max_kl, "name": name}
+    of_mesh: dict[str, Any] = {"inputs": inputs, "expect": expect, "max_drift": max_drift}
+    of_mesh |= {"scale": scale, "features": features, "model": model, "blocks": blocks}
+    of_mesh |= {"key": key, "ignore": ignore}
+    whole = path.is_dir() or not (path.exists() or path.suffix.lower() in MESH_SUFFIXES)
+    kinds = ("mesh", "whole model")
+    reason = f"is for a {kinds[not whole]}, and {source} is taken for a {kinds[whole]}"
+    refuse_options(reason, **(of_mesh if whole else of_model))
+    if whole:
+        output = output or Path(WHOLE_MODEL)
+        check_output(output, COMPILED_MODEL, *(mesh or ()))
+        compiled = compile_model(source, mesh or (), max_kl=max_kl, name=name, **widths)
+    else:
+        if bad := [pair for pair in key or () if "=" not in pair]:
+            raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
+        output = output or path.with_suffix(".hdc")
+        check_output(output, COMPILED_MESH, path, inputs, expect)
+        keys = dict(pair.split("=", 1) for pair in of_mesh.pop("key") or ())
+        of_mesh |= {"keys": keys, "ignore": ignore or ()}
+        compiled = compile_mesh(path, **of_mesh, **widths)
     compiled.save(output)
     if as_json:
         print_json({"output": str(output), **compiled.report})
     else:
-        _summarise(output, compiled.report)
+        (_summarise_model if whole else _summarise)(output, compiled.report)
+
+
+def _summarise_model(output: Path, report: dict[str, Any]) -> None:
+    probes, precision = report["probes"], report["precision"]
+    say(f"{output}: {report['bytes']:,} bytes, {report['model']}, {_bits(precision)}")
+    say(*(f"  blocks {first}-{last}: a mesh" for first, last in report["windows"]))
+    say(*(f"  {name}: {_bits(widths)}" for name, widths in precision["widened"].items()))
+    say(
+        f"KL {probes['kl']:.3g} (limit {probes['max_kl']:g}) and {probes['agreement']:.1%} "
+        f"agreement with the floating model{' and its meshes' * bool(report['windows'])}, "
+        f"on {probes['kl_measured_on_tokens']:,} tokens that were not calibrated on",
+        _checks(probes),
+    )
+
+
+def _bits(widths: dict[str, Any]) -> str:
+    return f"{widths['weight_bits']}-bit weights, {widths['operand_bits']}-bit operands"
+
+
+def _checks(probes: dict[str, Any]) -> str:
+    return (
+        f"fast equals literal on {probes['engines_agree_on_tokens']} tokens; "
+        f"{probes['causal_on_tokens']} outputs ignore later tokens"
+    )
 
 
 def _summarise(output: Path, report: dict[str, Any]) -> None:
     probes = report["probes"]
     say(f"{output}: {report['bytes']:,} bytes, {report['mesh']['features']} features")
     for name, chosen in report["precision"].items():
-        line = (
-            f"  {name}: {chosen['weight_bits']}-bit weights, {chosen['operand_bits']}-bit operands"
-        )
+        line = f"  {name}: {_bits(chosen)}"
         for kind in ("outlier_columns", "wide_rows"):
             line += f", {chosen[kind]} {kind.replace('_', ' ')}" if chosen[kind] else ""
         say(line)
@@ -83,8 +133,7 @@ def _summarise(output: Path, report: dict[str, Any]) -> None:
     say(
         f"drift {probes['drift']:.3g} (limit {probes['max_drift']:g}), "
         f"on {probes['drift_measured_on']}",
-        f"fast equals literal on {probes['engines_agree_on_tokens']} tokens; "
-        f"{probes['causal_on_tokens']} outputs ignore later tokens",
+        _checks(probes),
     )
     if report["expect_mismatch"] is not None:
         say(

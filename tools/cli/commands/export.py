@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from ....runtime import load
+from ....runtime import Model, load
+from ....runtime.files import WHOLE_MODEL
 from ..options.artifacts import ArtifactArgument
 from ..terminal import JsonOption, print_json, say
 
@@ -24,10 +25,12 @@ def command(
     from ...export.c_folder import export, name_for
 
     name = name_for(output) if name is None else name
-    files = export(load(artifact), output, name, force)
-    folder = shlex.quote(str(output))
-    build = f"cc -O2 {folder}/*.c -o {folder}/mesh -lpthread"
+    target = load(artifact)
+    files = export(target, output, name, force)
+    folder, whole = shlex.quote(str(output)), isinstance(target, Model)
+    build = f"cc -O2 {folder}/*.c -o {folder}/{'model' if whole else 'mesh'} -lpthread -lm"
     if as_json:
         print_json({"output": str(output), "name": name, "files": files, "build": build})
     else:
-        say(f"{output}: {len(files)} files, with the artifact as {name}_artifact", build)
+        place = WHOLE_MODEL if whole else f"{name}_artifact"
+        say(f"{output}: {len(files)} files, with the artifact as {place}", build)

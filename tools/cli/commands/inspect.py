@@ -1,49 +1,113 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
+from itertools import starmap
 from typing import Any
 
-from ....runtime import load
-from ....runtime.format.ir import FRACTION_BITS
-from ..options.artifacts import ArtifactArgument
-from ..terminal import JsonOption, print_json, print_table, say
+from ....runtime import HdccError, Model, Program, load
+from ....runtime.format.artifact import Artifact, decode
+from ....runtime.format.ir import FRACTION_BITS, Opcode
+from ....runtime.format.model_file import Role
+from ....runtime.program import Proof
+from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
+from ..terminal import JsonOption, print_table, say
 
 LONGEST_ENTRY = 100
 
 
-def command(artifact: ArtifactArgument, as_json: JsonOption = False) -> None:
-    """List an artifact's operations, with their proven ranges and sizes, and its provenance."""
-    program = load(artifact)
-    operations: list[dict[str, Any]] = [
-        {
-            "operation": op.name,
-            "arguments": op.arguments,
-            "parameters": op.parameters,
-            "width": op.width,
-            **asdict(proof),
-            "payload": op.payload,
-        }
-        for op, proof in zip(program.artifact.operations, program.proofs(), strict=True)
-    ]
-    about = {
-        "bytes": len(program.data),
-        "sha256": program.digest,
-        "model": program.model,
-        "blocks": program.blocks,
-        "width": program.width,
-        "scale": program.scale,
-        "input_limit": program.scale * 2.0 ** (program.artifact.input_bits - FRACTION_BITS),
-        "state_bytes": len(program.fresh_state),
+def command(
+    artifact: ArtifactArgument, stage: StageOption = None, as_json: JsonOption = False
+) -> None:
+    """List an artifact's operations, with their proven ranges and sizes, and its provenance.
+
+    Of a whole model it lists the stages, or with --stage the operations of one.
+    """
+    report_on_each(artifact, as_json, lambda path: _examine(load(path), stage), _show)
+
+
+def _examine(target: Program | Model, stage: int | None) -> dict[str, Any]:
+    if isinstance(target, Program):
+        refuse_options("is for a whole model: a mesh is one program", stage=stage)
+        about = {"bytes": len(target.data), "sha256": target.digest}
+        listing = _program(target.artifact, target.proofs())
+        return about | {"state_bytes": len(target.fresh_state)} | listing
+    if stage is not None:
+        if stage not in range(count := len(target.file.listed)):
+            raise HdccError(f"the stages are 0 to {count - 1}, not {stage}")
+        role, data = target.file.stage(stage)
+        about = {"stage": stage, "role": role.name.lower(), "bytes": len(data)}
+        return about | _program(decode(data), target.proofs(stage))
+    return {
+        "bytes": target.size,
+        "sha256": target.digest,
+        "model": target.name,
+        "vocabulary": target.vocabulary,
+        "context": target.context,
+        "width": target.width,
+        "cache_bytes_a_token": target.bytes_per_token,
+        "stages": list(_stages(target)),
+        "provenance": target.provenance,
     }
-    if as_json:
-        print_json({**about, "operations": operations, "provenance": program.provenance})
-        return
-    say(*_entries(about), "")
-    print_table(
-        ("#", "operation", "of", "parameters", "width", "bits", "proven range", "sums", "payload"),
-        (_row(index, op) for index, op in enumerate(operations)),
-    )
-    say("", *_entries(program.provenance))
+
+
+def _program(artifact: Artifact, proofs: list[Proof]) -> dict[str, Any]:
+    return {
+        "model": artifact.model,
+        "blocks": artifact.blocks,
+        "width": artifact.operations[0].width,
+        "scale": 2.0**artifact.exponent,
+        "input_limit": 2.0 ** (artifact.exponent + artifact.input_bits - FRACTION_BITS),
+        "operations": [
+            {
+                "operation": op.name,
+                "arguments": op.arguments,
+                "parameters": op.parameters,
+                "width": op.width,
+                **asdict(proof),
+                "payload": op.payload,
+            }
+            for op, proof in zip(artifact.operations, proofs, strict=True)
+        ],
+        "provenance": artifact.record,
+    }
+
+
+def _stages(model: Model) -> Iterator[dict[str, Any]]:
+    block = 0
+    for listed, artifact in zip(model.file.listed, model.stages(), strict=True):
+        role, blocks = listed.role.name.lower(), None
+        if listed.role is Role.BLOCK:
+            role, blocks = "mesh" if artifact.blocks else role, artifact.blocks or (block, block)
+            block = blocks[1] + 1
+        products = [op for op in artifact.operations if op.code is Opcode.PROJECT]
+        yield {
+            "role": role,
+            "blocks": blocks,
+            "operations": len(artifact.operations),
+            "weight_bits": [op.parameters["bits"] for op in products],
+            "operand_bits": [
+                artifact.operations[op.arguments[0]].parameters["bits"] for op in products
+            ],
+            "bytes": listed.size,
+        }
+
+
+def _show(report: dict[str, Any]) -> None:
+    tables = "operations", "stages", "provenance"
+    say(*_entries({key: value for key, value in report.items() if key not in tables}), "")
+    if "stages" in report:
+        headings = "#", "stage", "blocks", "operations", "weight bits", "operand bits", "bytes"
+        print_table(headings, starmap(_stage_row, enumerate(report["stages"])))
+    else:
+        columns = "#", "operation", "of", "parameters", "width", "bits", "proven range", "sums"
+        print_table((*columns, "payload"), starmap(_row, enumerate(report["operations"])))
+    say("", *_entries(report["provenance"]))
+
+
+def _stage_row(index: int, stage: dict[str, Any]) -> tuple[object, ...]:
+    blocks = "-".join(map(str, dict.fromkeys(stage["blocks"] or ())))
+    bits = (" ".join(map(str, stage[key])) for key in ("weight_bits", "operand_bits"))
+    return index, stage["role"], blocks, stage["operations"], *bits, f"{stage['bytes']:,}"
 
 
 def _row(index: int, op: dict[str, Any]) -> tuple[object, ...]:

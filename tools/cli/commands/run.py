@@ -5,8 +5,8 @@ import typer
 
 from ....runtime import load
 from ....runtime.files import ARRAY, check_output, replacing
-from ..options.artifacts import ArtifactArgument, ThreadsOption
-from ..options.rows import Q24Option, RowsArgument, read_rows
+from ..options.artifacts import ArtifactArgument, EngineOption, ThreadsOption
+from ..options.rows import Q24Option, RowsArgument, read_inputs
 from ..terminal import JsonOption, print_json, say
 
 
@@ -14,8 +14,8 @@ def command(
     artifact: ArtifactArgument,
     inputs: RowsArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npy to write.")],
-    engine: Annotated[str, typer.Option(help="fast or literal.")] = "fast",
-    threads: ThreadsOption = 1,
+    engine: EngineOption = "fast",
+    threads: ThreadsOption = None,
     q24: Q24Option = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -23,8 +23,9 @@ def command(
     from ....compiler.array_files import write_array
 
     check_output(output, ARRAY, artifact, inputs)
-    program = load(artifact, engine, threads)
-    y = (program.q24 if q24 else program)(read_rows(inputs, program.width, q24))
+    target = load(artifact, engine, threads)
+    x = read_inputs(inputs, target, q24)
+    y = target.q24(x) if q24 else target(x)
     with replacing(output, ARRAY) as file:
         write_array(file, y)
     if as_json:

@@ -5,8 +5,8 @@ import typer
 
 from ....runtime import load
 from ....runtime.files import check_output
-from ..options.artifacts import ArtifactArgument
-from ..options.rows import Q24Option, RowsArgument, read_rows
+from ..options.artifacts import ArtifactArgument, StageOption
+from ..options.rows import Q24Option, RowsArgument, read_inputs
 from ..terminal import JsonOption, print_json, say
 
 
@@ -14,20 +14,23 @@ def command(
     artifact: ArtifactArgument,
     inputs: RowsArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
+    stage: StageOption = None,
     q24: Q24Option = False,
     counts: Annotated[bool, typer.Option(help="Write every popcount: most of the bytes.")] = True,
     as_json: JsonOption = False,
 ) -> None:
-    """Write every value that the literal engine computes, as .npy and as hex for $readmemh."""
-    from ....runtime.verify.tracing import MeshTracer
+    """Write every value that the literal engine computes, as .npy and as hex for $readmemh.
+
+    Of a whole model it traces one stage: by default, the first block.
+    """
+    from ....runtime.verify.tracing import tracer_for
     from ...export.trace_folder import MANIFEST, trace_files, write_trace
 
     for path in trace_files(output) if output.is_dir() else ():
         check_output(path, None, inputs)
-    program = load(artifact)
-    manifest = write_trace(
-        MeshTracer(program, read_rows(inputs, program.width, q24), counts), output
-    )
+    target = load(artifact)
+    tracer = tracer_for(target, read_inputs(inputs, target, q24), stage, counts)
+    manifest = write_trace(tracer, output)
     if as_json:
         print_json({"output": str(output), **manifest})
     else:

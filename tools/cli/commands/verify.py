@@ -1,30 +1,37 @@
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ....runtime import HdccError, Program, load
-from ....runtime.files import ARRAY, check_output, replacing
+from ....runtime import HdccError, Model, Program, kernel_sets, load
+from ....runtime.files import ARRAY, artifacts_in, check_output, replacing
 from ....runtime.rows import Rows, as_sequences
-from ..options.artifacts import ArtifactArgument
-from ..options.rows import Q24Option, read_rows
-from ..terminal import JsonOption, print_json, say
+from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
+from ..options.rows import Q24Option, read_floats, read_inputs
+from ..terminal import JsonOption, say
 
-Findings = tuple[dict[str, Any], list[str]]
-"""A report with its `mismatches`, and what to say if there are none."""
+Report = dict[str, Any]
+"""With its `mismatches`, and as `summary` the lines to say if there are none."""
+DRAWN_TOKENS = 72
+"""Enough to reach a second page of a model's cache."""
 
 
 def command(
     artifact: ArtifactArgument,
-    inputs: Annotated[Path | None, typer.Option(help="Rows (.npy) to check as well.")] = None,
+    inputs: Annotated[
+        Path | None, typer.Option(help="Rows (.npy), or a model's token ids, to check as well.")
+    ] = None,
     outputs: Annotated[
-        Path | None, typer.Option(help="Another implementation's outputs (.npy) for --inputs.")
+        Path | None,
+        typer.Option(help="Another implementation's outputs for --inputs: .npy, or bare float32."),
     ] = None,
     trace: Annotated[
         Path | None, typer.Option(help="Its trace for --inputs: any of hdcc trace's files.")
     ] = None,
+    stage: StageOption = None,
     export_inputs: Annotated[
-        Path | None, typer.Option(help="Write the worst-case inputs (.npy), as one sequence.")
+        Path | None, typer.Option(help="Write the inputs that it checks (.npy), as one sequence.")
     ] = None,
     q24: Q24Option = False,
     as_json: JsonOption = False,
@@ -32,72 +39,119 @@ def command(
     """Check that every engine, or someone else's, agrees with the literal one on every bit."""
     if inputs is None and (outputs or trace):
         raise HdccError("--outputs and --trace need the --inputs that gave them")
-    program = load(artifact)
-    x = None if inputs is None else read_rows(inputs, program.width, q24)
-    if export_inputs:
-        check_output(export_inputs, ARRAY, artifact, inputs, outputs)
-        _export(program, export_inputs, q24)
+    refuse_options("goes with --trace", stage=None if trace else stage)
+    if len(artifacts_in(artifact)) > 1:
+        reason = f"is for one mesh, and {artifact} has several: name one in its folder meshes"
+        refuse_options(reason, outputs=outputs, trace=trace, export_inputs=export_inputs)
 
-    if x is not None and (outputs or trace):
-        report, lines = _check_theirs(program, x, outputs, trace)
-    else:
-        report, lines = _check_ours(program, x, inputs)
-    mismatches = report["mismatches"]
-    if as_json:
-        print_json({"agree": not mismatches, **report})
-    else:
-        say(*(["MISMATCH", *mismatches] if mismatches else lines))
-        say(*([f"the worst-case inputs are in {export_inputs}"] if export_inputs else []))
-    if mismatches:
+    def examine(path: Path) -> Report:
+        target = load(path)
+        x = None if inputs is None else read_inputs(inputs, target, q24)
+        if isinstance(target, Model):
+            refuse_options("is for a mesh: a whole model takes token ids", q24=q24)
+        if export_inputs:
+            check_output(export_inputs, ARRAY, path, inputs, outputs)
+            _export(target, export_inputs, q24)
+        if x is not None and (outputs or trace):
+            report = _check_theirs(target, x, outputs, trace, stage)
+        else:
+            check = partial(_check_model, path) if isinstance(target, Model) else _check_mesh
+            report = check(target, x, inputs)
+        report["summary"] += [f"those inputs are in {export_inputs}"] if export_inputs else []
+        return {"agree": not report["mismatches"], **report}
+
+    def show(report: Report) -> None:
+        say(*(report["summary"] if report["agree"] else ["MISMATCH", *report["mismatches"]]))
+
+    if not all(report["agree"] for report in report_on_each(artifact, as_json, examine, show)):
         raise typer.Exit(1)
 
 
-def _export(program: Program, path: Path, q24: bool) -> None:
+def _export(target: Program | Model, path: Path, q24: bool) -> None:
     import numpy as np
 
     from ....compiler.array_files import write_array
     from ....runtime.rows import to_q24
     from ....runtime.verify.differences import worst_cases
+    from ....runtime.verify.models import drawn_tokens
 
-    x = np.concatenate([rows for _, rows in worst_cases(program)])
+    x: Rows
+    if isinstance(target, Model):
+        x = drawn_tokens(target, DRAWN_TOKENS)
+    else:
+        x = np.concatenate([rows for _, rows in worst_cases(target)])
+        x = to_q24(x, target.artifact.exponent) if q24 else x
     with replacing(path, ARRAY) as file:
-        write_array(file, to_q24(x, program.artifact.exponent) if q24 else x)
+        write_array(file, x)
 
 
-def _check_ours(program: Program, x: Rows | None, inputs: Path | None) -> Findings:
+def _check_mesh(program: Program, x: Rows | None, inputs: Path | None) -> Report:
     from ....runtime.verify.differences import Verifier, known_answer, worst_cases
 
     cases: list[tuple[str, Rows]] = list(worst_cases(program))
     if x is not None:
         program.q24(x) if x.dtype.kind == "i" else program(x)  # names the place of a bad value
-        sequences = as_sequences(x)
-        cases += [(f"{inputs}, sequence {i}", rows) for i, rows in enumerate(sequences)]
+        cases += [(f"{inputs}, sequence {i}", rows) for i, rows in enumerate(as_sequences(x))]
     verifier = Verifier(program.data)
     mismatches = [f"{name}: {found}" for name, rows in cases if (found := verifier.check(rows))]
-    recorded = program.provenance.get("known_answer")
+    engines = {"literal": verifier.literal} | {fast.isa: fast for fast in verifier.fast}
+    answers = {name: known_answer(engine) for name, engine in engines.items()}
+    return _ours(program, cases, mismatches, answers, "worst cases", inputs)
+
+
+def _check_model(path: Path, model: Model, x: Rows | None, inputs: Path | None) -> Report:
+    from ....runtime.verify.models import LiteralRun, drawn_tokens, known_logits
+
+    cases: list[tuple[str, Rows]] = [("drawn tokens", drawn_tokens(model, DRAWN_TOKENS))]
+    if x is not None:
+        model(x, last=True)  # refuses what the model cannot take
+        cases += [
+            (f"{inputs}, sequence {i}", ids) for i, ids in enumerate(x.reshape(-1, x.shape[-1]))
+        ]
+    literal, mismatches = load(path, "literal"), []
+    runs = {name: LiteralRun(literal, ids) for name, ids in cases}
+    answers = {"literal": known_logits(literal)}
+    for isa in kernel_sets():
+        fast = load(path, isa=isa)
+        answers[isa] = known_logits(fast)
+        mismatches += [f"{name}: {why}" for name, run in runs.items() if (why := run.differs(fast))]
+    return _ours(model, cases, mismatches, answers, "drawn ones", inputs)
+
+
+def _ours(
+    target: Program | Model,
+    cases: list[tuple[str, Rows]],
+    mismatches: list[str],
+    answers: dict[str, str],
+    kind: str,
+    inputs: Path | None,
+) -> Report:
+    recorded = target.provenance.get("known_answer")
     mismatches += [
         f"{name} does not give the known answer in the artifact's record"
-        for name, engine in [("literal", verifier.literal), *((p.isa, p) for p in verifier.fast)]
-        if recorded is not None and known_answer(engine) != recorded
+        for name, answer in answers.items()
+        if recorded not in (None, answer)
     ]
-    isas, tokens = [fast.isa for fast in verifier.fast], sum(len(rows) for _, rows in cases)
-    report = {
+    isas, tokens = list(answers)[1:], sum(len(rows) for _, rows in cases)
+    return {
         "kernel_sets": isas,
         "tokens": tokens,
         "known_answer_checked": recorded is not None,
         "mismatches": mismatches,
+        "summary": [
+            f"every bit agrees: the literal engine and {', '.join(isas)}",
+            f"checked {tokens:,} tokens: {kind}{f' and {inputs}' if inputs else ''}",
+            "the known answer matches" if recorded else "the artifact records no known answer",
+        ],
     }
-    return report, [
-        f"every bit agrees: the literal engine and {', '.join(isas)}",
-        f"checked {tokens:,} tokens: worst cases{f' and {inputs}' if inputs else ''}",
-        "the known answer matches" if recorded else "the artifact records no known answer",
-    ]
 
 
-def _check_theirs(program: Program, x: Rows, outputs: Path | None, trace: Path | None) -> Findings:
-    from ....compiler.array_files import read_array
+def _check_theirs(
+    target: Program | Model, x: Rows, outputs: Path | None, trace: Path | None, stage: int | None
+) -> Report:
     from ....runtime.verify.differences import compare_outputs
-    from ....runtime.verify.tracing import MeshTracer
+    from ....runtime.verify.models import compare_logits
+    from ....runtime.verify.tracing import tracer_for
     from ...export.trace_folder import compare_trace, trace_files
 
     if not x.size:
@@ -107,15 +161,19 @@ def _check_theirs(program: Program, x: Rows, outputs: Path | None, trace: Path |
         if not (paths := trace_files(trace)):
             raise HdccError(f"{trace} has no file with a name that hdcc trace writes")
         counts = any(path.stem.endswith("counts") for path in paths)
-        differences.append(compare_trace(MeshTracer(program, x, counts), paths))
-    if outputs:
-        paths.append(outputs)
-        differences.append(compare_outputs(program, x, read_array(outputs), str(outputs)))
-    tokens = x.size // program.width
-    report = {
+        differences.append(compare_trace(tracer_for(target, x, stage, counts), paths))
+    if outputs and isinstance(target, Model):
+        theirs = read_floats(outputs, target.vocabulary)
+        differences.append(compare_logits(target, x, theirs, str(outputs)))
+    elif outputs and isinstance(target, Program):
+        theirs = read_floats(outputs, target.width)
+        differences.append(compare_outputs(target, x, theirs, str(outputs)))
+    paths += [outputs] if outputs else []
+    tokens = x.size if isinstance(target, Model) else x.size // target.width
+    what = f"{len(paths)} files" if len(paths) > 1 else paths[0]
+    return {
         "files": list(map(str, paths)),
         "tokens": tokens,
         "mismatches": [difference for difference in differences if difference],
+        "summary": [f"every bit agrees: the literal engine and {what}, on {tokens:,} tokens"],
     }
-    what = f"{len(paths)} files" if len(paths) > 1 else paths[0]
-    return report, [f"every bit agrees: the literal engine and {what}, on {tokens:,} tokens"]

@@ -8,9 +8,8 @@ from typing import Annotated, Any
 
 import typer
 
-from ....runtime.errors import HdccError
+from ....runtime.errors import HdccError, inert
 from ....runtime.files import check_output
-from ..terminal import inert
 
 HtmlOption = Annotated[
     Path | None,

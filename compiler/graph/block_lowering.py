@@ -1,0 +1,157 @@
+"""Traces a native block into the IR."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
+from ..precision.rotation import Rotation, Rounded
+from .block_ops import Activation, Rotary
+from .listing import Listing, as_shifted
+from .ops import Array
+
+PIECES = 16
+PRODUCT_BITS = 57
+"""What a projection's results are proven to stay within. Later operations add at most 3 bits."""
+MOST_ROTATED_BITS = 55
+
+
+Rounder = Callable[[str, Array], tuple[Rotation, Rounded]]
+"""From an affine map's name and weights."""
+
+
+class Traced(NamedTuple):
+    """An operation's value, with a rescaling yet to be applied, or folded into the next."""
+
+    at: int
+    gain: Array | None = None
+    offset: Array | None = None
+
+
+class BlockTracer:
+    """`BlockOps` on a listing."""
+
+    def __init__(self, width: int, rounder: Rounder, operand_bits: int | None) -> None:
+        """With no `operand_bits`, operands have 8 bits, and escape to 16."""
+        self.listing, self._rounder, self._operand_bits = Listing(width), rounder, operand_bits
+        self.input = Traced(0)
+        self.projections: dict[str, int] = {}
+        """Each affine map's last operation, by name."""
+
+    def settled(self, x: Traced) -> int:
+        at = x.at
+        for code, vector in (Opcode.BIND, x.gain), (Opcode.ADD, x.offset):
+            if vector is not None:
+                at = self.listing.like_first(code, at, self.listing.constant(vector))
+        return at
+
+    def affine(self, name: str, x: Traced, weight: Array, bias: Array | None) -> Traced:
+        rotation, (projection, first_error) = self._rounder(name, weight)
+        gain = rotation.gains if x.gain is None else rotation.gains * x.gain
+        centre = rotation.gains * (rotation.centre - (0 if x.offset is None else x.offset))
+        headroom = PRODUCT_BITS - rotation.levels - 1 - _bits_of_row_sums(projection, rotation)
+        rotated = self._rotate(x.at, gain, centre, rotation.levels, headroom)
+        escape = NO_ESCAPE if self._operand_bits else rotation.escape
+        operand = self.listing.like_first(
+            Opcode.QUANTISE, rotated, bits=self._operand_bits or 8, escape=escape
+        )
+        offset = weight @ rotation.centre.astype(weight.dtype) + (0 if bias is None else bias)
+        addend = self.listing.constant(offset.astype(np.float64))
+        if first_error is not None:
+            first = self.listing.constant(offset.astype(np.float64) + first_error)
+            addend = self.listing.like_first(Opcode.FIRST, addend, first)
+        at = self.listing.append(replace(projection, arguments=(operand, addend)))
+        self.projections[name] = at
+        return Traced(at)
+
+    def unrotate(self, x: Traced, rotation: Rotation) -> Traced:
+        """From a row of a matrix that was rounded under `rotation`, back to the row that it was."""
+        width, usual = len(rotation.gains), float(np.median(np.abs(rotation.gains)))
+        gains = np.full(rotation.width, usual)
+        mixed = self._rotate(self.settled(x), gains, 0 * gains, rotation.levels, 36)
+        return Traced(self.listing.gather(mixed, np.arange(width)), rotation.gains / usual)
+
+    def _rotate(self, x: int, gains: Array, centres: Array, levels: int, bits: int) -> int:
+        gain_shift = int(np.clip(30 - math.frexp(np.abs(gains).max())[1], 0, 60))
+        centre_shift, stored_centres = as_shifted(centres, 31)
+        parameters = {
+            "levels": levels,
+            "gain_shift": gain_shift,
+            "centre_shift": centre_shift,
+            "bits": int(np.clip(bits, 0, MOST_ROTATED_BITS)),
+        }
+        tables = {"gains": np.rint(np.ldexp(gains, gain_shift)), "centres": stored_centres}
+        width = -(-len(gains) >> levels) << levels
+        return self.listing.append(Operation(Opcode.ROTATE, width, (x,), parameters, tables))
+
+    def channels(self, x: Traced, start: int, stop: int) -> Traced:
+        return Traced(self.listing.gather(self.settled(x), np.arange(start, stop)))
+
+    def add(self, x: Traced, y: Traced) -> Traced:
+        return self._apply(Opcode.ADD, x, y)
+
+    def rescale(self, x: Traced, gain: Array, offset: Array | None = None) -> Traced:
+        if x.offset is not None:
+            x = Traced(self.settled(x))
+        gain = np.asarray(gain, np.float64)
+        return Traced(x.at, gain if x.gain is None else gain * x.gain, offset)
+
+    def standardise(self, x: Traced, group: int, epsilon: float, centred: bool) -> Traced:
+        root = max(1, round(math.sqrt(epsilon) * 2**FRACTION_BITS))
+        return self._apply(Opcode.STANDARDISE, x, group=group, centred=centred, epsilon_root=root)
+
+    def activate(self, x: Traced, activation: Activation, times: Traced | None = None) -> Traced:
+        curve = fitted_curve(lambda size: activation.gate(-size), activation.reach)
+        shift = FRACTION_BITS + int(math.log2(activation.reach / PIECES))
+        given = (x,) if times is None else (x, times)
+        return self._apply(Opcode.ACTIVATE, *given, tables={"curve": curve}, shift=shift)
+
+    def position(self, like: Traced, table: Array) -> Traced:
+        shift, values = as_shifted(table, 16)
+        parameters = {"rows": len(table), "shift": shift}
+        stored = Operation(Opcode.POSITION, table.shape[1], (), parameters, {"values": values})
+        return Traced(self.listing.append(stored))
+
+    def turn(self, x: Traced, group: int, rotary: Rotary) -> Traced:
+        tables = {
+            "curve": fitted_curve(lambda angle: rotary.amplitude * np.sin(angle), 2 * math.pi),
+            "frequencies": np.rint(rotary.frequencies / (2 * math.pi) * 2**32) % 2**32,
+        }
+        return self._apply(
+            Opcode.TURN, x, tables=tables, group=group, pairs=len(rotary.frequencies)
+        )
+
+    def attend(
+        self, queries: Traced, keys: Traced, values: Traced, heads: int, scale: float, window: int
+    ) -> Traced:
+        factor = round(scale / math.log(2) * 2**FRACTION_BITS)
+        return self._apply(
+            Opcode.ATTEND, queries, keys, values, heads=heads, window=window, factor=factor
+        )
+
+    def _apply(
+        self,
+        code: Opcode,
+        *given: Traced,
+        tables: dict[str, Array] | None = None,
+        **parameters: int,
+    ) -> Traced:
+        arguments = map(self.settled, given)
+        return Traced(self.listing.like_first(code, *arguments, tables=tables, **parameters))
+
+
+def fitted_curve(function: Callable[[Array], Array], end: float) -> Array:
+    """`function` from 0 to `end`, as Q24 cubics through each piece's Chebyshev points."""
+    along = (np.polynomial.chebyshev.chebpts1(4) + 1) / 2
+    values = function((np.arange(PIECES) + along[:, None]) * end / PIECES)
+    terms = np.linalg.solve(np.vander(along, increasing=True), values)
+    return np.rint(np.ldexp(terms, FRACTION_BITS))
+
+
+def _bits_of_row_sums(projection: Operation, rotation: Rotation) -> int:
+    """Enough for any row's magnitudes summed, even if its weights are rounded again, finer."""
+    steps = np.ldexp(projection.tables["multipliers"] * 1.0, projection.tables["exponents"])
+    return math.frexp(steps.max() * rotation.width)[1] + projection.parameters["bits"] - 1

@@ -1,0 +1,82 @@
+"""The operations that a native block is written in.
+
+On arrays (`block_arrays.py`) they give the floating model; traced (`block_lowering.py`), the IR.
+"""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from .ops import Array, Value
+
+
+class Activation(NamedTuple):
+    """`x * gate(x)`, where `gate(-x)` is `1 - gate(x)`."""
+
+    gate: Callable[[Array], Array]
+    reach: int
+    """A power of two, past which the gate is 1."""
+
+
+def _sigmoid(x: Array) -> Array:
+    return 0.5 + 0.5 * np.tanh(0.5 * x)
+
+
+def _normal_share(x: Array) -> Array:
+    """NumPy has no error function. This is Abramowitz and Stegun's 7.1.26, good to 1e-7."""
+    t = 1 / (1 + 0.3275911 / math.sqrt(2) * np.abs(x))
+    series = 0.254829592 + t * (
+        -0.284496736 + t * (1.421413741 + t * (-1.453152027 + t * 1.061405429))
+    )
+    return 0.5 + np.copysign(0.5 - 0.5 * t * series * np.exp(-0.5 * x * x), x)
+
+
+_SILU = Activation(_sigmoid, 16)
+_TANH_GELU = Activation(lambda x: _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)), 8)
+ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), _SILU),
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _TANH_GELU),
+    "gelu": Activation(_normal_share, 8),
+    "quick_gelu": Activation(lambda x: _sigmoid(1.702 * x), 8),
+    "relu": Activation(lambda x: (x > 0).astype(x.dtype), 1),
+}
+"""By the names that a checkpoint's settings use."""
+
+
+class Rotary(NamedTuple):
+    frequencies: Array
+    """Radians a token, for each pair of a head's channels that turns."""
+    amplitude: float = 1.0
+
+
+class BlockOps(Protocol):
+    def affine(self, name: str, x: Value, weight: Array, bias: Array | None) -> Value:
+        """`weight @ x + bias`."""
+
+    def channels(self, x: Value, start: int, stop: int) -> Value:
+        """Channels `start` to `stop - 1`."""
+
+    def add(self, x: Value, y: Value) -> Value:
+        """The elementwise sum."""
+
+    def rescale(self, x: Value, gain: Array, offset: Array | None = None) -> Value:
+        """`gain * x + offset`, with an entry of each for each channel."""
+
+    def standardise(self, x: Value, group: int, epsilon: float, centred: bool) -> Value:
+        """Each `group` of channels, less its mean if `centred`, over its root mean square."""
+
+    def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
+        """The activation of `x`, and times another value if one is given."""
+
+    def position(self, like: Value, table: Array) -> Value:
+        """For each token of `like`, the row of `table` at its position."""
+
+    def turn(self, x: Value, group: int, rotary: Rotary) -> Value:
+        """Rotary positions, in each head of `group` channels. Channel i pairs with i + pairs."""
+
+    def attend(
+        self, queries: Value, keys: Value, values: Value, heads: int, scale: float, window: int
+    ) -> Value:
+        """Causal attention, to the last `window` tokens, or with 0 to all. Heads may share keys."""

@@ -1,0 +1,49 @@
+"""A program's operations, as a tracer adds them. A value is the index of its operation."""
+
+import math
+
+import numpy as np
+
+from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation
+from .ops import Array
+
+
+class Listing:
+    def __init__(self, width: int) -> None:
+        self.operations = [Operation(Opcode.INPUT, width, (), {}, {})]
+
+    def append(self, operation: Operation) -> int:
+        self.operations.append(operation)
+        return len(self.operations) - 1
+
+    def width(self, x: int) -> int:
+        return self.operations[x].width
+
+    def like_first(
+        self,
+        code: Opcode,
+        *arguments: int,
+        tables: dict[str, Array] | None = None,
+        **parameters: int,
+    ) -> int:
+        """An operation that is as wide as its first argument."""
+        width = self.width(arguments[0])
+        return self.append(Operation(code, width, arguments, parameters, tables or {}))
+
+    def gather(self, x: int, indices: Array) -> int:
+        if np.array_equal(indices, np.arange(self.width(x))):
+            return x
+        return self.append(Operation(Opcode.GATHER, len(indices), (x,), {}, {"indices": indices}))
+
+    def constant(self, vector: Array) -> int:
+        shift, values = as_shifted(vector, 31)
+        return self.append(
+            Operation(Opcode.CONSTANT, len(vector), (), {"shift": shift}, {"values": values})
+        )
+
+
+def as_shifted(values: Array, bits: int) -> tuple[int, Array]:
+    """Real numbers as Q24: the least shift, and the integers of `bits` that it multiplies."""
+    shift = max(0, math.frexp(np.abs(values).max())[1] + FRACTION_BITS - (bits - 1))
+    most = 2 ** (bits - 1) - (bits < 31)
+    return shift, np.minimum(np.rint(np.ldexp(values, FRACTION_BITS - shift)), most)

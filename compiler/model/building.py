@@ -1,0 +1,194 @@
+"""Calibrates, rounds and lowers a model, one stage at a time."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.format.artifact import Artifact, decode, encode
+from ...runtime.format.ir import NO_ESCAPE, Opcode, Operation
+from ...runtime.format.model_file import Role, Stage
+from ..graph.block_arrays import BlockArrays
+from ..graph.block_lowering import BlockTracer, Rounder, Traced
+from ..graph.ops import Array
+from ..mesh.placement import Placement
+from ..precision.projection import Widths
+from ..precision.rotation import (
+    Rotation,
+    Rounded,
+    Singles,
+    choose_rotation,
+    feedback_from,
+    round_weights,
+)
+from ..progress import track
+from . import decoder
+from .native import Ids, NativeModel
+
+INPUT_BITS = 46
+TIED_GAINS = 4.0
+"""A tied head's columns are also the embedding's, so none may be shrunk or grown much."""
+
+
+class Map(NamedTuple):
+    """One affine map of the model."""
+
+    name: str
+    block: int | None = None
+
+    def __str__(self) -> str:
+        return self.name if self.block is None else f"block {self.block} {self.name}"
+
+
+HEAD, EMBEDDING = Map("head"), Map("embedding")
+
+
+@dataclass(frozen=True)
+class Recipe:
+    weight_bits: int = 8
+    operand_bits: int | None = None
+    feedback: bool = True
+    """Whether each weight's rounding makes up for that of those before it."""
+
+
+@dataclass
+class Built:
+    stages: list[Stage] = field(default_factory=list)
+    rotations: dict[Map, Rotation] = field(default_factory=dict)
+    projections: dict[Map, list[tuple[int, int]]] = field(default_factory=dict)
+    """The stage and the operation of each slice of each map."""
+
+    def operations(self, which: Map) -> Iterator[Operation]:
+        for stage, index in self.projections[which]:
+            yield decode(self.stages[stage].data).operations[index]
+
+
+class _Watcher(BlockArrays):
+    """Keeps what each affine map is given."""
+
+    def __init__(self) -> None:
+        self.seen: dict[str, Singles] = {}
+
+    def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
+        self.seen[name] = x
+        return super().affine(name, x, weight, bias)
+
+
+def build(native: NativeModel, ids: Ids, recipe: Recipe, title: str) -> Built:
+    """`ids` are the passages to calibrate on."""
+    return _Builder(native, recipe).build(ids, title)
+
+
+class _Builder:
+    def __init__(self, native: NativeModel, recipe: Recipe) -> None:
+        self._native, self._recipe, self._built = native, recipe, Built()
+        self._width = native.architecture.width
+
+    def build(self, ids: Ids, title: str) -> Built:
+        native, built = self._native, self._built
+        if not native.tied:
+            self._table()
+        entry_at = len(built.stages)
+        built.stages.append(Stage(Role.ENTRY, b""))  # It follows from the embedding's rotation.
+        x, steps = native.enter(ids), native.walk()
+        for _ in track(range(len(native.steps())), title):
+            (step, parts), watcher = next(steps), _Watcher()
+            x = native.apply(step, x, watcher, parts)
+            if isinstance(step, Placement):
+                built.stages.append(Stage(Role.BLOCK, step.program.data))
+            else:
+                self._block(step, parts, watcher.seen)
+        self._head(native.leave(x))
+
+        rotation = built.rotations[HEAD if native.tied else EMBEDDING]
+        tracer = self._tracer(self._rounder(rotation), rotation.width)
+        embedding = tracer.unrotate(tracer.input, rotation)
+        result = decoder.entry(tracer, native.architecture, native.outer, embedding)
+        built.stages[entry_at] = _stage(Role.ENTRY, tracer, result)
+        return built
+
+    def _tracer(self, rounder: Rounder, width: int | None = None) -> BlockTracer:
+        return BlockTracer(width or self._width, rounder, self._recipe.operand_bits)
+
+    def _rounder(self, rotation: Rotation, feedback: Sequence[Singles] = ()) -> Rounder:
+        bits = self._recipe.weight_bits
+        return lambda _, weight: (rotation, round_weights(weight, rotation, bits, feedback))
+
+    def _calibrated(
+        self, which: Map, seen: Singles, squares: Array, spread_of_gains: float = np.inf
+    ) -> Rounder:
+        rotation, rotated = choose_rotation(seen, np.sqrt(squares), spread_of_gains)
+        self._built.rotations[which] = rotation
+        wanted = self._recipe.feedback and self._recipe.weight_bits <= 8
+        return self._rounder(rotation, feedback_from(rotated) if wanted else ())
+
+    def _add(self, role: Role, tracer: BlockTracer, result: Traced, block: int | None) -> None:
+        for name, at in tracer.projections.items():
+            places = self._built.projections.setdefault(Map(name, block), [])
+            places.append((len(self._built.stages), at))
+        self._built.stages.append(_stage(role, tracer, result))
+
+    def _block(self, index: int, parts: decoder.Parts, seen: Mapping[str, Singles]) -> None:
+        def rounded(name: str, weight: Array) -> tuple[Rotation, Rounded]:
+            return self._calibrated(Map(name, index), seen[name], _squares(weight))(name, weight)
+
+        tracer = self._tracer(rounded)
+        update = decoder.block(tracer, self._native.architecture, index, parts, tracer.input)
+        self._add(Role.BLOCK, tracer, update, index)
+
+    def _head(self, seen: Singles) -> None:
+        native = self._native
+        squares = sum(_squares(native.head(rows)) for rows in native.slices)
+        rounded = self._calibrated(HEAD, seen, squares, TIED_GAINS if native.tied else np.inf)
+        for rows in native.slices:
+            tracer = self._tracer(rounded)
+            x = decoder.normed(tracer, native.architecture, native.outer["norm"], tracer.input)
+            self._add(Role.HEAD, tracer, tracer.affine("head", x, native.head(rows), None), None)
+
+    def _table(self) -> None:
+        signs = np.random.default_rng(0).choice([-1.0, 1.0], self._width)
+        rotation = self._built.rotations[EMBEDDING] = Rotation(0 * signs, signs / 8)
+        for rows in self._native.slices:
+            tracer = self._tracer(self._rounder(rotation))
+            weight = self._native.embedding(rows)
+            self._add(
+                Role.TABLE, tracer, tracer.affine("embedding", tracer.input, weight, None), None
+            )
+
+
+def _squares(weight: Array) -> Array:
+    return np.einsum("rc,rc->c", weight, weight).astype(np.float64)
+
+
+def _stage(role: Role, tracer: BlockTracer, result: Traced) -> Stage:
+    last = tracer.settled(result)
+    return Stage(role, encode(Artifact(tracer.listing.operations[: last + 1], 0, INPUT_BITS)))
+
+
+def weights_of(native: NativeModel, which: Map) -> Iterator[Singles]:
+    """A map's floating weights, slice by slice."""
+    if which.block is not None:
+        return iter([native.block(which.block)[which.name].weight])
+    return map(native.head if which == HEAD else native.embedding, native.slices)
+
+
+def with_widths(native: NativeModel, built: Built, widths: Mapping[Map, Widths]) -> list[Stage]:
+    """The stages, with more bits for some maps. Their rotations and all else stay as they are."""
+    stages = list(built.stages)
+    for which, wanted in widths.items():
+        slices = zip(built.projections[which], weights_of(native, which), strict=True)
+        for (stage, at), weight in slices:
+            artifact = decode(stages[stage].data)
+            operations, old = artifact.operations, artifact.operations[at]
+            if wanted.weights != old.parameters["bits"]:
+                new = round_weights(weight, built.rotations[which], wanted.weights).projection
+                operand_at, addend = old.arguments
+                if operations[addend].code is Opcode.FIRST:  # which made up for the old rounding
+                    addend = operations[addend].arguments[0]
+                operations[at] = replace(new, arguments=(operand_at, addend))
+            if wanted.operand != (operand := operations[old.arguments[0]]).parameters["bits"]:
+                parameters = {"bits": wanted.operand, "escape": NO_ESCAPE}
+                operations[old.arguments[0]] = replace(operand, parameters=parameters)
+            stages[stage] = Stage(stages[stage].role, encode(artifact))
+    return stages

@@ -1,0 +1,57 @@
+"""The tokens that a compile calibrates and probes on, which the model writes itself."""
+
+from collections import deque
+from collections.abc import Iterator
+from itertools import cycle
+
+import numpy as np
+
+from ...runtime import HdccError, Model
+from ...runtime.text.vocabulary import Text
+from ..openings import Openings, mixed
+from .native import Ids
+
+OPENINGS = 96
+
+
+def openings_as_tokens(
+    text: Text | None, openings: Openings, vocabulary: int, seed: int
+) -> list[list[int]]:
+    """A broad mix, each as a text or a chat begins. With no tokenizer, they are drawn at random."""
+    drawn = np.random.default_rng(seed).integers(vocabulary, size=(OPENINGS, 8)).tolist()
+    if text is None:
+        return list(drawn)
+    chosen = mixed(openings, OPENINGS, seed, chat=text.template is not None)
+    requests = [[{"role": "user", "content": own}] for kind, own in chosen if kind == "chat"]
+    try:
+        chats = iter(text.encode_chats(requests) if requests else ())
+    except HdccError:  # A template that refuses these does not keep the model from compiling.
+        chats = (text.encode(request[0]["content"]) for request in requests)
+    spelled = [next(chats) if kind == "chat" else text.encode(own) for kind, own in chosen]
+    known = [[token for token in tokens if token < vocabulary] for tokens in spelled]
+    return [tokens or otherwise for tokens, otherwise in zip(known, drawn, strict=True)]
+
+
+def laid_end_to_end(openings: list[list[int]], count: int, length: int) -> Ids:
+    """`count` rows, each of which begins as a text does."""
+    following, rows = cycle(openings), [list[int]() for _ in range(count)]
+    for row in rows:
+        while len(row) < length:
+            row += next(following)
+    return np.array([row[:length] for row in rows])
+
+
+def written_by(model: Model, openings: list[list[int]], count: int, length: int, seed: int) -> Ids:
+    """All rows advance together. Where the model ends a text, the next opening follows."""
+    following: Iterator[list[int]] = cycle(openings)
+    due = [deque(next(following)) for _ in range(count)]
+    streams, stops = [model.stream() for _ in due], set(model.text.stop_tokens)
+    columns = [[row.popleft() for row in due]]
+    while len(columns) < length:
+        logits = model.advance(streams, columns[-1])
+        for index, row in enumerate(due):
+            if not row:
+                token = model.sample(logits[index], len(columns), 1.0, seed=seed * count + index)
+                row.extend([token, *next(following)] if token in stops else [token])
+        columns.append([row.popleft() for row in due])
+    return np.array(columns).T

@@ -1,0 +1,69 @@
+"""Differential testing of a whole model: the fast engine against the literal one."""
+
+import hashlib
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ..errors import InputError
+from ..feeds import as_tokens
+from ..loading import load
+from ..model import Model
+from ..rows import Rows
+from .differences import KNOWN_ANSWER_TOKENS, describe_difference, first_difference
+
+SAMPLED_TOKENS = 8
+SAMPLINGS: Sequence[dict[str, Any]] = (
+    {"temperature": 1.0},
+    {"temperature": 0.7, "top_k": 40, "top_p": 0.9},
+)
+
+
+def drawn_tokens(model: Model, count: int) -> NDArray[np.uint32]:
+    """Tokens that depend on the size of the vocabulary alone, and are the same on every machine."""
+    noise = hashlib.shake_128(b"hdcc").digest(4 * min(count, model.context))
+    return np.asarray(np.frombuffer(noise, "<u4") % model.vocabulary, np.uint32)
+
+
+def known_logits(model: Model) -> str:
+    logits = model(drawn_tokens(model, KNOWN_ANSWER_TOKENS))
+    return hashlib.sha256(logits.astype("<f4").tobytes()).hexdigest()
+
+
+class LiteralRun:
+    """What the literal engine makes of one sequence."""
+
+    def __init__(self, literal: Model, tokens: ArrayLike) -> None:
+        self._ids, stream = as_tokens(tokens, literal.vocabulary), literal.stream()
+        self._logits, self._saved = stream(self._ids), stream.save()
+        self._sampled = self._sample(literal)
+
+    def _sample(self, model: Model) -> list[int]:
+        rows = enumerate(self._logits[:SAMPLED_TOKENS], 1)
+        return [model.sample(row, at, **sampling) for at, row in rows for sampling in SAMPLINGS]
+
+    def differs(self, model: Model) -> str | None:
+        """Where a model first does: in a logit, in its saved stream, or in a sampled token."""
+        stream, where = model.stream(), f"{model.isa}: the logits' bits"
+        found = stream(self._ids).view(np.uint32)
+        if difference := first_difference(where, self._logits.view(np.uint32), found):
+            return str(difference)
+        if stream.save() != self._saved:
+            return f"{model.isa}: the saved stream is not the literal engine's"
+        if self._sample(model) != self._sampled:
+            return f"{model.isa}: the sampled tokens are not the literal engine's"
+        return None
+
+
+def compare_logits(model: Model, tokens: Rows, theirs: Rows, source: str) -> str | None:
+    """Where someone's logits first differ from the literal engine's."""
+    shape = [*tokens.shape, model.vocabulary]
+    if theirs.dtype.name != "float32" or theirs.size != math.prod(shape):
+        raise InputError(
+            f"{source} holds {theirs.dtype.name} {list(theirs.shape)}; expected float32 {shape}"
+        )
+    expected = load(model.data, "literal")(tokens)
+    return describe_difference(expected, theirs.astype(np.float32).reshape(shape), source)

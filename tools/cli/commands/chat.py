@@ -1,0 +1,54 @@
+"""`hdcc chat`: a conversation with a whole model."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ....runtime import Chat, load_whole
+from ..options.artifacts import EngineOption, ThreadsOption
+from ..options.sampling import (
+    MostTokensOption,
+    SeedOption,
+    SystemOption,
+    TemperatureOption,
+    TopKOption,
+    TopPOption,
+)
+from ..terminal import stream_text
+
+
+def command(
+    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A compiled instruction model.")],
+    system: SystemOption = None,
+    tokens: MostTokensOption = 512,
+    temperature: TemperatureOption = 0.0,
+    top_k: TopKOption = None,
+    top_p: TopPOption = None,
+    seed: SeedOption = 0,
+    threads: ThreadsOption = None,
+    engine: EngineOption = "fast",
+) -> None:
+    """Talk with a model: each line is a message. Ctrl-C ends a reply, and Ctrl-D the chat."""
+    whole = load_whole(model, engine, threads)
+    chat = Chat(whole, system, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
+    for message in _messages():
+        try:
+            with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
+                for piece in chat.reply(message, tokens):
+                    stream_text(piece)
+        finally:
+            print(flush=True)
+
+
+def _messages() -> Iterator[str]:
+    if sys.stdin.isatty():
+        import readline  # noqa: F401  (it gives `input` editing, and lines of any length)
+    with suppress(EOFError):
+        while True:
+            line = input("> " if sys.stdin.isatty() else "")
+            if message := line.removeprefix("\ufeff").rstrip("\r\n") * bool(line.strip()):
+                yield message
