@@ -71,14 +71,7 @@ def command(
     gate_agreement: Annotated[
         float, typer.Option(help="The least agreement that passes the gate.")
     ] = 0.95,
-    quote_text: Annotated[
-        bool,
-        typer.Option(
-            "--quote-text",
-            help="Take calibration samples and the report's quotes from your text. The result "
-            "then holds that text.",
-        ),
-    ] = False,
+    quote_text: fitting.QuoteTextOption = False,
     only_estimate: Annotated[
         bool, typer.Option("--estimate", help="Say what it would cost, and stop.")
     ] = False,

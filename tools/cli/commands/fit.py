@@ -84,14 +84,7 @@ def command(
             help="The order of the passages in the second training. Default: shuffled.",
         ),
     ] = None,
-    quote_text: Annotated[
-        bool,
-        typer.Option(
-            "--quote-text",
-            help="Take the mesh's calibration samples from your text, which can be read back "
-            "from them.",
-        ),
-    ] = False,
+    quote_text: fitting.QuoteTextOption = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier mesh of the same name.")
     ] = False,

@@ -24,6 +24,14 @@ RanksOption = Annotated[
         help="How many directions a mesh works in. Give several to compare them.",
     ),
 ]
+QuoteTextOption = Annotated[
+    bool,
+    typer.Option(
+        "--quote-text",
+        help="Take calibration samples, and any quotes in a report, from your text. That text can "
+        "then be read back from the output.",
+    ),
+]
 SELECTION_NOTE = (
     "Selection evidence, from the validation text. For held-out figures, run hdcc eval."
 )

@@ -29,7 +29,6 @@ TrustOption = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Let MODEL run the Python files that come with it."),
 ]
-PassagesOption = Annotated[int, typer.Option("--passages", min=1, help="How many passages.")]
 TokensOption = Annotated[
     int, typer.Option("--tokens", min=2, help="How many tokens a passage has.")
 ]
