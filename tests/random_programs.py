@@ -6,7 +6,7 @@ import numpy as np
 from hdcc.runtime import Program, load
 from hdcc.runtime.errors import ArtifactError
 from hdcc.runtime.format.artifact import Artifact, encode
-from hdcc.runtime.format.ir import MUTED, NO_ESCAPE, Opcode, Operation, to_planes
+from hdcc.runtime.format.ir import MUTED, NO_ESCAPE, Opcode, Operation, Type, to_planes
 from hdcc.runtime.rows import FLOAT32, Rows
 
 WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 128, 129, 200)
@@ -54,7 +54,9 @@ class Builder:
 
     def value(self, width: int | None = None) -> int:
         """An earlier value, more often a recent one; gathered to `width` if that is given."""
-        usable = [i for i, op in enumerate(self.operations) if op.code is not Opcode.NARROW]
+        usable = [
+            i for i, op in enumerate(self.operations) if op.description.result is not Type.OPERAND
+        ]
         index = self.pick(usable[-3:] if self.rng.random() < 0.5 else usable)
         return index if width in (None, self.width(index)) else self.gather(index, width or 1)
 

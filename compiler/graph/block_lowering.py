@@ -16,7 +16,7 @@ from .ops import Array
 PIECES = 16
 PRODUCT_BITS = 57
 """What a projection's results are proven to stay within. Later operations add at most 3 bits."""
-MOST_ROTATED_BITS = 55
+MOST_ROTATED_BITS = 52
 
 
 Rounder = Callable[[str, Array], tuple[Rotation, Rounded]]

@@ -22,7 +22,13 @@ def render(
     """The text of each conversation, up to the start of a reply, as transformers renders it."""
     from ..errors import HdccError
 
-    job = {"path": sys.path, "template": template, "chats": chats, "special": special}
+    job: dict[str, Any] = {
+        "path": sys.path,
+        "template": template,
+        "chats": chats,
+        "special": special,
+    }
+    job["seconds"] = SECONDS
     command = [sys.executable, "-I", "-S", __file__]
     done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, check=False)
     if done.returncode:
@@ -67,10 +73,10 @@ def _render_here(job: dict[str, Any]) -> list[str]:
 if __name__ == "__main__":
     import resource
 
-    resource.setrlimit(resource.RLIMIT_CPU, (SECONDS, SECONDS))
+    given_job = json.load(sys.stdin)
+    resource.setrlimit(resource.RLIMIT_CPU, (given_job["seconds"],) * 2)
     if sys.platform == "linux":  # macOS does not enforce it, and refuses to set it
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
-    given_job = json.load(sys.stdin)
     sys.path = given_job["path"]
     try:
         json.dump(_render_here(given_job), sys.stdout)

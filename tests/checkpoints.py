@@ -1,0 +1,79 @@
+"""Tiny random checkpoints of real families, as transformers saves them."""
+
+import json
+
+import numpy as np
+import torch
+import transformers
+from hdcc.compiler import Mesh, compile_mesh
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+transformers.logging.set_verbosity_error()
+transformers.logging.disable_progress_bar()
+
+SPECIAL = ["<s>", "</s>", "<turn>", "<end>"]
+VOCABULARY = 256 + len(SPECIAL)
+TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}<turn>{{ m.role }}\n{{ m.content }}<end>\n{% endfor %}"
+    "{% if add_generation_prompt %}<turn>assistant\n{% endif %}"
+)
+SHAPE = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 4}
+GROUPED = SHAPE | {"num_key_value_heads": 2}
+
+
+def tiny_model(family="llama", depth=2, context=96, **settings):
+    """With every norm and bias away from its starting value, so that dropping one would show."""
+    shape = {"gpt2": {"n_embd": 48, "n_head": 4}, "gpt_neox": SHAPE}.get(family, GROUPED)
+    shape = shape | {"vocab_size": VOCABULARY, "num_hidden_layers": depth, "initializer_range": 0.1}
+    shape |= {"max_position_embeddings": context, "bos_token_id": 0, "eos_token_id": 1}
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(family, **shape | settings)
+    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    with torch.no_grad():
+        for parameter in model.parameters():
+            parameter += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
+    return model
+
+
+def byte_tokenizer(template=TEMPLATE):
+    """One token a byte, so that most characters of most languages are split across tokens."""
+    names = [*SPECIAL, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    inner = Tokenizer(models.BPE({name: n for n, name in enumerate(names)}, []))
+    inner.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    inner.decoder = decoders.ByteLevel()
+    inner.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
+    inner.add_special_tokens(SPECIAL)
+    inner.enable_truncation(20)  # as people leave it after training
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def saved(model, folder, tokenizer=None, **options):
+    model.save_pretrained(folder, **options)
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    return folder
+
+
+def edit_settings(folder, without=(), file="config.json", **changes):
+    settings = json.loads((folder / file).read_text()) | changes
+    (folder / file).write_text(json.dumps({k: v for k, v in settings.items() if k not in without}))
+
+
+def logits_of(model, ids):
+    with torch.no_grad():
+        return model(torch.tensor(np.array([ids]))).logits[0].float().numpy()
+
+
+def kl(expected, found):
+    p, q = (torch.log_softmax(torch.tensor(x).double(), -1) for x in (expected, found))
+    return float((p.exp() * (p - q)).sum(-1).mean())
+
+
+def tiny_mesh(blocks, width=48, compiled=True, **fields):
+    rng = np.random.default_rng(blocks[0])
+    shapes = {"E": (8, width), "C": (8, 49), "D": (width, 8), "c": (8,), "b": (width,)}
+    weights = {key: rng.normal(size=shape) / 6 for key, shape in shapes.items()}
+    mesh = Mesh("multiscale" if blocks[0] % 2 else "causal", weights, 2.0, blocks=blocks, **fields)
+    return compile_mesh(mesh) if compiled else mesh

@@ -1,0 +1,188 @@
+"""Each family and each of its switches, against transformers."""
+
+import numpy as np
+import pytest
+import torch
+from hdcc.compiler import compile_model
+from hdcc.compiler.model.native import NativeModel
+from hdcc.runtime import HdccError, load
+from safetensors.torch import load_file, save_file
+
+from ...checkpoints import VOCABULARY, edit_settings, kl, logits_of, saved, tiny_model
+
+IDS = np.random.default_rng(0).integers(VOCABULARY, size=96)
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
+LINEAR = {"rope_type": "linear", "factor": 4.0}
+GEMMA = {"head_dim": 20, "sliding_window": 9, "query_pre_attn_scalar": 7, "depth": 3}
+
+
+def rope(base=500.0, **scaling):
+    return {"rope_parameters": {"rope_theta": base, "rope_type": "default", **scaling}}
+
+
+CASES = {
+    "llama": ("llama", {}),
+    "llama-tied-biased": (
+        "llama", {"tie_word_embeddings": True, "attention_bias": True, "mlp_bias": True},
+    ),
+    "llama-odd-widths": (
+        "llama",
+        {"hidden_size": 75, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10,
+         "intermediate_size": 131, "tie_word_embeddings": True},
+    ),
+    "llama-linear": ("llama", rope(**LINEAR)),
+    "llama-llama3": ("llama", rope(**LLAMA3, original_max_position_embeddings=32)),
+    "llama-relu": ("llama", {"hidden_act": "relu", "num_key_value_heads": 4}),
+    "mistral": ("mistral", {"sliding_window": 11, "head_dim": 16}),
+    "mistral-no-window": ("mistral", {"sliding_window": None, "hidden_act": "quick_gelu"}),
+    "qwen2-windows": (
+        "qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
+    ),
+    "qwen2-yarn": ("qwen2", rope(**YARN)),
+    "qwen3": ("qwen3", {"head_dim": 32, "tie_word_embeddings": True}),
+    "qwen3-yarn": (
+        "qwen3",
+        {"head_dim": 16, "attention_bias": True,
+         **rope(**YARN, beta_fast=4, truncate=False, mscale=2.0, mscale_all_dim=0.5)},
+    ),
+    "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR}),
+    "gpt2": ("gpt2", {}),
+    "gpt2-switches": (
+        "gpt2",
+        {"n_inner": 50, "scale_attn_by_inverse_layer_idx": True, "tie_word_embeddings": False},
+    ),
+    "gpt2-unscaled": ("gpt2", {"scale_attn_weights": False, "activation_function": "gelu"}),
+    "neox": ("gpt_neox", rope(partial_rotary_factor=0.5)),
+    "neox-in-series": (
+        "gpt_neox",
+        {"use_parallel_residual": False, "attention_bias": False, "tie_word_embeddings": True,
+         **rope(**YARN, partial_rotary_factor=1.0)},
+    ),
+}  # fmt: skip
+
+
+def floating(folder):
+    native = NativeModel(folder)
+    native.check_tensors()
+    return native.logits(IDS[None])[0]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_the_floating_and_the_integer_model_are_those_of_transformers(case, tmp_path):
+    model = tiny_model(CASES[case][0], **CASES[case][1])
+    expected, folder = logits_of(model, IDS), saved(model, tmp_path)
+    np.testing.assert_allclose(floating(folder), expected, atol=2e-4)
+    assert kl(expected, load(compile_model(folder).data)(IDS)) < 5e-3
+    wide = load(compile_model(folder, weight_bits=16, operand_bits=16).data)(IDS)
+    assert np.abs(wide - expected).max() < 0.015 * expected.std()
+
+
+@pytest.mark.parametrize(
+    ("case", "older"),
+    [
+        ("llama-llama3", {"rope_theta": 500, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}),
+        ("llama-linear", {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4}}),
+        ("qwen2-yarn", {"rope_theta": 500.0, "rope_scaling": YARN}),
+        ("qwen2-windows", {"rope_scaling": None}),
+        ("neox", {"rotary_emb_base": 500, "rotary_pct": 0.5}),
+        ("gemma3", {"rope_local_base_freq": 1e4, "rope_scaling": LINEAR, "sliding_window_pattern": 2}),
+    ],
+)  # fmt: skip
+def test_the_settings_of_transformers_4_mean_the_same(case, older, tmp_path):
+    model = tiny_model(CASES[case][0], **CASES[case][1])
+    edit_settings(saved(model, tmp_path), without=("rope_parameters", "layer_types"), **older)
+    np.testing.assert_allclose(floating(tmp_path), logits_of(model, IDS), atol=2e-4)
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_however_the_tensors_are_stored_the_model_is_the_same(family, tmp_path):
+    model = tiny_model(family, tie_word_embeddings=True).bfloat16()
+    plain = load(compile_model(saved(model, tmp_path / "a/tiny")).data)
+    sharded = saved(model.half().float(), tmp_path / "b/tiny", max_shard_size="20kB")
+    assert len(list(sharded.glob("*.safetensors"))) > 2
+    np.testing.assert_allclose(floating(sharded), floating(tmp_path / "a/tiny"), atol=1e-4)
+
+    def bare(tensors):
+        """With no prefix, a copy of the embedding as the head, and an old buffer."""
+        tensors = {name.split(".", 1)[1]: tensor for name, tensor in tensors.items()}
+        embedding = tensors.get("wte.weight", tensors.get("embed_tokens.weight"))
+        return tensors | {"lm_head.weight": embedding.clone(), "h.0.attn.bias": torch.ones(3) > 0}
+
+    rewrite(tmp_path / "a/tiny", bare)
+    assert compile_model(tmp_path / "a/tiny").data == plain.data
+
+
+def test_a_vocabulary_of_several_slices(tmp_path, monkeypatch):
+    monkeypatch.setattr("hdcc.compiler.model.native.SLICE_ROWS", 100)
+    for tied in True, False:
+        model = tiny_model(tie_word_embeddings=tied)
+        compiled = load(compile_model(saved(model, tmp_path)).data)
+        assert len(compiled.file.listed) == (6 if tied else 9)
+        assert kl(logits_of(model, IDS), compiled(IDS)) < 2e-3
+
+
+def test_a_key_bias_forty_times_the_usual_size(tmp_path):
+    model = tiny_model("qwen2")
+    with torch.no_grad():
+        for layer in model.model.layers:
+            layer.self_attn.k_proj.bias[::5] = 40 * layer.self_attn.k_proj.bias.std()
+    assert kl(logits_of(model, IDS), load(compile_model(saved(model, tmp_path)).data)(IDS)) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "message"),
+    [
+        ("llama", {"model_type": "mixtral"}, "the family mixtral: it compiles llama, "),
+        ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
+        ("llama", {"rope_interleaved": True}, "rope_interleaved is True: hdcc does not implement"),
+        ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
+        ("llama", rope(rope_type="dynamic", factor=2.0), "rope_type is 'dynamic'"),
+        ("llama", rope(**LINEAR, short_factor=[1]), "rope_parameters.short_factor"),
+        ("llama", rope(rope_type="linear"), "rope_parameters.factor is missing"),
+        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
+        ("llama", {"hidden_size": "48"}, "hidden_size is '48': it must be a whole number"),
+        ("llama", {"num_hidden_layers": 10**9}, "the limit is 512"),
+        ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
+        ("llama", {"num_hidden_layers": 1}, "layers.1.* which llama does not use"),
+        ("llama", {"intermediate_size": 81}, r"has shape \[80, 48\], and the settings give \[81"),
+        ("llama", {"num_key_value_heads": 3}, "4 heads cannot share 3"),
+        ("llama", {"max_position_embeddings": 10**7}, "the context is 10,000,000"),
+        ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
+        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
+    ],
+)
+def test_what_is_not_implemented_is_refused_by_name(family, changes, message, tmp_path):
+    edit_settings(saved(tiny_model(family), tmp_path), **changes)
+    with pytest.raises(HdccError, match=message):
+        compile_model(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"vision.weight": torch.ones(2)}, "vision.weight, which llama does not use"),
+        ({"model.norm.weight": torch.full((48,), torch.nan)}, "norm.weight .* not finite"),
+        ({"model.norm.weight": torch.ones(48, dtype=torch.int8)}, "holds I8"),
+    ],
+)
+def test_a_tensor_that_cannot_be_used_is_refused_by_name(change, message, tmp_path):
+    rewrite(saved(tiny_model(), tmp_path), lambda tensors: tensors | change)
+    with pytest.raises(HdccError, match=message):
+        compile_model(tmp_path)
+
+
+@pytest.mark.parametrize("zeroed", ["", "mlp.down_proj", "norm.weight", "embed_tokens", "lm_head"])
+def test_a_model_with_dead_parts_compiles(zeroed, tmp_path):
+    model = tiny_model(context=96 if zeroed else 1)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            parameter *= not zeroed or zeroed not in name
+    ids = IDS[: model.config.max_position_embeddings]
+    assert kl(logits_of(model, ids), load(compile_model(saved(model, tmp_path)).data)(ids)) < 5e-3
