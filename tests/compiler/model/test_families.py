@@ -75,7 +75,7 @@ def test_the_floating_and_the_integer_model_are_those_of_transformers(case, tmp_
     np.testing.assert_allclose(floating(folder), expected, atol=2e-4)
     assert kl(expected, load(compile_model(folder).data)(IDS)) < 5e-3
     wide = load(compile_model(folder, weight_bits=16, operand_bits=16).data)(IDS)
-    assert np.abs(wide - expected).max() < 0.015 * expected.std()
+    assert kl(expected, wide) < 5e-5
 
 
 @pytest.mark.parametrize(
