@@ -11,7 +11,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler import FloatProgram
+from ...compiler.compiled import Compiled
 from ...compiler.mesh.placement import open_mesh
+from ...runtime import Model, load
 from ...runtime.errors import HdccError
 from ...runtime.files import artifacts_in
 from ..hosts import Window, public_name
@@ -72,11 +74,18 @@ def open_set(sources: Sequence[Any], protocol: Protocol) -> list[Opened]:
     for source in sources:
         on_disk = isinstance(source, str | os.PathLike)
         for one in artifacts_in(source) if on_disk else [source]:
-            program = open_mesh(one, protocol.engine, protocol.threads)
-            found.append(Opened(Path(one).name if on_disk else None, program))
+            found.append(Opened(Path(one).name if on_disk else None, _open(one, protocol)))
     if not found:
         raise HdccError("there is nothing to evaluate: give a mesh, an artifact or a result folder")
     return found
+
+
+def _open(source: Any, protocol: Protocol) -> Any:
+    if isinstance(source, Compiled):
+        return load(source.data, protocol.engine, protocol.threads)
+    if isinstance(source, Path) and source.suffix != ".npz":
+        return load(source, protocol.engine, protocol.threads)
+    return source if isinstance(source, Model) else open_mesh(source)
 
 
 def with_windows(

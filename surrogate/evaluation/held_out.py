@@ -8,7 +8,7 @@ from operator import or_
 from pathlib import Path
 from typing import Any, Self
 
-from ...compiler.openings import SCORING
+from ...compiler.openings import SCORING, SHARES
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
 from .. import sharding
@@ -77,10 +77,10 @@ def choose_text(
     host: Host, sources: Sources, seen: Mapping[str, Seen], protocol: Protocol
 ) -> ScoredText:
     """The passages to score. Beside the user's text, the model writes half as many of its own,
-    for the kinds of text and for the quoted continuations.
+    equally of each kind, for the slices and for the quoted continuations.
     """
     if sources.scored is None:
-        written = _write(host, protocol.passages, protocol)
+        written = _write(host, protocol.passages, SHARES, protocol)
         passages = written.passages()
         return ScoredText(passages, None, passages, written.kinds, _written_account(passages))
     passages, given, account = _draw(host, sources.scored, sources, seen, protocol)
@@ -88,13 +88,14 @@ def choose_text(
         max(protocol.passages // 2, len(SCORING)) if protocol.slices else 0,
         0 if protocol.quote_text else protocol.continuations,
     )
-    written = _write(host, count, protocol) if count else Written(passages.tokens[:0], [])
+    equal = dict.fromkeys(SCORING, 1.0)
+    written = _write(host, count, equal, protocol) if count else Written(passages.tokens[:0], [])
     return ScoredText(passages, given, written.passages(), written.kinds, account)
 
 
-def _write(host: Host, count: int, protocol: Protocol) -> Written:
+def _write(host: Host, count: int, shares: Mapping[str, float], protocol: Protocol) -> Written:
     seed = protocol.seed + SCORED_TEXT_SEED
-    return sharding.led(partial(write, host, SCORING, count, protocol.tokens, seed))
+    return sharding.led(partial(write, host, SCORING, count, protocol.tokens, seed, shares=shares))
 
 
 def _written_account(passages: Passages) -> dict[str, Any]:

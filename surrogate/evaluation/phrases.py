@@ -49,6 +49,9 @@ def verdict_lines(evaluation: Report) -> Iterator[str]:
         f"agreement {joint['agreement']:.2%} {'reaches' if gate['agreement_met'] else 'is below'} "
         f"{gate['agreement']:.2%}{' (not held out)' if evaluation['text']['reused'] else ''}."
     )
+    if "artifact" in joint:
+        own, native = joint["bytes_added"], joint["bytes_replaced"]
+        yield f"It has {own:,} bytes, {own / native:.0%} of the native model's {native:,}."
     yield from findings(evaluation)
 
 

@@ -34,7 +34,8 @@ class Protocol:
     allow_seen: bool = False
     """Score excluded and fitted-on articles too, and label the result as not held out."""
     engine: str = "fast"
-    threads: int = 1
+    threads: int | None = None
+    """None is one for meshes, and every core for a whole model."""
     continuations: int = 4
     """How many passages are also continued greedily."""
     speed: bool = True
@@ -57,7 +58,7 @@ class Protocol:
 
     def __post_init__(self) -> None:
         for name, least in LEAST.items():
-            if (value := getattr(self, name)) < least:
+            if (value := getattr(self, name)) is not None and value < least:
                 raise HdccError(f"--{name.replace('_', '-')} must be at least {least}, not {value}")
         if self.replies > len(REQUESTS):
             raise HdccError(f"--replies must be at most {len(REQUESTS)}, not {self.replies}")

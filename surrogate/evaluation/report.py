@@ -3,7 +3,7 @@
 import os
 import platform
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from importlib.metadata import version
 from itertools import combinations
@@ -31,6 +31,7 @@ from .slices import score_slices
 from .speed import measure_speeds
 from .statistics import RESAMPLES, paired, summarise
 from .verdict import judge_gate, judge_slices
+from .whole import WholeComparison, whole_models
 
 HIDING_TOKENS = 8
 """With the public model, a position's KL tells which token is there once the tokens before it are
@@ -52,7 +53,8 @@ def evaluate(
     dtype: str | None = None,
     trust_remote_code: bool = False,
 ) -> dict[str, Any]:
-    """Measure meshes in a model against skip, the mean update and each set in `against`.
+    """Measure meshes in a model against skip, the mean update and each set in `against`;
+    or a whole compiled model against the native one and any others in `against`.
 
     Meshes, `blocks` and `name` are as for `attach`, and a result folder stands for its artifacts.
     `host`, `dtype` and `trust_remote_code` say how to load a model that is given by name.
@@ -60,13 +62,24 @@ def evaluate(
     """
     protocol = protocol or Protocol()
     opened = [open_set(one, protocol) for one in (meshes, *against)]
-    sets = [with_windows(one, blocks, own_first=n > 0) for n, one in enumerate(opened)]
+    whole, sets = whole_models(opened), []
+    if not whole:
+        sets = [with_windows(one, blocks, own_first=n > 0) for n, one in enumerate(opened)]
+    elif blocks or train_text:
+        option = "--blocks" if blocks else "--train-text"
+        raise HdccError(f"{option} is for meshes: a whole model has no window, and no mean update")
+    protocol = replace(
+        protocol, threads=whole[0].program.threads if whole else protocol.threads or 1
+    )
     sources = Sources.read(text, train_text, exclude, column)
     if not isinstance(model, Host):
         model = load_host(os.fspath(model), host, dtype=dtype, trust_remote_code=trust_remote_code)
     if attached(model.model):
         raise HdccError(f"{model.name} already has meshes attached: evaluate the native model")
-    comparison = MeshComparison(model, name or model.name, sets, sources.training, protocol)
+    name = name or model.name
+    if whole:
+        return _report(WholeComparison(model, name, whole), sources, protocol)
+    comparison = MeshComparison(model, name, sets, sources.training, protocol)
     return _report(comparison, sources, protocol)
 
 

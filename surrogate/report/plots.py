@@ -1,6 +1,6 @@
 """Each plot of the page, drawn on the axes that it is handed. Legends are the page's."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import numpy as np
@@ -78,14 +78,13 @@ def quality_against_bytes(axes: Axes, study: Study, measure: str) -> None:
             axes.plot([places[key]] * 2, ends, color=row["colour"])
         _dot(axes, places[key], row[measure], row["colour"], 11 if key == "joint" else 9)
     _gate(axes, study.evaluation["gate"][measure])
-    least = 10.0 ** np.floor(np.log10(min(filter(None, places.values()), default=1)))
-    axes.set_xscale("symlog", linthresh=least, linscale=0.7)
-    axes.set_xlim(-0.4 * least, 2.5 * max(places.values()))
-    ticks = least * 10.0 ** np.arange(np.log10(2.5 * max(places.values()) / least))
-    ticks = ticks[:: 1 + len(ticks) // 6]
-    axes.set_xticks([0, *ticks], ["0", *map(size, ticks)])
-    axes.minorticks_off()
-    axes.set(xlabel="bytes in the place of the blocks", ylabel=MEASURES[measure])
+    if study.whole:
+        axes.set(xlabel="bytes of the model", xlim=(0, 1.1 * max(places.values())))
+        axes.locator_params("x", nbins=4)
+        axes.xaxis.set_major_formatter(lambda count, _: size(count))
+    else:
+        _logarithmic_bytes(axes, places.values())
+    axes.set_ylabel(MEASURES[measure])
     if measure == "agreement":
         axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
 
@@ -183,6 +182,17 @@ def _counted(axes: Axes, name: str, first: int, last: int) -> None:
     whole = ticker.MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1)
     axes.xaxis.set_major_locator(whole)
     axes.set(xlabel=name, xlim=(first - 0.7, last + 0.7))
+
+
+def _logarithmic_bytes(axes: Axes, sizes: Collection[int]) -> None:
+    """From skipping's 0 bytes, through a mean's kilobytes, to the blocks' megabytes."""
+    least = 10.0 ** np.floor(np.log10(min(filter(None, sizes), default=1)))
+    axes.set_xscale("symlog", linthresh=least, linscale=0.7)
+    axes.set(xlabel="bytes in the place of the blocks", xlim=(-0.4 * least, 2.5 * max(sizes)))
+    ticks = least * 10.0 ** np.arange(np.log10(2.5 * max(sizes) / least))
+    ticks = ticks[:: 1 + len(ticks) // 6]
+    axes.set_xticks([0, *ticks], ["0", *map(size, ticks)])
+    axes.minorticks_off()
 
 
 def _logarithmic_kl(axes: Axes) -> None:

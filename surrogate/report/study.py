@@ -33,6 +33,8 @@ class Study:
     scan: Report = field(default_factory=dict)
     diagnosis: Report = field(default_factory=dict)
     compression: Report = field(default_factory=dict)
+    whole: bool = False
+    """Whether the evaluation is of a whole compiled model, and so has no row for skipping."""
 
     @classmethod
     def of(cls, report: Report) -> "Study":
@@ -43,6 +45,8 @@ class Study:
                 return cls("scan", model, [best["blocks"]], scan=report)
             case {"command": "diagnose", "model": model, "blocks": blocks}:
                 return cls("diagnose", model, [blocks], diagnosis=report)
+            case {"gate": _, "model": model, "results": {"joint": {"artifact": artifact}}}:
+                return cls("eval", model, artifact["meshes"], report, whole=True)
             case {"gate": _, "model": model, "results": {"joint": {"meshes": meshes}}}:
                 windows = [mesh["blocks"] for mesh in meshes]
                 return cls("eval", model, windows, UNSLICED | report)
@@ -77,8 +81,9 @@ class Study:
         """The evaluation's rows, each with one short name and one colour for the whole page."""
         results = self.evaluation.get("results", {})
         coloured = colours([key for key in results if not key.startswith("alone-")], "joint")
+        names = {"joint": "compiled" if self.whole else "patched"}
         return {
-            key: row | {"name": short_name(key), "colour": coloured.get(key)}
+            key: row | {"name": names.get(key) or short_name(key), "colour": coloured.get(key)}
             for key, row in results.items()
         }
 
@@ -95,7 +100,7 @@ class Study:
 
     @property
     def pairs(self) -> list[Report]:
-        """The patched model minus each other row."""
+        """The row under test minus each other row."""
         pairs, rivals = self.evaluation["differences"], self.compared
         return [pair for pair in pairs if pair["row"] == "joint" and pair["other"] in rivals]
 
@@ -106,7 +111,7 @@ def blocks(window: list[int]) -> str:
 
 def short_name(key: str) -> str:
     """`alone-14-15` reads `alone 14-15`. File names are too long for a plot."""
-    return "patched" if key == "joint" else key.replace("-", " ", 1)
+    return key.replace("-", " ", 1)
 
 
 def colours(keys: list[str], foremost: str) -> dict[str, str]:

@@ -16,7 +16,8 @@ def print_evaluation(report: Report) -> None:
     say(*verdict, "", *_setting(report), "")
     results = report["results"]
     print_table(
-        ["row", "KL", "95% interval", "agreement", "95% interval", "perplexity", "endpoint error"],
+        ["row", "KL", "95% interval", "agreement", "95% interval", "perplexity"]
+        + ["endpoint error"] * bool(results["joint"]["windows"]),
         map(_quality, results.values()),
     )
     say("")
@@ -30,11 +31,12 @@ def print_evaluation(report: Report) -> None:
     )
     if report["protocol"]["speed"]:
         say(phrases.steadiness(results["native"]["speed"]))
-    say("", f"Paired differences, {results['joint']['label']} minus:")
-    print_table(
-        ["row", "KL", "95% interval", "", "agreement", "95% interval", ""],
-        (_difference(results, pair) for pair in report["differences"] if pair["row"] == "joint"),
-    )
+    if pairs := [pair for pair in report["differences"] if pair["row"] == "joint"]:
+        say("", f"Paired differences, {results['joint']['label']} minus:")
+        print_table(
+            ["row", "KL", "95% interval", "", "agreement", "95% interval", ""],
+            (_difference(results, pair) for pair in pairs),
+        )
     say("", "KL by position:")
     _print_positions(report)
     say("", *_continuations(report), *_checks(results))
@@ -49,7 +51,8 @@ def _setting(report: Report) -> Iterator[str]:
     yield f"Text: {phrases.scored_text(report)}"
     yield f"Left out, of {report['text']['articles']} articles: {phrases.left_out(report)}"
     yield from phrases.cautions(report)
-    yield f"The mean update is from {phrases.mean_source(report)}."
+    if report["mean"]:
+        yield f"The mean update is from {phrases.mean_source(report)}."
 
 
 def _quality(row: Report) -> list[str]:
@@ -60,8 +63,7 @@ def _quality(row: Report) -> list[str]:
         f"{row['agreed']}/{row['positions']} {row['agreement']:.2%}",
         interval(row["agreement_interval"], ".1%"),
         figure(row["perplexity"], ".2f"),
-        figure(row["endpoint_error"], ".3f"),
-    ]
+    ] + [figure(row["endpoint_error"], ".3f")] * bool(row["windows"])
 
 
 def _print_slices(report: Report) -> None:
@@ -131,7 +133,8 @@ def _continuations(report: Report) -> Iterator[str]:
 
 
 def _checks(results: Report) -> Iterator[str]:
-    yield f"The native control differs from the model by {results['native']['final_change']:g}."
+    if (change := results["native"]["final_change"]) is not None:
+        yield f"The native control differs from the model by {change:g}."
     for row in results.values():
         if row["meshes"]:
             inputs = (

@@ -9,7 +9,7 @@ import typer
 from .. import parsing
 from ..eval_text import print_evaluation
 from ..options import text as shared
-from ..options.artifacts import ThreadsOption
+from ..options.artifacts import EngineOption, ThreadsOption
 from ..options.html import HtmlOption, page_writer
 from ..terminal import JsonOption, print_json
 
@@ -36,13 +36,15 @@ def command(
     meshes: Annotated[
         list[Path],
         typer.Argument(
-            metavar="MESH...",
-            help="Compiled or floating meshes, which run together, or a result folder.",
+            metavar="ARTIFACT...",
+            help="A whole compiled model; or meshes, which run together; or a result folder.",
         ),
     ],
     against: Annotated[
         list[str] | None,
-        typer.Option(metavar="MESH...", help="A set to compare with. Repeat it for another set."),
+        typer.Option(
+            metavar="ARTIFACT...", help="A set to compare with. Repeat it for another set."
+        ),
     ] = None,
     text: shared.TextOption = None,
     column: shared.ColumnOption = None,
@@ -104,10 +106,8 @@ def command(
         typer.Option(metavar="FIRST-LAST", help="Each mesh's window, if the meshes record none."),
     ] = None,
     name: shared.NameOption = None,
-    engine: Annotated[
-        str, typer.Option(metavar="fast|literal", help="The engine that runs the artifacts.")
-    ] = "fast",
-    threads: ThreadsOption = 1,
+    engine: EngineOption = "fast",
+    threads: ThreadsOption = None,
     seed: shared.SeedOption = 0,
     host: shared.HostOption = None,
     dtype: shared.DtypeOption = None,
@@ -115,7 +115,7 @@ def command(
     html: HtmlOption = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure meshes in a model, against controls, on text that they were not fitted to."""
+    """Measure how far a compiled model, or a model with meshes, is from the native one."""
     from ....surrogate.evaluation import Protocol, evaluate
 
     write_page = page_writer(html, text, train_text, *exclude or ())

@@ -1,0 +1,124 @@
+"""The rows for whole compiled models. They have no window, so the native model is their control."""
+
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...compiler.names import is_local, short_name
+from ...runtime import Model, ModelStream
+from ...runtime.errors import HdccError
+from ..hosts import Host, Tokens
+from ..text.passages import Passages
+from .comparison import Comparison, rival_key, seen_by_label
+from .decoding import Decoder, in_host
+from .given import Opened
+from .scores import RowScores, Scores, score_logits
+
+POSITIONS_AT_ONCE = 128
+"""A long passage's logits would not fit in memory together."""
+
+
+class WholeComparison(Comparison):
+    def __init__(self, host: Host, name: str, models: Sequence[Opened]) -> None:
+        """The first of `models` is under test. One compiled from another model is refused."""
+        keys = ["joint", *map(rival_key, range(1, len(models)))]
+        self.host, self._models = host, dict(zip(keys, models, strict=True))
+        for model in models:
+            _check_origin(host, name, model)
+        self.labels = {
+            key: ("" if key == "joint" else "against: ") + _label(model)
+            for key, model in self._models.items()
+        } | {"native": "native"}
+        self.seen = seen_by_label(
+            (_label(model), fitting)
+            for model in models
+            for fitting in model.program.provenance["meshes"]
+        )
+        self.running = {"native": in_host(host)} | {
+            key: partial(_decoding, model.program) for key, model in self._models.items()
+        }
+
+    def describe(self, key: str, scores: RowScores) -> dict[str, Any]:
+        row: dict[str, Any] = {
+            "label": self.labels[key],
+            "meshes": [],
+            "windows": [],
+            "final_change": None,
+        }
+        if key == "native":
+            return row | {"bytes_replaced": 0, "bytes_added": 0}
+        model = self._models[key].program
+        return row | {
+            "artifact": {
+                "path": self._models[key].file,
+                "sha256": model.digest,
+                "model": model.name,
+                "meshes": [list(window) for window in model.meshes],
+                "bytes": model.size,
+            },
+            "bytes_replaced": self.host.weight_bytes(),
+            "bytes_added": model.size,
+        }
+
+    def _score(self, passages: Passages, scored: int, keys: Collection[str]) -> Scores:
+        rows = {key: partial(_logits, model.program) for key, model in self._models.items()}
+        return score_logits(self.host, passages, {key: rows.get(key) for key in keys}, scored)
+
+
+def whole_models(sets: Sequence[Sequence[Opened]]) -> list[Opened]:
+    """The whole model of each set, or none if all are sets of meshes. A mixture is refused."""
+    found = [one for each in sets for one in each if isinstance(one.program, Model)]
+    if found and any(len(each) > 1 or not isinstance(each[0].program, Model) for each in sets):
+        raise HdccError(
+            f"{_label(found[0])} is a whole model, so it runs alone, and is compared only with "
+            "other whole models: give each of those an --against of its own"
+        )
+    return found
+
+
+def _label(model: Opened) -> str:
+    return model.file or "the compiled model"
+
+
+def _check_origin(host: Host, name: str, opened: Opened) -> None:
+    model, label = opened.program, _label(opened)
+    refusal = f"{label}, compiled from {model.name}, is of another model than {host.name}"
+    sizes = {
+        "tokens in its vocabulary": (model.vocabulary, host.vocabulary),
+        "blocks": (model.provenance["blocks"], host.depth),
+        "channels": (model.width, host.width),
+    }
+    for what, (own, native) in sizes.items():
+        if own != native:
+            raise HdccError(f"{refusal}: it has {own:,} {what}, and that model has {native:,}")
+    if model.file.packed_tokenizer:
+        spelled = {number: token for token, number in host.tokenizer.get_vocab().items()}
+        for token, number in model.text.tokenizer.get_vocab().items():
+            if spelled.get(number, token) != token:
+                raise HdccError(f"{refusal}: their tokenizers give the same numbers to other text")
+    named = not is_local(model.name) and not is_local(name)
+    if named and short_name(model.name).casefold() != short_name(name).casefold():
+        raise HdccError(
+            f"{refusal}. If that is a copy of the same model, say so with --name {model.name}"
+        )
+
+
+def _logits(model: Model, tokens: Tokens) -> Iterator[NDArray[np.float32]]:
+    stream = model.stream()
+    for start in range(0, len(tokens), POSITIONS_AT_ONCE):
+        yield from stream(tokens[start : start + POSITIONS_AT_ONCE])
+
+
+@contextmanager
+def _decoding(model: Model) -> Iterator[Decoder]:
+    streams: list[ModelStream] = []
+
+    def step(tokens: Tokens) -> NDArray[np.float32]:
+        streams.extend(model.stream() for _ in tokens[len(streams) :])
+        return model.advance(streams, tokens.ravel(), [tokens.shape[1]] * len(tokens), last=True)
+
+    yield step
