@@ -157,13 +157,13 @@ def fitting_text(report: Report) -> str:
     """The training and validation text of a fit, a scan or a diagnosis."""
     text = report["text"]
     train, validation = text["train"], text["validation"]
+    lengths = span([text["tokens"], max(map(int, train.get("lengths", [text["tokens"]])))])
+    origin = f"from {len(train['manifest'])} and {len(validation['manifest'])} articles"
+    if written := train.get("written_tokens"):
+        origin += f", with {written:,} training tokens written by the model"
     return (
-        f"{train['passages']} training and {validation['passages']} validation passages of "
-        f"{text['tokens']} tokens, the last {text['scored']} scored, "
-        + (
-            "written by the model"
-            if text["written_by_model"]
-            else f"from {len(train['manifest'])} and {len(validation['manifest'])} articles"
-        )
+        f"{train['passages']} training passages of {lengths} tokens and {validation['passages']} "
+        f"validation passages of {text['tokens']}, the last {text['scored']} scored, "
+        + ("written by the model" if text["written_by_model"] else origin)
         + (f" ({text['left_out']} excluded)" if text["left_out"] else "")
     )

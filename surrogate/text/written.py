@@ -7,13 +7,12 @@ from dataclasses import dataclass
 from itertools import cycle
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from ...compiler.openings import SHARES, Openings, mixed
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
-from ..hosts import ChatRefused, Host
+from ..hosts import Host
 from .passages import Passages, has_template, opening_of
 
 LONGEST_PIECE = 256
@@ -129,14 +128,9 @@ class _Writer:
     def _chat(self, *turns: str) -> str:
         roles = cycle(("user", "assistant"))
         messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]
-        template = self._host.tokenizer.apply_chat_template
-        try:
-            return str(template(messages, tokenize=False, add_generation_prompt=True))
-        except (TemplateError, TypeError, ValueError) as error:
-            name = self._host.name
-            raise ChatRefused(f"the chat template of {name} refuses a chat: {error}") from None
+        return self._host.chat_text(messages, reply=True)
 
     def _tokens(self, text: str) -> list[int]:
         """Never empty, though a small vocabulary may spell nothing of an opening."""
-        tokens = self._host.tokenizer.encode(text, add_special_tokens=False)
+        tokens = self._host.tokenize(text)
         return [token for token in tokens if token < self._known] or [self._known - 1]

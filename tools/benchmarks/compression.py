@@ -3,10 +3,12 @@
 Each case leaves its model and its figures in the output folder, and is not run again.
 """
 
+import html
 import json
 import os
 import subprocess
 import sys
+import textwrap
 import time
 from collections.abc import Callable
 from functools import partial
@@ -37,9 +39,12 @@ from .quality import MEDIUM, SMALL, TOKENS, kept_json
 
 Figures = dict[str, Any]
 
+CHAT, DISTILLED = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 GPT2, GPT2_LADDER = "openai-community/gpt2", (1, 3, 6, 9, 12)
 GHOSTED_SCAN_TOKENS, GHOSTED_FINALISTS = 1 << 15, 3
 SPEED_ROUNDS = 15
+REPLY_CHARACTERS = 220
+MARKDOWN = str.maketrans({mark: "\\" + mark for mark in "|*_`#\\"})
 MARKER = "<!-- python -m hdcc.tools.benchmarks.compression writes the rest of this page -->"
 
 
@@ -117,11 +122,17 @@ def speeds(folder: Path) -> Figures:
 def cases(output: Path, fit_text: Path, score_text: Path) -> dict[str, Callable[[], Figures]]:
     texts = "--text", fit_text, "--held-out", score_text
     many = "--held-out-passages", 128
+    quoted = "--quote-text"  # the next two cases score the same tokens again
     found: dict[str, Callable[[], Figures]] = {
-        "small": partial(compressed, SMALL, output / "small", "--replace", 4, *texts, *many),
+        "small": partial(
+            compressed, SMALL, output / "small", "--replace", 4, *texts, *many, quoted
+        ),
         "ghosted": partial(against_ghosted, output / "small", fit_text),
         "speed": partial(speeds, output / "small"),
-        "quick": partial(compressed, SMALL, output / "quick", "--replace", 4, "--quick"),
+        "chat": partial(compressed, CHAT, output / "chat", "--replace", 4, "--quick"),
+        "distilled": partial(
+            compressed, DISTILLED, output / "distilled", "--replace", 2, "--quick"
+        ),
         "medium": partial(compressed, MEDIUM, output / "medium", "--replace", 2, *texts, *many),
     }
     for count in GPT2_LADDER:
@@ -132,14 +143,22 @@ def cases(output: Path, fit_text: Path, score_text: Path) -> dict[str, Callable[
     return found
 
 
+def cell(reply: Figures) -> str:
+    """The start of a reply, for a Markdown table."""
+    words = textwrap.shorten(reply["text"], REPLY_CHARACTERS, placeholder=" ...")
+    return (
+        f"{html.escape(words, quote=False).translate(MARKDOWN)} *({phrases.reply_outcome(reply)})*"
+    )
+
+
 def write_page(page: Path, results: dict[str, Figures]) -> None:
     templates = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
-    templates.filters |= {"figure": phrases.figure, "interval": phrases.interval}
+    templates.filters |= {"figure": phrases.figure, "interval": phrases.interval, "cell": cell}
     template = templates.from_string((files(__package__) / "compress.md.jinja").read_text())
     ladder = [results[name] for count in GPT2_LADDER if (name := f"gpt2-{count}") in results]
     manual = page.read_text().partition(MARKER)[0]
     runs = {name: result for name, result in results.items() if "estimate" in result}
-    figures = template.render(results, ladder=ladder, runs=runs).strip()
+    figures = template.render(results, cases=list(results), ladder=ladder, runs=runs).strip()
     page.write_text(f"{manual}{MARKER}\n\n{figures}\n")
 
 
