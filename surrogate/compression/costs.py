@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from rich.filesize import decimal
 
 from ..evaluation import Protocol
 from ..fitting import endpoints, gated, neurons, outputs
@@ -139,8 +140,8 @@ def costs(
 def in_words(estimate: dict[str, Any]) -> str:
     minutes = estimate["seconds"] / 60
     duration = f"{minutes / 60:.1f} hours" if minutes > 100 else f"{math.ceil(minutes)} min"
-    memory, disk = (estimate[key] / 1e9 for key in ("memory_bytes", "disk_bytes"))
-    return f"about {duration}, {memory:.1f} GB of memory and {disk:.1f} GB of disk"
+    memory, disk = (decimal(estimate[key]) for key in ("memory_bytes", "disk_bytes"))
+    return f"about {duration}, {memory} of memory and {disk} of disk"
 
 
 def _least(work: Callable[[], object]) -> float:

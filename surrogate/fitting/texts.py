@@ -35,7 +35,7 @@ from .store import Store
 VALIDATION_SHARE = 0.1
 VALIDATION_TOKENS = 4096
 BLEND = 0.125
-WRITTEN_TOKENS, WRITTEN_CHAT_TOKENS = 11 << 14, 8 << 14
+WRITTEN_TOKENS, WRITTEN_CHAT_TOKENS = 172_032, 131_072
 """Unless told otherwise, the model writes at most this much, since writing costs more than reading.
 A chat model writes longer pieces, which cost more still."""
 WRITTEN_SHARES = {"prose": 0.78, "code": 0.14, "data": 0.04, "languages": 0.04, "chat": 0.8}

@@ -43,3 +43,12 @@ def test_tokens_are_sampled_in_proportion():
     logits[:, list(shares)] = np.log(list(shares.values()))
     tokens, counts = np.unique(sample(logits, np.random.default_rng(0)), return_counts=True)
     assert dict(zip(tokens, counts / 4000, strict=True)) == pytest.approx(shares, abs=0.025)
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3"])
+def test_a_fast_host_decodes_token_by_token_as_it_reads_a_whole_passage(tiny_host, family):
+    host = tiny_host(family, dtype="bfloat16", fast=True)
+    tokens, step = np.random.default_rng(0).integers(4, 128, (3, 12)), host.decoder()
+    last = [step(tokens[:, n : n + 1]) for n in range(12)][-1]
+    whole = host.numpy(host.logits(host.final_states(tokens)[:, -1]))
+    assert np.linalg.norm(last - whole) < 0.03 * np.linalg.norm(whole)
