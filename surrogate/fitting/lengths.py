@@ -55,6 +55,11 @@ class Lengths:
             counts[length] = counts.get(length, 0) + count
         return {length: count for length, count in counts.items() if count} or {self.short: 1}
 
+    def tokens_lacking(self, drawn: Drawn) -> int:
+        """How much more text it takes to reach every learned position."""
+        reached = any(part.shape[1] == self.long for part in drawn.parts)
+        return 2 * self.long if self._learned and not reached else 0
+
     def from_written(self, written: Written, tokens: int) -> list[Tokens]:
         """`written` has passages of the middle length. Some are joined, and some cut, but no chat
         is cut, since a chat must keep its start.

@@ -217,14 +217,9 @@ class Store:
 
     def finish(self, keep_activations: bool) -> None:
         """Once the result is saved: remove its checkpoints, or every file that a store made."""
-        try:
-            fcntl.flock(self._lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            fcntl.flock(self._lock, fcntl.LOCK_UN)
-            return  # another run is using the folder, and tidies it when it ends
         for path in self._checkpoints:
             path.unlink(missing_ok=True)
-        if not keep_activations:
+        if not keep_activations and _is_only_holder(self._lock):
             for path in list(self.folder.glob("*")):  # those of abandoned runs too
                 if OWN_FILE.fullmatch(path.name):
                     path.unlink(missing_ok=True)
@@ -290,6 +285,14 @@ def _shared_lock(folder: Path) -> int:
             if os.fstat(descriptor).st_nlink:
                 return descriptor
             os.close(descriptor)
+
+
+def _is_only_holder(lock: int) -> bool:
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    return True
 
 
 def _sheet(path: Path, shape: tuple[int, ...]) -> States:

@@ -167,7 +167,9 @@ def split_text(
         train, apart = _set_apart(store, source.articles, tokens, seed, mesh)
         held = draw_passages(host, apart, validation, tokens, seed)
         drawn = lengths.from_articles(train, round((1 - source.blend) * total), seed)
-        to_write = min(total - drawn.size, round(drawn.size * source.blend / (1 - source.blend)))
+        to_write = round(drawn.size * source.blend / (1 - source.blend))
+        to_write = max(to_write, lengths.tokens_lacking(drawn)) if source.blend else 0
+        to_write = min(to_write, total - drawn.size)
 
     blended: list[Tokens] = []
     if to_write >= tokens:

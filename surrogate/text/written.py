@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from ...compiler.openings import SHARES, Openings, mixed
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
-from ..hosts import Host
+from ..hosts import ChatRefused, Host
+from ..notes import note
 from .passages import Passages, has_template, opening_of
 
 LONGEST_PIECE = 256
@@ -54,7 +55,7 @@ def write(
     """
     prefix = opening_of(host, count, tokens)
     writer = _Writer(host, openings, seed)
-    kinds = [kind for kind, _ in mixed(openings, count, chat=has_template(host), shares=shares)]
+    kinds = [kind for kind, _ in mixed(openings, count, chat=writer.can_chat(), shares=shares)]
     pieces, shared = math.ceil(tokens / longest_piece), len(prefix)
     length = shared + math.ceil((tokens - shared) / pieces)
     wanted = [kind for kind in kinds for _ in range(pieces)]
@@ -96,6 +97,17 @@ class _Writer:
             kind: cycle([texts[n] for n in self._random.permutation(len(texts))])
             for kind, texts in openings.items()
         }
+
+    def can_chat(self) -> bool:
+        """A template that refuses a plain chat must not stop the other kinds from being written."""
+        if not has_template(self._host):
+            return False
+        try:
+            self._chat(REPLY, REPLY, REPLY)
+        except ChatRefused as error:
+            note(f"No chats are written, since {error}")
+            return False
+        return True
 
     def pieces(self, kinds: Sequence[str], length: int) -> NDArray[np.int64]:
         """All rows advance together. A row takes its opening's tokens, and then sampled ones."""

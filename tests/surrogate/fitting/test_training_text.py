@@ -61,6 +61,12 @@ def test_every_learned_position_is_trained_on_even_if_no_article_is_that_long(
     assert share == pytest.approx(1 if blend is None else blend, abs=0.02)
 
 
+def test_written_text_reaches_the_positions_that_a_tiny_text_cannot(tiny_host, tmp_path):
+    source = Source([Article("", letters(40, n)) for n in range(4)])
+    split = split_text(Store(tiny_host("gpt2"), tmp_path), source, 64, 16)
+    assert split.train.lengths.max() == 256
+
+
 def test_a_small_text_is_blended_in_proportion_and_validates_alone(bench, tiny_text):
     texts = [article.text.encode() for article in read_articles(tiny_text)]
     split = split_text(bench()[0], Source.read(tiny_text), 4096, 32)

@@ -52,3 +52,10 @@ def test_a_fast_host_decodes_token_by_token_as_it_reads_a_whole_passage(tiny_hos
     last = [step(tokens[:, n : n + 1]) for n in range(12)][-1]
     whole = host.numpy(host.logits(host.final_states(tokens)[:, -1]))
     assert np.linalg.norm(last - whole) < 0.03 * np.linalg.norm(whole)
+
+
+def test_a_template_that_refuses_chats_leaves_the_other_kinds(tiny_host, capsys):
+    host = tiny_host("llama")
+    host.tokenizer.chat_template = "{{ raise_exception('a system prompt must come first') }}"
+    assert set(write(host, FITTING, 5, 8).kinds) == set(FITTING) - {"chat"}
+    assert "a system prompt must come first" in capsys.readouterr().err
