@@ -91,6 +91,10 @@ def cautions(evaluation: Report) -> Iterator[str]:
         yield f"The intervals are too narrow, because they rest on only {text['groups']} articles."
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def listing(parts: Iterable[str]) -> str:
     """`a`, `a and b`, or `a, b and c`."""
     names = list(parts)
@@ -105,7 +109,7 @@ def span(ends: Sequence[int]) -> str:
 
 def reply_outcome(reply: Report) -> str:
     ending = "ends after" if reply["ended"] else "has not ended after"
-    return f"{ending} {reply['tokens']} tokens, {reply['repetition']:.0%} repeated"
+    return f"{ending} {counted(reply['tokens'], 'token')}, {reply['repetition']:.0%} repeated"
 
 
 def speedup(speed: Report, stage: str) -> Report | None:
@@ -116,11 +120,12 @@ def speedup(speed: Report, stage: str) -> Report | None:
 
 def scored_text(evaluation: Report) -> str:
     protocol, text = evaluation["protocol"], evaluation["text"]
-    written = f"written by the model itself, seed {protocol['seed']}"
+    source = f"from {counted(text['groups'], 'article')} of {text['path'] or 'the given text'}"
+    if text["written_by_model"]:
+        source = f"that the model wrote from seed {protocol['seed']}"
     return (
-        f"{written if text['written_by_model'] else text['path'] or 'the given text'}; "
-        f"{text['passages']} passage(s) of {protocol['tokens']} tokens "
-        f"from {text['groups']} article(s), last {protocol['scored']} positions scored"
+        f"{counted(text['passages'], 'passage')} of {protocol['tokens']} tokens {source}, "
+        f"scored at the last {counted(protocol['scored'], 'position')}"
     )
 
 
@@ -139,6 +144,8 @@ def mean_source(evaluation: Report) -> str:
 
 
 def bos(model: Report) -> str:
+    if len(opening := model.get("opening", ())) > 1:
+        return f"every text opened by the tokens {listing(map(str, opening))}"
     return "no BOS" if model["bos"] is None else f"one BOS (token {model['bos']})"
 
 

@@ -49,7 +49,8 @@ def _setting(report: Report) -> Iterator[str]:
     model = report["model"]
     yield f"Model: {model['name']} on {model['host']}, {model['dtype']}, {phrases.bos(model)}"
     yield f"Text: {phrases.scored_text(report)}"
-    yield f"Left out, of {report['text']['articles']} articles: {phrases.left_out(report)}"
+    if not report["text"]["written_by_model"]:
+        yield f"Left out, of {report['text']['articles']} articles: {phrases.left_out(report)}"
     yield from phrases.cautions(report)
     if report["mean"]:
         yield f"The mean update is from {phrases.mean_source(report)}."
