@@ -9,7 +9,7 @@
 #include "model.h"
 
 /* Tokens for each thread, from which each takes tiles of its own. */
-enum { WORTH_OWN_TILES = 24 };
+enum { WORTH_OWN_TILES = 12 };
 
 static hdcc_status check_feed(const hdcc_model *model, const hdcc_feed *feed) {
   hdcc_stream *stream = feed->stream;
@@ -98,6 +98,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
   const uint32_t count = (uint32_t)smaller(call->rows, call->total - first);
   tile *t = &l->t;
   uint8_t *states[TILE_ROWS], *logits[TILE_ROWS];
+  bool any_wanted = false;
   for (uint32_t r = 0; r < count; r++) {
     while (first + r >= at->start + at->feed->count) at->start += at->feed++->count;
     const hdcc_feed *feed = at->feed;
@@ -109,6 +110,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     logits[r] = index < unwanted
                     ? NULL
                     : (uint8_t *)(feed->logits + (index - unwanted) * model->info.vocabulary);
+    any_wanted |= index >= unwanted;
     write_u32(token_of(feed->stream, t->position[r]), feed->tokens[index]);
     embed(model, feed->tokens[index], l->residuals[r]);
   }
@@ -119,9 +121,12 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     for (uint32_t r = 0; r < count; r++) t->state[r] = states[r] + s->state_at;
     admit_held(t);
     if (call->sharing)
-      hdcc_finish_tile(t, 0, call->sharing);
+      hdcc_run_operations(t, 0, s->program->last_stateful + 1, call->sharing);
     else
       hdcc_run_in_turn(t, &call->workspace->turns[s - model->stages].rows, first, NULL);
+    /* If no logits are wanted, nothing reads the last block's result. */
+    if (any_wanted || s + 1 < model->heads)
+      hdcc_finish_tile(t, s->program->last_stateful + 1, call->sharing);
   }
 
   t->count = 0;
@@ -157,6 +162,7 @@ static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, s
   const size_t tiles =
       round_up((total + TILE_ROWS - 1) / TILE_ROWS, own_tiles ? threads->count : 1);
   call.rows = round_up((total + tiles - 1) / tiles, 2);
+  if (round_up(call.rows, 6) * (tiles - 1) < total) call.rows = round_up(call.rows, 6);
   if (!own_tiles) {
     run_model_tiles(&call, 0);
     return;

@@ -57,7 +57,7 @@ struct hdcc_model_workspace {
   const hdcc_model *model;
   hdcc_threads threads;
   stage_turn *turns;     /* for each stage */
-  uint8_t **scratch;     /* attention's, for each thread */
+  uint8_t **scratch;     /* for each thread */
   candidate *candidates; /* for sampling */
   lane *lanes[];         /* for each thread */
 };

@@ -65,6 +65,8 @@ void hdcc_plan(hdcc_program *program) {
       program->last_stateful = op->index;
     }
     op->stride = (size_t)op->width * 4;
+    op->table_at = op->index * (uint32_t)tile_rows(program);
+    op->idle = op->borrows && !op->count;
     work_in_place(op);
     if (hdcc_rules(op->code)->plan) hdcc_rules(op->code)->plan(program, op);
     /* An odd number of cache lines keeps a tile's rows out of each other's sets. */

@@ -16,13 +16,14 @@ typedef enum { EACH_OPERATION(OPCODE) OPCODES } opcode;
 /* How the engine holds a value. A q64 value has at most 24 significant bits, so a float32 lane
  * holds it exactly, and an IEEE sum or product of two is the specification's trimmed one. */
 typedef enum {
-  HELD_RAW,    /* the input, as the caller's float32: readers scale and round it */
-  HELD_Q64,    /* float32 */
-  HELD_Q32,    /* int32 */
-  HELD_BYTES,  /* an operand, or 8-bit weights */
-  HELD_HALVES, /* an operand or weights, as int16 */
-  HELD_7_BIT,  /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
-  HELD_NIBBLES /* weights of at most 4 bits, two to a byte */
+  HELD_RAW,     /* the input, as the caller's float32: readers scale and round it */
+  HELD_Q64,     /* float32 */
+  HELD_Q32,     /* int32 */
+  HELD_BYTES,   /* an operand, or 8-bit weights */
+  HELD_HALVES,  /* an operand or weights, as int16 */
+  HELD_7_BIT,   /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
+  HELD_NIBBLES, /* weights of at most 4 bits, two to a byte */
+  HELD_TIGHT    /* a model's weights of 2, 3, 5, 6 or 7 bits, in just those: see weights.h */
 } holding;
 
 typedef struct operation {
@@ -46,6 +47,7 @@ typedef struct operation {
   size_t stride;  /* bytes from row to row, if it has rows of its own */
   size_t rows_at; /* where they then begin in a tile's buffer, over the tile's number of rows */
   struct operation *above; /* while planning: the next in that buffer */
+  uint32_t table_at;       /* of its first row, in a tile's table of rows */
   uint32_t needed_from;
   uint32_t readers;
   uint32_t needed_until; /* the last operation to read anything in its rows */
@@ -53,6 +55,7 @@ typedef struct operation {
   /* Work that moves from one operation to another. */
   uint32_t ceiling; /* float32 bits of the bound of a clip that it applies, or 0 */
   bool rectifies;   /* it applies the relu after that clip, too */
+  bool idle;        /* admitting a tile leaves nothing for it to do */
   bool absorbed;    /* a clip or relu that an earlier operation applies */
 
   struct {
@@ -87,6 +90,7 @@ struct hdcc_program {
   uint32_t context; /* of its model */
   uint32_t widest;
   size_t row_size;                    /* of a tile's buffer, for each of its rows */
+  size_t scratch_size;                /* that each part of a shared operation needs, in a model */
   size_t page_size, saved_token_size; /* of its histories, in a model */
   uint32_t input_narrow; /* a narrow of the input, which finds each row's peak on its way; or 0 */
   uint32_t first_stateful, last_stateful; /* 0 if there is none */

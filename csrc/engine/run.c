@@ -109,6 +109,7 @@ static void run_tiles(void *argument, unsigned index) {
       break;
     }
     if (!hdcc_run_in_turn(t, &job->turn, first, &job->failed)) break;
+    hdcc_finish_tile(t, t->program->last_stateful + 1, NULL);
   }
   set_float_environment(&callers);
 }

@@ -45,8 +45,7 @@ void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threa
   t->threads = threads && threads->count > 1 ? threads : NULL;
   for (uint32_t i = begin; i < end; i++) {
     const operation *op = &program->operations[i];
-    if (i != program->input_narrow && (!op->absorbed || t->tapped))
-      program->kernels->run[op->code](t, op);
+    if (!op->idle && (!op->absorbed || t->tapped)) program->kernels->run[op->code](t, op);
   }
 }
 
@@ -64,6 +63,5 @@ bool hdcc_run_in_turn(tile *t, atomic_size_t *turn, size_t first, const atomic_b
     hdcc_run_operations(t, program->first_stateful, program->last_stateful + 1, NULL);
     *turn = first + t->count;
   }
-  hdcc_finish_tile(t, program->last_stateful + 1, NULL);
   return true;
 }

@@ -10,13 +10,7 @@
 
 /* A tile's tokens share each pass over the weights. A mesh's are near, in the cache, and a smaller
  * tile keeps its values there too; a model's come from memory. */
-enum { TILE_ROWS = 48, MESH_TILE_ROWS = 24 };
-
-/* Attention's scratch has so many queries, then as many rows of scores. */
-enum { ATTENTION_ROWS = 6, QUERY_STRIDE = 2 * MAX_HEAD_WIDTH + ALIGNMENT };
-static inline size_t score_stride(size_t keys) {
-  return 4 * round_up(keys, PAGE_TOKENS) | ALIGNMENT;
-}
+enum { TILE_ROWS = 96, MESH_TILE_ROWS = 24 };
 
 /* Tokens that go through the program together. They may belong to different sequences. */
 typedef struct {
@@ -34,12 +28,12 @@ typedef struct {
   uint8_t *staged;                 /* input rows of other formats, as float32 */
   uint8_t *zeros;                  /* the widest row */
   uint8_t guesses[MAX_OPERATIONS]; /* each narrow's last exponent: only its speed depends on it */
-  uint8_t **rows;                  /* [operation][TILE_ROWS] */
+  uint8_t **rows;                  /* [operation][row] */
 
   /* In a model only. */
   uint8_t *const *pages[TILE_ROWS]; /* of each row's stream */
   size_t page_at;                   /* of the stage, in a page */
-  uint8_t *const *scratch;          /* attention's, for each part of a shared operation */
+  uint8_t *const *scratch;          /* for each part of a shared operation */
 } tile;
 
 typedef void kernel(tile *t, const operation *op);
@@ -61,8 +55,12 @@ struct hdcc_workspace {
   tile *tiles[]; /* one for each thread */
 };
 
+static inline size_t tile_rows(const hdcc_program *program) {
+  return program->role ? TILE_ROWS : MESH_TILE_ROWS;
+}
+
 static inline uint8_t **rows_of(const tile *t, const operation *op) {
-  return t->rows + (size_t)op->index * TILE_ROWS;
+  return t->rows + op->table_at;
 }
 
 /* The row after the last one that belongs to the sequence of row `first`. */
@@ -102,9 +100,9 @@ uint32_t hdcc_admit_tile(tile *t);
 void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threads *threads);
 /* Runs the operations from `begin` on, and writes the outputs. */
 void hdcc_finish_tile(tile *t, uint32_t begin, const hdcc_threads *threads);
-/* The same from the start, on this thread alone, for the tile that begins at row `first` of a call.
- * Its operations with state wait until `*turn` is `first`, and then move it on by the tile's count.
- * Returns false, at once, if `failed` is given and becomes true. */
+/* Runs the operations up to the last that has a state, on this thread alone, for the tile that
+ * begins at row `first` of a call. Those with state wait until `*turn` is `first`, and then move it
+ * on by the tile's count. Returns false, at once, if `failed` is given and becomes true. */
 bool hdcc_run_in_turn(tile *t, atomic_size_t *turn, size_t first, const atomic_bool *failed);
 
 /* For a kernel that shares its work: calls `part` for each of `parts`, on the tile's threads. */

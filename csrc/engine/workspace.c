@@ -1,17 +1,17 @@
 /* Lays out a workspace in the caller's memory: a tile for each thread, with its rows. */
 #include "model.h"
 
-/* The table of a tile's rows, of which the first `count` lie in `buffer`. */
-static uint8_t **lay_out_rows(const hdcc_program *program, uint8_t *buffer, size_t count,
-                              arena *from) {
-  uint8_t **rows = take(from, (size_t)program->info.operations * TILE_ROWS * sizeof *rows);
+/* The table of a tile's rows, which lie in `buffer`. */
+static uint8_t **lay_out_rows(const hdcc_program *program, uint8_t *buffer, arena *from) {
+  const size_t count = tile_rows(program);
+  uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
   for (size_t i = program->info.operations;
        rows && i--;) { /* a home comes after what lives in it */
     const operation *op = &program->operations[i];
     for (size_t r = 0; r < count; r++)
-      rows[i * TILE_ROWS + r] = op->home      ? rows[op->home->index * TILE_ROWS + r] + op->home_at
-                                : op->borrows ? op->data
-                                              : buffer + count * op->rows_at + r * op->stride;
+      rows[op->table_at + r] = op->home      ? rows[op->home->table_at + r] + op->home_at
+                               : op->borrows ? op->data
+                                             : buffer + count * op->rows_at + r * op->stride;
   }
   return rows;
 }
@@ -31,7 +31,7 @@ static void *lay_out_for_program(const void *owner, hdcc_threads threads, arena 
     tile *t = take(from, sizeof *t);
     uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
     uint8_t *zeros = take_zeros(from, program->widest);
-    uint8_t **rows = lay_out_rows(program, take(from, count * program->row_size), count, from);
+    uint8_t **rows = lay_out_rows(program, take(from, count * program->row_size), from);
     if (!workspace) continue;
     *t = (tile){.program = program, .rows = rows, .zeros = zeros, .staged = staged};
     workspace->tiles[i] = t;
@@ -54,7 +54,7 @@ static lane *lay_out_lane(const hdcc_model *model, uint8_t **scratch, arena *fro
   if (l) *l = (lane){.t = {.zeros = zeros, .scratch = scratch}, .rows = rows};
   for (size_t r = 0; l && r < TILE_ROWS; r++) l->residuals[r] = residuals + r * stride;
   for (const stage *s = model->entry; s < model->end; s++) {
-    uint8_t **table = lay_out_rows(s->program, buffer, TILE_ROWS, from);
+    uint8_t **table = lay_out_rows(s->program, buffer, from);
     if (l) rows[s - model->stages] = table;
   }
   return l;
@@ -70,9 +70,12 @@ static void *lay_out_for_model(const void *owner, hdcc_threads threads, arena *f
     *workspace = (hdcc_model_workspace){model, threads,
                                         (void *)(turns + (uintptr_t)turns % sizeof(stage_turn)),
                                         scratch, candidates};
+  size_t scratch_size = 0;
+  for (const stage *s = model->entry; s < model->end; s++)
+    if (s->program->scratch_size > scratch_size) scratch_size = s->program->scratch_size;
   for (unsigned i = 0; i < threads.count; i++) {
     lane *l = lay_out_lane(model, scratch ? scratch + i : NULL, from);
-    uint8_t *own = take(from, ATTENTION_ROWS * (QUERY_STRIDE + score_stride(model->info.context)));
+    uint8_t *own = take(from, scratch_size);
     if (workspace) workspace->lanes[i] = l, scratch[i] = own;
   }
   return workspace;

@@ -8,7 +8,7 @@ static size_t packed_size(const hdcc_program *program, const operation *op) {
 }
 
 static size_t scratch_size(const hdcc_program *program) {
-  return round_up(program->widest, ALIGNMENT) * sizeof(int16_t);
+  return round_up(program->widest, 128) * sizeof(int16_t);
 }
 
 size_t hdcc_prepared_size(const hdcc_program *program) {

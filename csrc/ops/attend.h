@@ -32,6 +32,12 @@ static inline head_layout layout_of_heads(const operation *op) {
   return h;
 }
 
+/* The scratch has so many queries, then as many rows of scores. */
+enum { ATTENTION_ROWS = 6, QUERY_STRIDE = 2 * MAX_HEAD_WIDTH + ALIGNMENT };
+static inline size_t score_stride(size_t keys) {
+  return 4 * round_up(keys, PAGE_TOKENS) | ALIGNMENT;
+}
+
 static inline size_t key_at(size_t slot, size_t c) { return c / 2 * LINE + 4 * slot + 2 * (c % 2); }
 
 static inline size_t value_at(size_t slot, size_t c) {
@@ -108,6 +114,11 @@ static bool attend_restore(const operation *op, uint8_t *page, size_t slot, cons
   return true;
 }
 
+static void attend_plan(hdcc_program *program, operation *op) {
+  const size_t size = ATTENTION_ROWS * (QUERY_STRIDE + score_stride(program->context));
+  if ((void)op, size > program->scratch_size) program->scratch_size = size;
+}
+
 static const history_rules ATTEND_HISTORY = {attend_page_size, attend_saved_size, attend_save,
                                              attend_restore};
 
@@ -115,7 +126,7 @@ DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
          .parameters = {{"heads", 1, MAX_WIDTH},
                         {"window", 0, MAX_CONTEXT},
                         {"factor", 1, 1 << 30}},
-         .history = &ATTEND_HISTORY);
+         .history = &ATTEND_HISTORY, .plan = attend_plan);
 
 #else
 #include "families/attention.h"
@@ -144,10 +155,10 @@ KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsig
   for (size_t first = 0, end; first < t->count; first = end) {
     end = end_of_sequence(t, first);
     for (size_t head = 0; head < h.key_heads; head++)
-      for (size_t query = first * h.queries_per_key, last = end * h.queries_per_key; query < last;
-           query += BLOCK_ROWS)
+      for (size_t at = first * h.queries_per_key, last = end * h.queries_per_key; at < last;
+           at += BLOCK_ROWS)
         if (turn++ % parts == part)
-          attend_block(t, op, &h, head, query, smaller(BLOCK_ROWS, last - query), t->scratch[part]);
+          attend_block(t, op, &h, head, at, smaller(BLOCK_ROWS, last - at), t->scratch[part]);
   }
 }
 

@@ -49,7 +49,8 @@ static range narrow_range(operation *op) {
 
 static void narrow_plan(hdcc_program *program, operation *op) {
   operand_plan(program, op);
-  if (!op->arguments[0]->index && !program->input_narrow) program->input_narrow = op->index;
+  if (!op->arguments[0]->index && !program->input_narrow)
+    program->input_narrow = op->index, op->idle = true;
 }
 
 DESCRIBE(narrow, ARGUMENTS(1, 1),

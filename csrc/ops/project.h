@@ -23,14 +23,21 @@ static const char *project_check(const operation *op) {
 
 static void project_plan(hdcc_program *program, operation *op) {
   const operation *operand = op->arguments[0];
-  const bool nibbles = GIVEN(project, op).bits <= 4;
+  const int bits = GIVEN(project, op).bits;
+  const bool nibbles = bits <= 4;
   op->weights.run = MAX_WIDTH;
   if (operand->held == HELD_HALVES)
     op->weights.held = HELD_HALVES;
+  else if (program->role && bits < 8 && bits != 4 && op->weights.depth % 32 == 0 &&
+           (!program->kernels->has_7_bit_dot || takes_7_bit_dot(program, operand)))
+    op->weights.held = HELD_TIGHT;
   else if (takes_7_bit_dot(program, operand))
     op->weights.held = nibbles ? HELD_NIBBLES : HELD_7_BIT;
   else
     op->weights.held = nibbles && !program->kernels->has_7_bit_dot ? HELD_NIBBLES : HELD_BYTES;
+  const size_t widened = program->kernels->panel_width * (8 + (size_t)op->weights.depth);
+  if (op->weights.held == HELD_TIGHT && widened > program->scratch_size)
+    program->scratch_size = widened;
 }
 
 static size_t project_packed_size(const hdcc_program *program, const operation *op) {
@@ -50,28 +57,51 @@ DESCRIBE(project, ARGUMENTS(2, 2), .takes_operand = true, .parameters = {{"bits"
 
 #else
 #include "families/sweeps.h"
+#include "families/tight.h"
 
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_SPLITTING = 1 << 23, PARTS_PER_THREAD = 4 };
 /* In a model, the threads are awake already, and the weights come from memory. */
 enum { WORTH_SPLITTING_IN_A_MODEL = 1 << 18 };
 
+/* Takes every token of the tile across outputs `first` to `stop - 1`. `plain[r]` is how many tokens
+ * from `r` on have not escaped. */
+INLINE void sweep_tile(projection *p, const uint8_t *plain, size_t count, const uint8_t *panels,
+                       size_t first, size_t stop) {
+  sweep *const *sweeps = SWEEPS_FOR[p->weights];
+  const size_t rest = stop - (stop - first) % PANEL_WIDTH;
+  for (size_t row = 0; row < count; p->ahead += FETCHES * p->depth / 8 * p->ahead_step) {
+    size_t size = 0;
+    while (SWEEP_ROWS[size] > plain[row]) size++;
+    sweeps[size](p, row, panels, first, stop);
+    if (rest < stop && !takes_narrow_panels(SWEEP_ROWS[size]))
+      for (size_t r = row; r < row + SWEEP_ROWS[size]; r++)
+        sweeps[ONE_TOKEN](p, r, panels + (rest - first) * p->output_size, rest, stop);
+    row += plain[row] ? SWEEP_ROWS[size] : 1;
+  }
+}
+
 /* Outputs `begin` to `end - 1`; `begin` is a multiple of PANEL_WIDTH. */
-KERNEL void project_outputs(const tile *t, const operation *op, uint32_t begin, uint32_t end) {
+KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, size_t end,
+                            unsigned part) {
   const operation *operand = op->arguments[0];
-  bool fused = t->fused && op == last_operation(t->program);
+  const bool fused = t->fused && op == last_operation(t->program);
+  const bool tight = op->weights.held == HELD_TIGHT;
+  const size_t count = t->count, stored_size = bytes_per_output(op);
   projection p; /* not zeroed: most of it is unused in a short call */
   p.operand = rows_of(t, operand)[0] + sizeof(operand_header);
   p.stride = operand->stride;
   p.depth = op->weights.depth;
   p.run = op->weights.run;
-  p.output_size = bytes_per_output(op);
+  p.output_size = tight ? 8 + p.depth : stored_size;
   p.width = op->width;
-  p.weights = op->weights.held;
+  p.weights = !tight ? op->weights.held : HAS_7_BIT_DOT ? HELD_7_BIT : HELD_BYTES;
   p.bounds = limits_of(t, op);
   p.unit = power_bits(fused ? t->program->info.exponent - 24 : 0);
-  uint64_t escaped = (uint64_t)1 << t->count; /* the top bit ends the last run of plain tokens */
-  for (size_t r = 0; r < t->count; r++) {
+  p.far = t->program->role != ROLE_ALONE;
+  uint8_t plain[TILE_ROWS + 1];
+  plain[count] = 0;
+  for (size_t r = count; r--;) {
     const operand_header *header = (const operand_header *)rows_of(t, operand)[r];
     p.tokens[r] = (token_rows){
         .addend = rows_of(t, op->arguments[1])[r],
@@ -80,41 +110,49 @@ KERNEL void project_outputs(const tile *t, const operation *op, uint32_t begin, 
         .output = fused ? t->output[r] : rows_of(t, op)[r],
         .step = header->step,
     };
-    escaped |= (uint64_t)(header->escaped && op->weights.held != HELD_HALVES) << r;
+    plain[r] = header->escaped && p.weights != HELD_HALVES ? 0 : (uint8_t)(plain[r + 1] + 1);
+  }
+  if (tight && count == 1 && plain[0]) {
+    sweep_tight(&p, op, begin, end - end % PANEL_WIDTH);
+    begin = end - end % PANEL_WIDTH;
   }
 
-  end = (uint32_t)round_up(end, LANES);
-  sweep *const *sweeps = SWEEPS_FOR[op->weights.held];
-  size_t stretch = round_up(STRETCH / p.output_size + 1, PANEL_WIDTH);
+  /* Weights from memory go a panel at a time, so that the next arrives while this one is in use. */
+  size_t stretch = end = round_up(end, LANES);
+  p.ahead_step = 0;
+  if (p.far && (tight || count > 1)) {
+    const size_t fetches = FETCHES * p.depth / 8 * ((count + BLOCK_ROWS - 1) / BLOCK_ROWS);
+    p.ahead_step = smaller(ALIGNMENT, PANEL_WIDTH * stored_size / fetches + 1);
+    stretch = PANEL_WIDTH;
+  } else if (count > 1) {
+    stretch = round_up(STRETCH / stored_size + 1, PANEL_WIDTH);
+  }
   for (size_t first = begin; first < end; first += stretch) {
-    const size_t stop = smaller(first + stretch, end), rest = stop - (stop - first) % PANEL_WIDTH;
-    for (size_t row = 0; row < t->count;) {
-      size_t plain = (size_t)__builtin_ctzll(escaped >> row), size = 0;
-      while (SWEEP_ROWS[size] > plain) size++;
-      sweeps[size](&p, row, op->data, first, stop);
-      if (rest < stop && !takes_narrow_panels(SWEEP_ROWS[size]))
-        for (size_t r = row; r < row + SWEEP_ROWS[size]; r++)
-          sweeps[ONE_TOKEN](&p, r, op->data, rest, stop);
-      row += plain ? SWEEP_ROWS[size] : 1;
-    }
+    const size_t stop = smaller(first + stretch, end);
+    const uint8_t *panels = op->data + first * stored_size;
+    p.ahead = (uintptr_t)(p.far ? op->data + stop * stored_size : p.operand);
+    if (tight) widen_panels(t->scratch[part], panels, op, stop - first);
+    sweep_tile(&p, plain, count, tight ? t->scratch[part] : panels, first, stop);
   }
 }
 
 KERNEL void project_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
   const size_t panels = (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
-  project_outputs(t, op, (uint32_t)(panels * part / parts * PANEL_WIDTH),
-                  (uint32_t)smaller(panels * (part + 1) / parts * PANEL_WIDTH, op->width));
+  project_outputs(t, op, panels * part / parts * PANEL_WIDTH,
+                  smaller(panels * (part + 1) / parts * PANEL_WIDTH, op->width), part);
 }
 
 KERNEL void run_project(tile *t, const operation *op) {
   /* Below four tokens, the time goes on fetching weights. */
   const uint64_t work = (uint64_t)op->width * op->weights.depth * (t->count < 4 ? 4 : t->count);
-  const size_t panels = (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
   const uint64_t worth = t->program->role ? WORTH_SPLITTING_IN_A_MODEL : WORTH_SPLITTING;
-  if (t->threads && work >= worth && panels > 1)
-    hdcc_share(t, op, project_part,
-               (unsigned)smaller(panels, t->threads->count * PARTS_PER_THREAD));
-  else
-    project_outputs(t, op, 0, op->width);
+  const size_t panels = (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
+  if (!t->threads || work < worth || panels < 2) {
+    project_outputs(t, op, 0, op->width, 0);
+    return;
+  }
+  /* In a model a part has a thread's scratch, and fetches ahead, which short parts would waste. */
+  const size_t parts = (size_t)t->threads->count * (t->program->role ? 1 : PARTS_PER_THREAD);
+  hdcc_share(t, op, project_part, (unsigned)smaller(panels, parts));
 }
 #endif

@@ -37,7 +37,8 @@ typedef struct {
   } parameters[MAX_PARAMETERS];
 
   /* If it has tables: their bytes in the file, their rules, and their layout for the kernel.
-   * `pack` runs before `range`, and has room for 16 bits of each channel of any value. */
+   * `pack` runs before `range`, and has room for 16 bits of each channel of any value, rounded
+   * up to 128 of them. */
   uint64_t (*blob_size)(const operation *op);
   const char *(*check_blob)(const operation *op);
   size_t (*packed_size)(const hdcc_program *program, const operation *op);

@@ -1,12 +1,28 @@
 /* Repacks a projection's bit-planes into the panels that the kernels read, and on the way bounds
- * its sums from the actual weights. */
+ * its sums from the actual weights. A model's load is mostly this. */
 #include "weights.h"
 
 #include "ranges.h"
 
-/* Bit j of byte i becomes bit i of byte j. */
-static uint64_t transpose_bits(uint64_t n) {
-  uint64_t swap = (n ^ n >> 7) & 0x00aa00aa00aa00aa;
+typedef int8_t sixteen_bytes __attribute__((vector_size(16)));
+typedef uint64_t two_words __attribute__((vector_size(16)));
+typedef int8_t eight_bytes __attribute__((vector_size(8)));
+typedef int16_t eight_halves __attribute__((vector_size(16)));
+
+/* Bytes `at` to `at + 7` of two vectors, by turns. */
+#define BY_TURNS(at)                                                                       \
+  at, at + 16, at + 1, at + 17, at + 2, at + 18, at + 3, at + 19, at + 4, at + 20, at + 5, \
+      at + 21, at + 6, at + 22, at + 7, at + 23
+#ifdef __clang__
+#define ZIP(a, b, at) __builtin_shufflevector(a, b, BY_TURNS(at))
+#else
+#define ZIP(a, b, at) __builtin_shuffle(a, b, (sixteen_bytes){BY_TURNS(at)})
+#endif
+#define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
+
+/* In each word, bit j of byte i becomes bit i of byte j. */
+static inline two_words transpose_bits(two_words n) {
+  two_words swap = (n ^ n >> 7) & 0x00aa00aa00aa00aa;
   n ^= swap ^ swap << 7;
   swap = (n ^ n >> 14) & 0x0000cccc0000cccc;
   n ^= swap ^ swap << 14;
@@ -14,31 +30,52 @@ static uint64_t transpose_bits(uint64_t n) {
   return n ^ swap ^ swap << 28;
 }
 
-typedef uint8_t eight_bytes __attribute__((vector_size(8)));
-typedef int8_t eight_signed __attribute__((vector_size(8)));
-typedef uint16_t eight_halves __attribute__((vector_size(16)));
-
-static inline uint64_t eight_weights(const uint8_t *const planes[8], size_t at) {
-  uint64_t stacked = 0;
-#pragma GCC unroll 8
-  for (int p = 0; p < 8; p++) stacked |= (uint64_t)planes[p][at] << 8 * p;
-  return transpose_bits(stacked);
+/* One byte of each of 128 weights, from 16 bytes of each of 8 planes. */
+static inline void unpack_bytes(sixteen_bytes v[8], const uint8_t *const planes[8], size_t at) {
+  EACH(p, 8) memcpy(&v[p], planes[p] + at, sizeof *v);
+  EACH(round, 3) {
+    sixteen_bytes before[8];
+    EACH(p, 8) before[p] = v[p];
+    EACH(p, 4)
+    v[2 * p] = ZIP(before[p], before[p + 4], 0),
+          v[2 * p + 1] = ZIP(before[p], before[p + 4], 8);
+  }
+  EACH(p, 8) v[p] = (sixteen_bytes)transpose_bits((two_words)v[p]);
 }
 
+/* It reads up to 15 bytes past a plane, which the file's hash leaves room for. */
 static void unpack_row(const operation *op, uint32_t row, int16_t *weights) {
-  size_t bits = (size_t)GIVEN(project, op).bits, plane_size = op->weights.depth / 8;
+  const size_t bits = (size_t)GIVEN(project, op).bits, plane_size = op->weights.depth / 8;
   const uint8_t *planes[16]; /* repeating the top plane extends the sign */
   for (size_t p = 0; p < 16; p++)
     planes[p] = op->blob + 2 * op->width + (row * bits + smaller(p, bits - 1)) * plane_size;
-  for (size_t at = 0; at < plane_size; at++) {
-    uint64_t low = eight_weights(planes, at);
-    eight_halves values = __builtin_convertvector((eight_signed)low, eight_halves);
+  for (size_t at = 0; at < plane_size; at += 16) {
+    sixteen_bytes low[8], high[8];
+    unpack_bytes(low, planes, at);
     if (bits > 8)
-      values = (values & 0xff) |
-               __builtin_convertvector((eight_bytes)eight_weights(planes + 8, at), eight_halves)
-                   << 8;
-    memcpy(weights + 8 * at, &values, sizeof values);
+      unpack_bytes(high, planes + 8, at);
+    else
+      EACH(p, 8) high[p] = (sixteen_bytes)(low[p] < 0);
+    EACH(p, 8) {
+      const sixteen_bytes halves[2] = {ZIP(low[p], high[p], 0), ZIP(low[p], high[p], 8)};
+      memcpy(weights + 8 * at + 16 * p, halves, sizeof halves);
+    }
   }
+}
+
+typedef struct {
+  uint32_t total, magnitudes; /* the first wraps, and the second is at most 2^31 */
+} row_sums;
+
+/* `count` is a multiple of 8. */
+static row_sums sums_of(const int16_t *weights, size_t count) {
+  row_sums sums = {0, 0};
+  for (size_t c = 0; c < count / 8 * 8; c++) {
+    const int32_t weight = weights[c];
+    sums.total += (uint32_t)weight;
+    sums.magnitudes += (uint32_t)(weight < 0 ? -weight : weight);
+  }
+  return sums;
 }
 
 /* A 16-bit operand times weights whose magnitudes sum to at most 2^16 fits in 32 bits. */
@@ -61,45 +98,63 @@ static uint8_t *lane_of(const kernel_set *kernels, const operation *op, uint32_t
   return op->data + (row - row % across) * bytes_per_output(op) + 4 * (row % across);
 }
 
-static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
-                     const int16_t *weights) {
-  const kernel_set *kernels = program->kernels;
-  size_t step, depth = op->weights.depth;
-  uint8_t *lane = lane_of(kernels, op, row, &step), *out = lane + 2 * step;
-  int exponent = row_exponent(op, row);
-  int32_t total = 0;
+static inline uint64_t low_bytes(const int16_t *eight) {
+  eight_halves values;
+  memcpy(&values, eight, sizeof values);
+  return (uint64_t)__builtin_convertvector(values, eight_bytes);
+}
 
+/* Packs 32 weights into `bits` words: see HELD_TIGHT. */
+static void pack_tightly(uint8_t *out, size_t step, const int16_t *weights, size_t bits) {
+  const uint32_t ones = 0x01010101, field = ones * ((1u << bits) - 1);
+  uint32_t lines[8] = {0};
+  EACH(k, 8) {
+    const size_t at = (size_t)k * bits, shift = at % 8;
+    const uint32_t four = (uint32_t)(low_bytes(weights + k / 2 * 8) >> k % 2 * 32);
+    const uint32_t raised = (four ^ ones << (bits - 1)) & field, fits = ones * (0xffu >> shift);
+    lines[at / 8] |= (raised & fits) << shift;
+    lines[at / 8 + 1] |= (raised & ~fits) >> (8 - shift);
+  }
+  for (size_t line = 0; line < bits; line++) write_u32(out + line * step, lines[line]);
+}
+
+static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
+                     const int16_t *weights, uint32_t total) {
+  const size_t depth = op->weights.depth, bits = (size_t)GIVEN(project, op).bits;
+  size_t step;
+  uint8_t *lane = lane_of(program->kernels, op, row, &step), *out = lane + 2 * step;
+  int exponent = row_exponent(op, row);
   if (op->weights.held == HELD_HALVES) {
     for (size_t c = 0; c < depth; c += 2, out += step) memcpy(out, weights + c, 4);
     while (!runs_fit(weights, op->weights.depth, op->weights.run)) op->weights.run /= 2;
-  } else {
-    bool nibbles = op->weights.held == HELD_NIBBLES;
-    for (size_t c = 0; c < depth; c += 8, out += nibbles ? step : 2 * step) {
-      eight_halves values;
-      memcpy(&values, weights + c, sizeof values);
-      uint64_t bytes = (uint64_t)__builtin_convertvector(values, eight_bytes);
-      uint32_t low = (uint32_t)bytes, high = (uint32_t)(bytes >> 32);
-      write_u32(out, nibbles ? (low & 0x0f0f0f0f) | (high & 0x0f0f0f0f) << 4 : low);
-      if (!nibbles) write_u32(out + step, high);
-      for (size_t i = 0; i < 8; i++) total += weights[c + i];
+    total = 0;
+  } else if (op->weights.held == HELD_TIGHT) {
+    for (size_t c = 0; c < depth; c += 32, out += bits * step)
+      pack_tightly(out, step, weights + c, bits);
+  } else if (op->weights.held == HELD_NIBBLES) {
+    for (size_t c = 0; c < depth; c += 8, out += step) {
+      const uint64_t nibbles = low_bytes(weights + c) & 0x0f0f0f0f0f0f0f0f;
+      write_u32(out, (uint32_t)(nibbles | nibbles >> 28));
     }
     /* Most kernels read a nibble as the top of a byte, which is 16 times its value. */
-    if (nibbles && !kernels->has_7_bit_dot) total *= 16, exponent -= 4;
+    if (!program->kernels->has_7_bit_dot) total *= 16, exponent -= 4;
+  } else {
+    for (size_t c = 0; c < depth; c += 8, out += 2 * step) {
+      const uint64_t eight = low_bytes(weights + c);
+      write_u32(out, (uint32_t)eight), write_u32(out + step, (uint32_t)(eight >> 32));
+    }
   }
-  write_u32(lane, (uint32_t)-total * op->arguments[0]->operand.offset);
+  write_u32(lane, -total * op->arguments[0]->operand.offset);
   write_u32(lane + step, float_bits(op->blob[row], exponent));
 }
 
-static void bound_row(operation *op, uint32_t row, const int16_t *weights) {
+static void bound_row(operation *op, uint32_t row, const int16_t *weights, int64_t magnitudes) {
   const operation *operand = op->arguments[0];
   const uint8_t *gains = operand->operand.gains;
-  int64_t plain = 0, gained = 0;
-  for (uint32_t c = 0; c < operand->width; c++) {
-    int64_t size = magnitude(weights[c]);
-    plain += size;
-    gained += !gains ? size : gains[c] == MUTED ? 0 : size << gains[c];
-  }
-  op->accumulator = larger(op->accumulator, plain * operand_limit(operand));
+  int64_t gained = gains ? 0 : magnitudes;
+  for (uint32_t c = 0; gains && c < operand->width; c++)
+    gained += gains[c] == MUTED ? 0 : magnitude(weights[c]) << gains[c];
+  op->accumulator = larger(op->accumulator, magnitudes * operand_limit(operand));
   /* Rounding a channel to its token's step at most doubles it: hence the 1. */
   op->high = larger(
       op->high, product(gained * op->blob[row], operand->operand.reach, row_exponent(op, row) + 1));
@@ -110,28 +165,37 @@ const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_
     unpack_row(op, row, weights);
     for (uint32_t c = op->arguments[0]->width; c < op->weights.depth; c++)
       if (weights[c]) return "padding bits are set";
-    bound_row(op, row, weights);
-    pack_row(program, op, row, weights);
+    const row_sums sums = sums_of(weights, op->weights.depth);
+    bound_row(op, row, weights, sums.magnitudes);
+    pack_row(program, op, row, weights, sums.total);
   }
   return NULL;
+}
+
+static int32_t weight_at(const operation *op, const uint8_t *lines, size_t step, size_t c) {
+  const size_t bits = (size_t)GIVEN(project, op).bits, at = c / 4 * bits;
+  switch (op->weights.held) {
+    case HELD_HALVES: return (int16_t)read_u16(lines + c / 2 * step + 2 * (c % 2));
+    case HELD_NIBBLES: return (int8_t)(lines[c / 8 * step + c % 4] << (c & 4 ? 0 : 4)) >> 4;
+    case HELD_TIGHT: {
+      const int32_t both = lines[at / 8 * step + c % 4] | lines[(at + bits - 1) / 8 * step + c % 4]
+                                                              << 8;
+      return (both >> at % 8 & ((1 << bits) - 1)) - (1 << (bits - 1));
+    }
+    default: return (int8_t)lines[c / 4 * step + c % 4];
+  }
 }
 
 void hdcc_read_weights(const hdcc_program *program, const operation *op, uint32_t row,
                        uint8_t *to) {
   size_t step;
-  const uint8_t *lane = lane_of(program->kernels, op, row, &step), *lines = lane + 2 * step;
-  const uint32_t scale = read_u32(lane + step); /* of 8 significant bits */
-  const int32_t multiplier = scale ? (int32_t)(scale >> 16 & 0x7f) | 0x80 : 0;
+  const uint8_t *lane = lane_of(program->kernels, op, row, &step);
   const bool as_top = op->weights.held == HELD_NIBBLES && !program->kernels->has_7_bit_dot;
-  const int exponent = length_of(scale) - 8 + (as_top ? 4 : 0);
+  float scale;
+  memcpy(&scale, lane + step, sizeof scale);
   for (size_t c = 0; c < op->arguments[0]->width; c++) {
-    int32_t weight;
-    if (op->weights.held == HELD_HALVES)
-      weight = (int16_t)read_u16(lines + c / 2 * step + 2 * (c % 2));
-    else if (op->weights.held == HELD_NIBBLES)
-      weight = (int8_t)(lines[c / 8 * step + c % 4] << (c & 4 ? 0 : 4)) >> 4;
-    else
-      weight = (int8_t)lines[c / 4 * step + c % 4];
-    write_u32(to + 4 * c, float_bits(weight * multiplier, exponent));
+    const float exact =
+        (float)(weight_at(op, lane + 2 * step, step, c) * (as_top ? 16 : 1)) * scale;
+    memcpy(to + 4 * c, &exact, sizeof exact);
   }
 }

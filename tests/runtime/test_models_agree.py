@@ -1,18 +1,19 @@
 """A whole model's logits depend on its tokens, and on nothing else."""
 
 import copy
+import itertools
 import pickle
 
 import numpy as np
 import pytest
 from hdcc.runtime import ArtifactError, HdccError, InputError, kernel_sets, load, load_mesh
 from hdcc.runtime.format.ir import Opcode
-from hdcc.runtime.format.model_file import Role
+from hdcc.runtime.format.model_file import Role, encode_model
 from hdcc.runtime.program import ENGINES
 from hdcc.runtime.verify.models import LiteralRun
 from hdcc.runtime.verify.tracing import StageTracer
 
-from ..random_models import OF_BLOCKS, random_model
+from ..random_models import OF_BLOCKS, StageBuilder, random_model
 from ..random_programs import random_program
 
 REMEMBERING = [Opcode.ATTEND, Opcode.DECAY, Opcode.LAG, Opcode.PREFIX_MEAN, Opcode.ATTEND]
@@ -177,3 +178,21 @@ def test_a_model_and_a_mesh_are_not_taken_for_each_other(tmp_path):
         load_mesh(tmp_path / "model.hdc")
     with pytest.raises(HdccError, match="is not a compiled mesh"):
         load(random_program(0)).save(tmp_path / "model.hdc")
+
+
+@pytest.mark.parametrize("bits", range(2, 10))
+def test_each_width_of_weights_agrees_as_a_tied_head_in_whole_and_narrow_panels(bits):
+    """The tokens take every path: escaped, alone, and in tiles, on one thread and on three."""
+    entry, head = StageBuilder(bits, 352, 200), StageBuilder(bits, 352, 200)
+    entry.header = head.header = 0, 40
+    entry.push(Opcode.BIND, 352, 0, entry.table(np.full(352, 1 << 26)))
+    a = head.push(Opcode.STANDARDISE, 352, 0, group=352, centred=0, epsilon_root=9)
+    head.matrix(a, 299, bits)
+    head.operations[-3].parameters.update(bits=8, escape=62)
+    data = encode_model([entry.stage(Role.ENTRY), head.stage(Role.HEAD)], 299, 200, {})
+    ids = np.arange(298, 0, -7)
+    expected = load(data, "literal")(ids)
+    for isa, threads in itertools.product(kernel_sets(), (1, 3)):
+        stream = load(data, isa=isa, threads=threads).stream()
+        found = [stream(part) for part in np.split(ids, [1, 2, 3, 5, 10])]
+        assert np.concatenate(found).tobytes() == expected.tobytes(), isa

@@ -40,7 +40,7 @@ INLINE void multiply_lines(block sums, int rows, const uint8_t *operand, size_t 
     ints stored[BLOCK_VECTORS];
     UNROLLED(v, vectors) {
       stored[v] = in_register(load(line, (size_t)v * LANES, LANES));
-      if (v * VECTOR_SIZE % ALIGNMENT == 0) __builtin_prefetch(next + v * VECTOR_SIZE, 0, 2);
+      if (v * VECTOR_SIZE % ALIGNMENT == 0) __builtin_prefetch(next + v * VECTOR_SIZE, 0, 3);
     }
     EACH_SUM(r, v)
       sums[r][v] = dot_halves(sums[r][v], splat(read_u32(operand + (size_t)r * stride)), stored[v]);
@@ -63,60 +63,84 @@ INLINE void score_keys(const reach *keys, const head_layout *h, const uint8_t *q
   }
 }
 
-/* What a query's weighted sum of values is to be multiplied by, and the sum of its weights. */
+/* One query's way from dot products to weights. Each pass is over all the queries of a block, so
+ * that one's last sums and division overlap the next one's loop. */
 typedef struct {
-  uint32_t factor;
-  uint64_t total;
-} weighing;
+  uint8_t *row;
+  size_t begin, end; /* the keys that it sees */
+  uint32_t factor;   /* float32 bits: first for its dot products, and at last for its sums */
+  int32_t top, unit; /* its best score, and the exponent of its weights */
+  uint64_t total;    /* of its weights */
+} query;
 
-/* Turns a row of dot products into weights, in place. The query sees keys `begin` to `end - 1`.
- * A value's exponent joins its weight, so that all values are summed in one unit. */
-KERNEL weighing weigh(const reach *keys, const head_layout *h, uint8_t *row, size_t begin,
-                      size_t end, uint32_t query_factor) {
-  const floats most = power_of_two(SCORE_BITS), factor = (floats)splat(query_factor);
-  const size_t count = keys->count, steps_at = keys->head_at + h->steps_at;
-  const size_t exponents_at = keys->head_at + h->exponents_at;
-  uint8_t *const *pages = keys->pages;
+/* A value's exponent joins its weight, so that all values are summed in one unit. */
+INLINE void find_scores(query *q, const reach *keys, const head_layout *h) {
+  const floats most = power_of_two(SCORE_BITS), factor = (floats)splat(q->factor);
+  const size_t count = keys->count, begin = q->begin, end = q->end;
+  uint8_t *const row = q->row;
   ints best = splat((uint32_t)UNSEEN), heaviest = best;
-  for (size_t j = 0; j < count; j += LANES) {
-    const uint8_t *page = pages[j / PAGE_TOKENS];
-    const floats step = (floats)load(page + steps_at, j % PAGE_TOKENS, LANES);
-    const floats exact = CONVERT(load(row, j, LANES), floats) * (step * factor);
-    ints score = CONVERT(round_even(clamp(exact, -most, most)), ints);
-    if (j < begin || j + LANES > end) {
-      const ints key = lane_numbers() + splat((uint32_t)j);
-      const ints seen = (key >= splat((uint32_t)begin)) & (key < splat((uint32_t)end));
-      score = choose(seen, score, splat((uint32_t)UNSEEN));
+  for (size_t first = 0; first < count; first += PAGE_TOKENS) {
+    const uint8_t *steps = keys->pages[first / PAGE_TOKENS] + keys->head_at + h->steps_at;
+    const bool whole = first >= begin && first + PAGE_TOKENS <= end;
+    UNROLLED(v, PAGE_TOKENS / LANES) {
+      const size_t slot = (size_t)v * LANES, j = first + slot;
+      if (!whole && j >= count) break;
+      const floats exact =
+          CONVERT(load(row, j, LANES), floats) * ((floats)load(steps, slot, LANES) * factor);
+      ints score = CONVERT(round_even(clamp(exact, -most, most)), ints);
+      if (!whole) {
+        const words place = (words)lane_numbers() + (uint32_t)(j - begin);
+        score =
+            choose(place < (words)splat((uint32_t)(end - begin)), score, splat((uint32_t)UNSEEN));
+      }
+      store(row, j, LANES, score);
+      best = larger_ints(best, score);
+      heaviest = larger_ints(heaviest, score + load(steps + LINE, slot, LANES));
     }
-    store(row, j, LANES, score);
-    best = larger_ints(best, score);
-    heaviest = larger_ints(heaviest, score + load(page + exponents_at, j % PAGE_TOKENS, LANES));
   }
-  const int32_t top = (int32_t)largest_lane(best);
-  const int32_t unit = -((top - (int32_t)largest_lane(heaviest)) >> HALVING_BITS);
-  const ints tops = splat((uint32_t)top), in_unit = splat((uint32_t)unit << HALVING_BITS);
+  q->top = (int32_t)largest_lane(best);
+  q->unit = -((q->top - (int32_t)largest_lane(heaviest)) >> HALVING_BITS);
+}
 
+/* The weights overwrite the scores. */
+INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
+  const ints top = splat((uint32_t)q->top), unit = splat((uint32_t)q->unit << HALVING_BITS);
+  const size_t count = keys->count;
+  uint8_t *const row = q->row;
   uint64_t shares = 0, total = 0;
-  for (size_t j = 0; j < count;) {
+  for (size_t first = 0; first < count;) {
     words share_sums = {0}, weight_sums = {0};
-    for (const size_t stop = smaller(j + 128 * LANES, count); j < stop; j += LANES) {
-      const ints distance = tops - load(row, j, LANES), piece = distance >> 8;
-      const words power = (words)(pick((const uint8_t *)HALVING_STARTS, piece) -
-                                  pick((const uint8_t *)HALVING_SLOPES, piece) * (distance & 255));
-      const ints exponent = load(pages[j / PAGE_TOKENS] + exponents_at, j % PAGE_TOKENS, LANES);
-      /* Rounding up by turns keeps the many small weights of a long context from all vanishing. */
-      const words dither = (((words)lane_numbers() + (uint32_t)j) & 15) << 5 | 16;
-      const words weight =
-          (shifted_down(power, (distance + in_unit - exponent) >> HALVING_BITS) + dither) >>
-          WEIGHT_SHIFT;
-      share_sums += shifted_down(power, distance >> HALVING_BITS);
-      weight_sums += weight;
-      store_elements(row, j, 0, (ints)weight, AS_HALVES, 0);
+    for (const size_t stop = smaller(first + 128 * LANES, count); first < stop;
+         first += PAGE_TOKENS) {
+      const uint8_t *exponents = keys->pages[first / PAGE_TOKENS] + keys->head_at + h->exponents_at;
+      UNROLLED(v, PAGE_TOKENS / LANES) {
+        const size_t slot = (size_t)v * LANES, j = first + slot;
+        if (j >= count) break;
+        const ints distance = top - load(row, j, LANES), piece = distance >> 8;
+        const words power =
+            (words)(pick((const uint8_t *)HALVING_STARTS, piece) -
+                    pick((const uint8_t *)HALVING_SLOPES, piece) * (distance & 255));
+        const ints halvings = (distance + unit - load(exponents, slot, LANES)) >> HALVING_BITS;
+        /* Rounding up by turns keeps the many small weights of a long context from vanishing. */
+        const words dither = (((words)lane_numbers() + (uint32_t)slot) & 15) << 5 | 16;
+        const words weight = (shifted_down(power, halvings) + dither) >> WEIGHT_SHIFT;
+        share_sums += shifted_down(power, distance >> HALVING_BITS);
+        weight_sums += weight;
+        store_low_halves(row + 2 * j, (ints)weight);
+      }
     }
     shares += sum_of_lanes(share_sums), total += sum_of_lanes(weight_sums);
   }
   const floats all = (floats)splat(float_bits((int64_t)shares, 0));
-  return (weighing){(uint32_t)((ints)(power_of_two(unit + WEIGHT_SHIFT) / all))[0], total};
+  q->factor = (uint32_t)((ints)(power_of_two(q->unit + WEIGHT_SHIFT) / all))[0];
+  q->total = total;
+}
+
+KERNEL void weigh(query *queries, size_t rows, const reach *given, const head_layout *layout) {
+  const reach keys = *given; /* copies, which no store can be taken to change */
+  const head_layout h = *layout;
+  for (size_t r = 0; r < rows; r++) find_scores(&queries[r], &keys, &h);
+  for (size_t r = 0; r < rows; r++) find_weights(&queries[r], &keys, &h);
 }
 
 /* Sums one panel of channels over pages `page` to `end - 1`. */
@@ -174,39 +198,35 @@ KERNEL void sum_page_by_page(trimmed_block out, const reach *keys, size_t at, si
     UNROLLED(v, BLOCK_VECTORS) out[r][v] = CONVERT(totals[r][v], floats);
 }
 
-/* Query `i` of a head of keys is that of row i / queries_per_key. */
+/* Query `i` of a head of keys is that of row i / queries_per_key. The block begins at `first`. */
 KERNEL void attend_block(const tile *t, const operation *op, const head_layout *h, size_t head,
-                         size_t query, size_t rows, uint8_t *scratch) {
+                         size_t first, size_t rows, uint8_t *scratch) {
   const size_t window = GIVEN(attend, op).window ? (size_t)GIVEN(attend, op).window : MAX_CONTEXT;
   const int query_bits = (int)smaller(16, (size_t)(33 - KEY_BITS - bit_length(h->width - 1)));
-  const size_t first_row = query / h->queries_per_key;
-  size_t ends[BLOCK_ROWS] = {0};
-  uint32_t factors[BLOCK_ROWS];
+  const size_t first_row = first / h->queries_per_key, first_end = t->position[first_row] + 1;
+  const size_t page = (first_end - smaller(first_end, window)) / PAGE_TOKENS;
+  const size_t skipped = page * PAGE_TOKENS;
+  reach keys = {t->pages[first_row] + page, t->page_at + op->page_at + head * h->size,
+                t->position[(first + rows - 1) / h->queries_per_key] + 1 - skipped,
+                scratch + ATTENTION_ROWS * QUERY_STRIDE, 0};
+  keys.stride = score_stride(keys.count);
+  query queries[BLOCK_ROWS];
   uint8_t *outputs[BLOCK_ROWS];
-  for (size_t r = 0, row = first_row, own = query % h->queries_per_key; r < rows; r++) {
-    const size_t at = 4 * h->width * (head * h->queries_per_key + own);
+  for (size_t r = 0, row = first_row, own = first % h->queries_per_key; r < rows; r++) {
+    const size_t at = 4 * h->width * (head * h->queries_per_key + own), end = t->position[row] + 1;
     const int exponent = round_head(scratch + r * QUERY_STRIDE,
                                     rows_of(t, op->arguments[0])[row] + at, h->width, query_bits);
-    factors[r] = float_bits(GIVEN(attend, op).factor, exponent - 60);
-    ends[r] = t->position[row] + 1;
+    queries[r] = (query){.row = keys.scores + r * keys.stride,
+                         .begin = end - smaller(end, window) - skipped,
+                         .end = end - skipped,
+                         .factor = float_bits(GIVEN(attend, op).factor, exponent - 60)};
     outputs[r] = rows_of(t, op)[row] + at;
     if (++own == h->queries_per_key) own = 0, row++;
   }
-
-  const size_t page = (ends[0] - smaller(ends[0], window)) / PAGE_TOKENS,
-               skipped = page * PAGE_TOKENS;
-  reach keys = {t->pages[first_row] + page, t->page_at + op->page_at + head * h->size,
-                ends[rows - 1] - skipped, scratch + ATTENTION_ROWS * QUERY_STRIDE, 0};
-  keys.stride = score_stride(keys.count);
   ATTENTION_FOR[rows - 1].score(&keys, h, scratch);
+  weigh(queries, rows, &keys, h);
   bool fits = true;
-  for (size_t r = 0; r < rows; r++) {
-    const weighing found =
-        weigh(&keys, h, keys.scores + r * keys.stride, ends[r] - smaller(ends[r], window) - skipped,
-              ends[r] - skipped, factors[r]);
-    factors[r] = found.factor;
-    fits &= found.total <= SAFE_TOTAL;
-  }
+  for (size_t r = 0; r < rows; r++) fits &= queries[r].total <= SAFE_TOTAL;
 
   const floats most = power_of_two(SATURATION_BITS);
   for (size_t start = 0; start < h->width; start += PANEL_WIDTH) {
@@ -220,7 +240,7 @@ KERNEL void attend_block(const tile *t, const operation *op, const head_layout *
     for (size_t r = 0; r < rows; r++)
       EACH_VECTOR(smaller(PANEL_WIDTH, h->width - start), {
         floats v = fits ? CONVERT(sums[r][c / LANES], floats) : totals[r][c / LANES];
-        v = clamp(round_even(v * (floats)splat(factors[r])), -most, most);
+        v = clamp(round_even(v * (floats)splat(queries[r].factor)), -most, most);
         store(outputs[r], start + c, n, (ints)v);
       });
   }

@@ -7,6 +7,14 @@ enum { PANEL_WIDTH = BLOCK_VECTORS * LANES, VECTOR_SIZE = 4 * LANES };
 /* A tile's tokens all pass over this many bytes of weights while they are in the L2 cache. */
 enum { STRETCH = 384 * 1024 };
 
+/* How many lines several tokens fetch in each step, and how many bytes ahead one token fetches. */
+enum { FETCHES = PANEL_WIDTH > 32 ? 3 : 1, FETCH_AHEAD = 8192 };
+
+/* The place may lie past the weights' end, where a pointer may not. */
+INLINE void fetch(const uint8_t *from, size_t ahead) {
+  __builtin_prefetch((const void *)((uintptr_t)from + ahead), 0, 3);
+}
+
 /* A token's output is its result times `unit`, plus `input`. Those are 1 and zeros, except where
  * the last operation writes the caller's rows. */
 typedef struct {
@@ -21,6 +29,10 @@ typedef struct {
   holding weights;
   limits bounds;
   uint32_t unit; /* float32 bits */
+  bool far;      /* the weights come from memory, and not from a cache */
+  /* A sweep of several tokens then fetches a share of the next panel: from here, by these steps. */
+  uintptr_t ahead;
+  size_t ahead_step;
   token_rows tokens[TILE_ROWS];
 } projection;
 
@@ -116,9 +128,20 @@ INLINE void multiply_bytes(block sums, const projection *p, int rows, int vector
   }
   EACH_SUM(r, v)
     if (rows == 1) sums[1][v] = splat(0);
+  uintptr_t ahead = p->ahead;
+  const size_t ahead_step = p->ahead_step;
+  const int lines = (vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2) + 63) / ALIGNMENT;
+  const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
+  if (rows == 1 && vectors == BLOCK_VECTORS && p->far)
+    for (; operand + 8 < end; operand += 8, step += step_size) {
+      multiply_step(sums, rows, vectors, held, operand, stride, step);
+      UNROLLED(line, lines) fetch(step, FETCH_AHEAD + (size_t)line * ALIGNMENT);
+    }
   do {
     multiply_step(sums, rows, vectors, held, operand, stride, step);
-    step += (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
+    if (rows > 1)
+      UNROLLED(line, FETCHES) __builtin_prefetch((const void *)(ahead += ahead_step), 0, 2);
+    step += step_size;
   } while ((operand += 8) < end);
 #ifdef HAS_ROW_PAIRS
   EACH_SUM(r, v)
@@ -220,23 +243,25 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
 static inline bool takes_narrow_panels(size_t rows) { return rows <= 1 || rows == BLOCK_ROWS; }
 
 INLINE void sweep_rows(const projection *p, size_t row, int rows, holding held,
-                       const uint8_t *weights, size_t first, size_t end) {
+                       const uint8_t *panels, size_t first, size_t end) {
   UNROLLED(halving, BLOCK_VECTORS > 2 ? 3 : 2) {
     const int vectors = BLOCK_VECTORS >> halving;
     if (halving && !takes_narrow_panels((size_t)rows)) return;
     size_t stop = end - (end - first) % ((size_t)vectors * LANES);
-    sweep_panels(p, row, rows, vectors, held, weights + first * p->output_size, first, stop);
+    sweep_panels(p, row, rows, vectors, held, panels, first, stop);
+    panels += (stop - first) * p->output_size;
     first = stop;
   }
 }
 
-typedef void sweep(const projection *p, size_t row, const uint8_t *weights, size_t first,
+/* `panels` begins with that of output `first`. */
+typedef void sweep(const projection *p, size_t row, const uint8_t *panels, size_t first,
                    size_t end);
 
-#define SWEEP(name, rows, held)                                                           \
-  KERNEL void name(const projection *p, size_t row, const uint8_t *weights, size_t first, \
-                   size_t end) {                                                          \
-    sweep_rows(p, row, rows, held, weights, first, end);                                  \
+#define SWEEP(name, rows, held)                                                          \
+  KERNEL void name(const projection *p, size_t row, const uint8_t *panels, size_t first, \
+                   size_t end) {                                                         \
+    sweep_rows(p, row, rows, held, panels, first, end);                                  \
   }
 #define SWEEPS(name, held)             \
   SWEEP(name##_full, BLOCK_ROWS, held) \
