@@ -31,7 +31,8 @@ def test_each_operation_agrees_on_every_kernel_set(code):
         ids = tokens(150 if code is Opcode.ATTEND else 30, seed)
         run = LiteralRun(load(data, "literal"), ids)
         for isa in kernel_sets():
-            assert run.differs(fast := load(data, isa=isa, threads=1)) is None, seed
+            fast = load(data, isa=isa, threads=1)
+            assert run.differs(fast) is None, seed
         varied += len(np.unique(fast(ids))) > 24
     assert varied > 8
 
@@ -41,7 +42,8 @@ def test_a_random_model_agrees_and_stays_within_its_proof(seed):
     data, ids = random_model(seed, mesh=seed % 2), tokens(70, seed)
     run = LiteralRun(load(data, "literal"), ids)
     for isa in kernel_sets():
-        assert run.differs(model := load(data, isa=isa, threads=1 + seed % 3)) is None
+        model = load(data, isa=isa, threads=1 + seed % 3)
+        assert run.differs(model) is None
     stage = [listed.role for listed in model.file.listed].index(Role.BLOCK)
     proofs = model.proofs(stage)
     for noted in StageTracer(model, stage, ids[:5], counts=False).tokens():

@@ -12,6 +12,7 @@ from ...checkpoints import VOCABULARY, edit_settings, kl, logits_of, saved, tiny
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=96)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+LLAMA3 |= {"original_max_position_embeddings": 32}
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 24}
 LINEAR = {"rope_type": "linear", "factor": 4.0}
 GEMMA = {"head_dim": 20, "sliding_window": 9, "query_pre_attn_scalar": 7, "depth": 3}
@@ -32,7 +33,7 @@ CASES = {
          "intermediate_size": 131, "tie_word_embeddings": True},
     ),
     "llama-linear": ("llama", rope(**LINEAR)),
-    "llama-llama3": ("llama", rope(**LLAMA3, original_max_position_embeddings=32)),
+    "llama-llama3": ("llama", rope(**LLAMA3)),
     "llama-relu": ("llama", {"hidden_act": "relu", "num_key_value_heads": 4}),
     "mistral": ("mistral", {"sliding_window": 11, "head_dim": 16}),
     "mistral-no-window": ("mistral", {"sliding_window": None, "hidden_act": "quick_gelu"}),
@@ -81,14 +82,17 @@ def test_the_floating_and_the_integer_model_are_those_of_transformers(case, tmp_
 @pytest.mark.parametrize(
     ("case", "older"),
     [
-        ("llama-llama3", {"rope_theta": 500, "rope_scaling": LLAMA3 | {"original_max_position_embeddings": 32}}),
+        ("llama-llama3", {"rope_theta": 500, "rope_scaling": LLAMA3}),
         ("llama-linear", {"rope_theta": 500.0, "rope_scaling": {"type": "linear", "factor": 4}}),
         ("qwen2-yarn", {"rope_theta": 500.0, "rope_scaling": YARN}),
         ("qwen2-windows", {"rope_scaling": None}),
         ("neox", {"rotary_emb_base": 500, "rotary_pct": 0.5}),
-        ("gemma3", {"rope_local_base_freq": 1e4, "rope_scaling": LINEAR, "sliding_window_pattern": 2}),
+        (
+            "gemma3",
+            {"rope_local_base_freq": 1e4, "rope_scaling": LINEAR, "sliding_window_pattern": 2},
+        ),
     ],
-)  # fmt: skip
+)
 def test_the_settings_of_transformers_4_mean_the_same(case, older, tmp_path):
     model = tiny_model(CASES[case][0], **CASES[case][1])
     edit_settings(saved(model, tmp_path), without=("rope_parameters", "layer_types"), **older)
