@@ -173,6 +173,7 @@ static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, s
 
 hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
   if (!workspace || (count && !feeds)) return HDCC_BAD_ARGUMENT;
+  if (!count) return HDCC_OK; /* `feeds` may then be NULL */
   hdcc_status status = HDCC_OK;
   size_t total = 0;
   for (hdcc_feed *feed = feeds; feed < feeds + count; total += feed++->count) {

@@ -61,7 +61,7 @@ uint32_t hdcc_sample(hdcc_model_workspace *workspace, const float *logits,
   uint32_t best = 0;
   float highest = -0x1p37f;
   for (uint32_t i = 0; i < vocabulary; i++)
-    if (logits[i] > highest) highest = logits[best = i];
+    if (logits[i] > highest && highest < 0x1p37f) highest = logits[best = i];
   if (!sampling || !sampling->temperature) return best;
 
   const int64_t top = as_q24(highest), farthest = (int64_t)1 << FARTHEST_BITS;

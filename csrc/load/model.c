@@ -172,6 +172,19 @@ static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_d
   return HDCC_OK;
 }
 
+/* Nor for the values that a tile of tokens holds at once, which are most of a workspace. */
+static hdcc_status check_tiles(const hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
+  for (const stage *s = model->entry; s < model->end; s++) {
+    const uint64_t size = (uint64_t)TILE_ROWS * s->program->row_size;
+    if (size > file_size + (1 << 26))
+      return hdcc_refuse(detail, HDCC_OVER_LIMIT,
+                         "a stage's values may take 64 MiB more than the file, and these take "
+                         "%llu bytes",
+                         (unsigned long long)size);
+  }
+  return HDCC_OK;
+}
+
 static hdcc_status load_after_front(loading *job, const model_header *header,
                                     const hdcc_options *options, const hdcc_threads *threads) {
   hdcc_detail *detail = job->detail;
@@ -205,7 +218,8 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
 
   const char *fault = join_stages(model);
   if (fault) return hdcc_refuse(detail, HDCC_MALFORMED, "%s", fault);
-  return lay_out_streams(model, header->size, detail);
+  status = check_tiles(model, header->size, detail);
+  return status ? status : lay_out_streams(model, header->size, detail);
 }
 
 static hdcc_status load_model(const source *from, const hdcc_options *options,
