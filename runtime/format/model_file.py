@@ -93,7 +93,7 @@ class ModelFile:
             digest,
             size,
             listed,
-            read_record(front[record:tokenizer]),
+            _model_record(front[record:tokenizer]),
             front[tokenizer : ends[3]],
         )
 
@@ -118,6 +118,19 @@ class ModelFile:
                 f"malformed: the tokenizer is cut short, or has over {MAX_TOKENIZER_SIZE} bytes"
             )
         return text
+
+
+def _model_record(packed: bytes) -> dict[str, Any]:
+    """The entries that describe the model have their types, so that readers can trust them."""
+    record, text = read_record(packed), str | None
+    kinds = {"model": text, "licence": text, "blocks": int, "windows": list, "meshes": list}
+    for key, kind in kinds.items():
+        if key in record and not isinstance(record[key], kind):  # type: ignore[arg-type]
+            raise ArtifactError(f"malformed: the record's `{key}` is of the wrong type")
+    for window in record.get("windows", ()):
+        if not (isinstance(window, list) and [*map(type, window)] == [int, int]):
+            raise ArtifactError("malformed: the record's `windows` are not pairs of blocks")
+    return record
 
 
 def _checked(sealed: bytes, digest: bytes) -> bytes:

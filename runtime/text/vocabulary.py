@@ -1,6 +1,7 @@
 """From text to tokens and back, with what a model's file holds."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -12,6 +13,16 @@ from .template import render
 Messages = Sequence[Mapping[str, Any]]
 LONGEST_CHARACTER = 4
 """In tokens: UTF-8 has at most so many bytes for one."""
+
+
+@contextmanager
+def _blaming_the_tokenizer(task: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library's panics are not even an Exception
+        raise ArtifactError(f"malformed: the tokenizer cannot {task}: {error}") from None
 
 
 class Text:
@@ -29,10 +40,11 @@ class Text:
         if self._read_tokenizer is None:
             raise HdccError("this model was compiled with no tokenizer, so it takes only token ids")
         stored = self._read_tokenizer()
-        try:
-            return Tokenizer.from_str(stored)
-        except Exception as error:  # the library raises nothing narrower
-            raise ArtifactError(f"malformed: the tokenizer cannot be read: {error}") from None
+        with _blaming_the_tokenizer("be read"):
+            tokenizer = Tokenizer.from_str(stored)
+        tokenizer.no_padding()
+        tokenizer.no_truncation()
+        return tokenizer
 
     def encode(self, text: str, with_start: bool = True) -> list[int]:
         if not isinstance(text, str):
@@ -41,7 +53,9 @@ class Text:
             text.encode()
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode, at character {error.start}") from None
-        return list(self.tokenizer.encode(text, add_special_tokens=with_start).ids)
+        tokenizer = self.tokenizer
+        with _blaming_the_tokenizer("encode this text"):
+            return list(tokenizer.encode(text, add_special_tokens=with_start).ids)
 
     def encode_chats(self, chats: Sequence[Messages]) -> list[list[int]]:
         """The template writes every special token itself, so the tokenizer adds none."""
@@ -59,7 +73,9 @@ class Text:
         return bool(start := self._special.get("bos_token")) and text.startswith(str(start))
 
     def decode(self, tokens: Sequence[int]) -> str:
-        return str(self.tokenizer.decode(tokens, skip_special_tokens=False))
+        tokenizer = self.tokenizer
+        with _blaming_the_tokenizer("decode these tokens"):
+            return str(tokenizer.decode(tokens, skip_special_tokens=False))
 
     def pieces(
         self, tokens: Iterable[int], after: Sequence[int] = (), seen: Callable[[int], object] = int
