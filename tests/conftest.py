@@ -5,7 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from hdcc.compiler import compile_mesh
+from hdcc.compiler import compile_mesh, compile_model
 
 # transformers would take any GPU. Name one in this variable to run the tests on it.
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
@@ -28,6 +28,26 @@ def real_inputs(data):
 def causal(data, real_inputs):
     """The bytes of the causal mesh, calibrated on the first passage."""
     return compile_mesh(data / "causal.npz", real_inputs[0]).data
+
+
+@pytest.fixture(scope="session")
+def tiny_checkpoint(tmp_path_factory):
+    """The folder of a random Llama of three blocks, with a tokenizer and a chat template."""
+    from .checkpoints import byte_tokenizer, saved, tiny_model
+
+    return saved(tiny_model(depth=3), tmp_path_factory.mktemp("tiny") / "llama", byte_tokenizer())
+
+
+@pytest.fixture(scope="session")
+def compiled_model(tiny_checkpoint):
+    """The path of that model compiled, with a mesh for its middle block."""
+    from .checkpoints import tiny_mesh
+
+    path = tiny_checkpoint.with_name("llama.hdc")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("hdcc.compiler.model.pipeline.PASSAGE_TOKENS", 32)
+        compile_model(tiny_checkpoint, [tiny_mesh((1, 1))]).save(path)
+    return path
 
 
 @pytest.fixture(scope="session")

@@ -1,74 +1,24 @@
 /* Checks the library against the vectors on standard input, with every kernel set of this CPU.
  * docs/guide/testing.md describes them. */
-#include <stdbool.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
+#include "model_entries.h"
 
-#include "float_modes.h"
-#include "hdcc.h"
-
-enum { MAX_SETS = 8, FORMATS = 4, SLACK = 3 };
+enum { FORMATS = 4, SLACK = 3 };
 
 static const char *const FORMAT_NAMES[FORMATS] = {"float32", "bfloat16", "float16", "q24"};
 static const size_t ELEMENT_SIZES[FORMATS] = {4, 2, 2, 8};
 
 typedef struct {
-  unsigned char *bytes;
-  size_t size;
-} buffer;
-
-typedef struct {
+  const char *isa;
   hdcc_program *program;
   hdcc_workspace *alone, *shared;
   void *memory[2];
 } engine;
 
 /* What the entries so far have set. */
-static char name[100];
 static engine engines[MAX_SETS];
-static unsigned sets;
-static hdcc_threads *pool;
 static hdcc_formats formats;
 static size_t tokens;
 static buffer start, input, reached;
-
-static void require(bool holds, const engine *e, const char *what) {
-  if (holds) return;
-  printf("FAILED %s, %s: %s\n", name, e ? hdcc_describe(e->program)->isa : "reading", what);
-  exit(1);
-}
-
-/* Exactly so many bytes, so that a sanitizer sees any access past them. */
-static void *allocate(size_t size) {
-  void *memory = calloc(size ? size : 1, 1);
-  require(memory, NULL, "out of memory");
-  return memory;
-}
-
-static void replace(buffer *old, buffer with) {
-  free(old->bytes);
-  *old = with;
-}
-
-static long read_number(void) {
-  long n;
-  require(scanf("%ld", &n) == 1, NULL, "expected a number");
-  return n;
-}
-
-static buffer read_bytes(void) {
-  size_t size = (size_t)read_number();
-  buffer read = {allocate(size), size};
-  for (size_t digits = 0; digits < 2 * size;) {
-    int c = getchar();
-    require(c != EOF, NULL, "expected bytes");
-    if (c > ' ')
-      read.bytes[digits / 2] |= (unsigned char)((c % 16 + c / 64 * 9) << (~digits & 1) * 4);
-    digits += c > ' ';
-  }
-  return read;
-}
 
 static size_t row_size(hdcc_format format) {
   return hdcc_describe(engines->program)->width * ELEMENT_SIZES[format];
@@ -84,14 +34,7 @@ static hdcc_format read_format(void) {
 }
 
 static buffer read_rows(hdcc_format format) {
-  size_t size = tokens * row_size(format);
-  buffer rows = {allocate(size), size};
-  for (size_t at = 0; at < size; at += ELEMENT_SIZES[format]) {
-    unsigned long long word;
-    require(scanf("%llx", &word) == 1, NULL, "expected a word");
-    memcpy(rows.bytes + at, &word, ELEMENT_SIZES[format]);
-  }
-  return rows;
+  return read_words(tokens * row_size(format), ELEMENT_SIZES[format]);
 }
 
 static void unload(void) {
@@ -108,7 +51,8 @@ static hdcc_workspace *make_workspace(const engine *e, const hdcc_threads *threa
   size_t size = hdcc_workspace_size(e->program, threads);
   hdcc_workspace *workspace;
   *memory = memset(allocate(size), 0xff, size);
-  require(!hdcc_workspace_init(e->program, threads, *memory, size, &workspace), e, "workspace");
+  require(!hdcc_workspace_init(e->program, threads, *memory, size, &workspace), e->isa,
+          "workspace");
   return workspace;
 }
 
@@ -117,7 +61,7 @@ static void load(long expected) {
   require(scanf("%99s", name) == 1, NULL, "expected a name");
   buffer file = read_bytes();
   for (engine *e = engines; e < engines + sets; e++) {
-    hdcc_options options = {.isa = hdcc_isa((unsigned)(e - engines))};
+    hdcc_options options = {.isa = e->isa = hdcc_isa((unsigned)(e - engines))};
     hdcc_detail detail = {"it is accepted"};
     long status = (long)hdcc_load(file.bytes, file.size, &options, &e->program, &detail);
     require(status == expected, NULL, detail.text);
@@ -132,7 +76,7 @@ static void *begin(const engine *e) {
   void *state = allocate(hdcc_describe(e->program)->state_size);
   hdcc_state_init(e->program, state);
   if (start.bytes)
-    require(!hdcc_state_restore(e->program, start.bytes, start.size, state), e, "restoring");
+    require(!hdcc_state_restore(e->program, start.bytes, start.size, state), e->isa, "restoring");
   return state;
 }
 
@@ -146,7 +90,7 @@ static buffer save(const engine *e, const void *state) {
 /* Every way of running must leave the same state, which a `state` entry then pins. */
 static void end(const engine *e, void *state) {
   buffer saved = save(e, state);
-  require(!reached.bytes || !memcmp(reached.bytes, saved.bytes, saved.size), e, "states differ");
+  require(!reached.bytes || same(reached, saved), e->isa, "states differ");
   replace(&reached, saved);
   free(state);
 }
@@ -154,14 +98,14 @@ static void end(const engine *e, void *state) {
 static void compare(const engine *e, const char *how, const hdcc_sequence *s, size_t first,
                     buffer expected) {
   size_t row = row_size(formats.output), stride = s->output_stride ? s->output_stride : row;
-  require(!s->status, e, hdcc_message(s->status));
+  require(!s->status, e->isa, hdcc_message(s->status));
   for (size_t t = 0; t < s->tokens; t++) {
     const unsigned char *found = (unsigned char *)s->output + t * stride;
     for (size_t at = 0; at < row; at++) {
       if (found[at] == expected.bytes[(first + t) * row + at]) continue;
       printf("token %zu, channel %zu of %s\n", first + t, at / ELEMENT_SIZES[formats.output],
              FORMAT_NAMES[formats.output]);
-      require(false, e, how);
+      require(false, e->isa, how);
     }
   }
 }
@@ -173,7 +117,7 @@ static void run_whole(const engine *e, unsigned mode, buffer expected) {
   hdcc_run(mode % 2 ? e->shared : e->alone, &formats, &s, 1);
   bool kept = float_controls() == controls;
   set_float_mode(0);
-  require(kept, e, "the caller's float environment changed");
+  require(kept, e->isa, "the caller's float environment changed");
   compare(e, mode ? "in another float environment" : "in one call", &s, 0, expected);
   end(e, s.state);
   free(s.output);
@@ -195,11 +139,12 @@ static void run_chunks(const engine *e, buffer expected) {
     hdcc_run(e->alone, &formats, &s, 1);
     compare(e, "in strided chunks", &s, first, expected);
     for (size_t t = 0; t < count; t++)
-      require(!memcmp(out + t * (out_row + SLACK), "\0\0", SLACK), e, "a gap was written");
+      require(!memcmp(out + t * (out_row + SLACK), "\0\0", SLACK), e->isa, "a gap was written");
 
     buffer saved = save(e, state);
     hdcc_state_init(e->program, state);
-    require(!hdcc_state_restore(e->program, saved.bytes, saved.size, state), e, "its own state");
+    require(!hdcc_state_restore(e->program, saved.bytes, saved.size, state), e->isa,
+            "its own state");
     free(saved.bytes);
     if (out != in) free(out);
     free(in);
@@ -241,8 +186,7 @@ static void check_output(void) {
 
 static void check_state(void) {
   buffer expected = read_bytes();
-  require(expected.size == reached.size && !memcmp(expected.bytes, reached.bytes, reached.size),
-          engines, "the state");
+  require(same(expected, reached), engines->isa, "the state");
   free(expected.bytes);
 }
 
@@ -252,8 +196,9 @@ static void check_bad_input(void) {
   for (const engine *e = engines; e < engines + sets; e++) {
     hdcc_sequence s = {begin(e), tokens, input.bytes,
                        .output = allocate(tokens * row_size(HDCC_FLOAT32))};
-    require(hdcc_run(e->alone, &formats, &s, 1) == HDCC_BAD_INPUT, e, "a bad input is accepted");
-    require(s.bad_token == token && s.bad_channel == channel, e, "the place of a bad input");
+    require(hdcc_run(e->alone, &formats, &s, 1) == HDCC_BAD_INPUT, e->isa,
+            "a bad input is accepted");
+    require(s.bad_token == token && s.bad_channel == channel, e->isa, "the place of a bad input");
     end(e, s.state);
     end(e, begin(e));
     free(s.output);
@@ -283,12 +228,14 @@ int main(void) {
       check_output(), checks++;
     } else if (!strcmp(entry, "state")) {
       check_state(), checks++;
-    } else {
-      require(!strcmp(entry, "bad"), NULL, "unknown entry");
+    } else if (!strcmp(entry, "bad")) {
       check_bad_input(), checks++;
+    } else {
+      checks += read_model_entry(entry);
     }
   }
   unload();
+  unload_model();
   hdcc_pool_free(pool);
   printf("%u checks pass with", checks);
   for (unsigned i = 0; i < sets; i++) printf(" %s", hdcc_isa(i));

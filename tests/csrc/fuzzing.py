@@ -9,13 +9,16 @@ import subprocess
 import sys
 from pathlib import Path
 
-from hdcc.runtime import ArtifactError
+from hdcc.runtime import ArtifactError, Model, load
 from hdcc.runtime.verify.differences import Verifier, worst_cases
+from hdcc.runtime.verify.models import LiteralRun, drawn_tokens
 
+from ..random_models import random_model
 from ..random_programs import random_inputs, random_program
 from .hostile import crafted
+from .hostile_models import crafted_models
 from .toolchains import HERE, Build, run
-from .vector_format import programs
+from .vector_format import artifacts
 
 # Instrumenting the kernels once they are inlined and unrolled takes clang minutes a file.
 NOT_UNROLLED = "-Dalways_inline=", "-D_Pragma(x)=", "-Wno-builtin-macro-redefined"
@@ -33,8 +36,9 @@ def fuzz(build, *flags):
     corpus.mkdir(exist_ok=True)
     accepted.mkdir()
     seeds = [random_program(seed, 1 + seed % 19, 2 + seed % 5) for seed in range(60)]
-    seeds += [data for path in sorted(HERE.glob("vectors/*.txt")) for data in programs(path)]
-    seeds += [data for _, _, data in crafted()]
+    seeds += [data for path in sorted(HERE.glob("vectors/*.txt")) for data in artifacts(path)]
+    seeds += [random_model(seed, width=5, context=70, mesh=seed % 2) for seed in range(20)]
+    seeds += [data for _, _, data in (*crafted(), *crafted_models())]
     for index, data in enumerate(seeds):
         (corpus / f"seed-{index}").write_bytes(data)
 
@@ -45,23 +49,29 @@ def fuzz(build, *flags):
 
 
 def compare_engines(folder):
-    """Returns how many files both engines ran. They must agree on all."""
-    compared = 0
+    """Returns how many meshes and how many models both engines ran. They must agree on all."""
+    meshes = models = 0
     for path in sorted(folder.iterdir()):
         try:
-            verifier = Verifier(path.read_bytes())
+            literal = load(path, "literal", threads=1)
         except ArtifactError as error:  # only Python reads the record
             assert "record" in str(error), path
             continue
-        program = verifier.literal
-        for x in random_inputs(program, 30, 0), *(rows for _, rows in worst_cases(program)):
+        if isinstance(literal, Model):
+            taken = LiteralRun(literal, drawn_tokens(literal, 9))
+            assert (difference := taken.differs(load(path, threads=1))) is None, (path, difference)
+            models += 1
+            continue
+        verifier = Verifier(literal.data)
+        for x in random_inputs(literal, 30, 0), *(rows for _, rows in worst_cases(literal)):
             assert (difference := verifier.check(x)) is None, f"{path}: {difference}"
-        compared += 1
-    return compared
+        meshes += 1
+    return meshes, models
 
 
 if __name__ == "__main__":
     folder = Path(sys.argv[1]).resolve()
     folder.mkdir(exist_ok=True)
     accepted = fuzz(sanitized(folder), f"-max_total_time={sys.argv[2]}", *sys.argv[3:])
-    print(f"both engines agree on {compare_engines(accepted)} accepted files")
+    meshes, models = compare_engines(accepted)
+    print(f"both engines agree on the accepted files: {meshes} meshes and {models} models")

@@ -1,45 +1,17 @@
 /* What hdcc.h promises about memory, threads and failure: interface ARTIFACT */
-#define _POSIX_C_SOURCE 200809L
-#include <math.h>
-#include <pthread.h>
-#include <stdio.h>
-#include <stdlib.h>
-#include <string.h>
-
-#include "hdcc.h"
-
-#define CHECK(condition) \
-  if (!(condition)) printf("line %d: %s\n", __LINE__, #condition), exit(1)
-
-enum { TOKENS = 150, CALLERS = 4 };
+#include "promises.h"
 
 static const char *path;
 static hdcc_program *program;
 static size_t width, size, state_size;
 static float *input, *expected;
 
-typedef struct {
-  unsigned allowed, live;
-} ledger;
-
-static void *lend(void *context, size_t bytes) {
-  ledger *books = context;
-  if (!books->allowed) return NULL;
-  books->allowed--, books->live++;
-  return malloc(bytes);
-}
-
-static void take_back(void *context, void *memory) {
-  ((ledger *)context)->live--;
-  free(memory);
-}
-
 static void a_failed_allocation_is_an_error_and_leaks_nothing(void) {
   hdcc_program *loaded;
   unsigned allowed = 0;
   ledger books;
   for (;; allowed++) {
-    books = (ledger){allowed, 0};
+    books.allowed = (int)allowed, books.live = 0;
     hdcc_options options = {NULL, lend, take_back, &books};
     hdcc_status status = hdcc_load_file(path, &options, &loaded, NULL);
     if (!status) break;
@@ -81,17 +53,6 @@ static void *stream(void *threads) {
   CHECK(!memcmp(c.output, expected, size) && hdcc_state_position(c.state) == TOKENS);
   end(c);
   return NULL;
-}
-
-static void callers_share_a_program(hdcc_threads *threads) {
-  pthread_t callers[CALLERS];
-  for (int i = 0; i < CALLERS; i++) CHECK(!pthread_create(&callers[i], NULL, stream, threads));
-  for (int i = 0; i < CALLERS; i++) pthread_join(callers[i], NULL);
-}
-
-static void run_backwards(void *calls, hdcc_task *task, void *argument, unsigned count) {
-  ++*(unsigned *)calls;
-  while (count--) task(argument, count);
 }
 
 static void the_caller_may_bring_the_threads(void) {
@@ -156,8 +117,8 @@ static void misuse_is_a_status(void) {
   s.input_stride = 0;
   CHECK(hdcc_run(c.workspace, &(hdcc_formats){.input = 4}, &s, 1) == HDCC_BAD_ARGUMENT);
   CHECK(hdcc_state_restore(program, c.state, state_size, c.state) == HDCC_BAD_STATE);
-  for (hdcc_status status = HDCC_OK; status <= HDCC_OVERLAP; status++)
-    CHECK(strcmp(hdcc_message(status), hdcc_message(HDCC_OVERLAP + 1)));
+  for (hdcc_status status = HDCC_OK; status <= HDCC_CONTEXT_FULL; status++)
+    CHECK(strcmp(hdcc_message(status), hdcc_message(HDCC_CONTEXT_FULL + 1)));
   CHECK(!strcmp(hdcc_version(), HDCC_VERSION));
   hdcc_free(NULL);
   hdcc_pool_free(NULL);
@@ -180,8 +141,8 @@ int main(int count, char **arguments) {
   misuse_is_a_status();
   the_caller_may_bring_the_threads();
   stream(pool);
-  callers_share_a_program(NULL);
-  callers_share_a_program(pool);
+  call_together(stream, NULL);
+  call_together(stream, pool);
   one_bad_sequence_fails_alone(NULL);
   one_bad_sequence_fails_alone(pool);
 

@@ -83,16 +83,23 @@ def test_old_x86_cpus_run_the_same_binary(installed_runner, vectors, tmp_path):
     assert conform(["qemu-x86_64", "-cpu", "Haswell", runner], haswell) == ["avx2", "portable"]
 
 
-def test_the_runner_notices_one_wrong_bit(installed_runner):
-    text = (HERE / "vectors/memories.txt").read_text()
-    for entry in ("output q24", r"state \d+"):
+@pytest.mark.parametrize(
+    ("file", "first", "entries"),
+    [
+        ("memories", "lag-1", ["output q24", r"state \d+"]),
+        ("models", "tied", ["logits", r"stream \d+", r"sample .*"]),
+    ],
+)
+def test_the_runner_notices_one_wrong_bit(installed_runner, file, first, entries):
+    text = (HERE / f"vectors/{file}.txt").read_text()
+    for entry in entries:
         at = re.search(entry + "\n-?", text).end()
         wrong = f"{text[:at]}{int(text[at], 16) ^ 1:x}{text[at + 1 :]}"
         done = subprocess.run(
             installed_runner, input=wrong, text=True, capture_output=True, check=False
         )
         assert done.returncode == 1
-        assert "FAILED lag-1" in done.stdout
+        assert f"FAILED {first}" in done.stdout
 
 
 def test_the_sources_compile_for_apple_silicon(tmp_path):

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
 from hdcc.runtime import HdccError, kernel_sets, load
+from hdcc.runtime.fast.native import lib, message
 from hdcc.runtime.format.artifact import encode
 from hdcc.tools.cli.app import build
 from hdcc.tools.export.c_folder import export, name_for
@@ -152,3 +153,52 @@ def test_exporting_again_replaces_the_data_but_not_an_edited_source(program, tmp
     assert (tmp_path / "main.c").read_text() == "mine"
     export(program, tmp_path, "mesh", force=True)
     assert "int main" in (tmp_path / "main.c").read_text()
+
+
+def test_sources_of_another_version_of_the_library_are_named_and_kept(program, tmp_path):
+    (tmp_path / "app.c").write_text("int mine(void) {\n  if (hdcc_isa(0)) {\n  }\n}\n")
+    (tmp_path / "load.c").write_text("void hdcc_free(\n    hdcc_program *program) {\n}\n")
+    with pytest.raises(HdccError, match=r"another version.*first remove load\.c$"):
+        export(program, tmp_path, "mesh", force=True)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["app.c", "load.c"]
+    (tmp_path / "load.c").unlink()
+    export(program, tmp_path, "mesh")
+
+
+@pytest.fixture(scope="module")
+def writer(compiled_model, first, tmp_path_factory):
+    """The program of an exported model, and its file."""
+    folder = tmp_path_factory.mktemp("model")
+    export(load(compiled_model), folder, "first")
+    run("cc", *WARNINGS, "-pedantic", folder / "main.c", *first[1], "-o", folder / "a", "-lpthread")
+    return [folder / "a", folder / "model.hdc"]
+
+
+@pytest.mark.parametrize("given", [(), (0.8,), (1e-9, 1), (2.5 / 65536, 3), (40, 2**64 - 1, 3)])
+def test_an_exported_model_writes_the_tokens_of_python(writer, compiled_model, given):
+    sampling = dict(zip(("temperature", "seed"), given, strict=False))
+    expected = load(compiled_model).generate([0, 259, 9], 70, stop=(), **sampling)
+    assert [*map(int, run(*writer, 70, *given, input=b"0 259\r\n9").split())] == list(expected)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "prompt", "why"),
+    [
+        ("", "1", "usage"),
+        ("many", "1", "usage"),
+        ("-1", "1", "usage"),
+        ("1 0,8", "1", "the temperature"),
+        ("1 nan", "1", "the temperature"),
+        (f"1 1 {2**64}", "1", "usage"),
+        ("1 1 1 0", "1", "usage"),
+        ("1", "", "must be token ids"),
+        ("1", "1, 2", "must be token ids"),
+        ("1", "260", message(lib.HDCC_BAD_TOKEN)),
+        ("1", "-1", message(lib.HDCC_BAD_TOKEN)),
+        ("1", "1 " * 200, message(lib.HDCC_CONTEXT_FULL)),
+    ],
+)
+def test_an_exported_model_refuses_what_it_cannot_take(writer, arguments, prompt, why):
+    command = [*writer, *arguments.split()]
+    done = subprocess.run(command, input=prompt, text=True, capture_output=True, check=False)
+    assert (done.returncode, done.stdout) == (1, "") and why in done.stderr

@@ -56,7 +56,7 @@ def lines(*command, **options):
     return run(*command, **options).decode().splitlines()
 
 
-def test_find_package_builds_the_examples(prefix, artifact, printed, tmp_path):
+def test_find_package_builds_the_examples(prefix, artifact, printed, compiled_model, tmp_path):
     need("cmake", "c++")
     where = f"-DCMAKE_PREFIX_PATH={prefix}"
     if prefix == PREFIX:
@@ -68,6 +68,9 @@ def test_find_package_builds_the_examples(prefix, artifact, printed, tmp_path):
     run("cmake", "--build", tmp_path)
     for name, expected in printed.items():
         assert lines(tmp_path / name, artifact) == expected
+    sampling = {"temperature": 0.75, "top_k": 40, "seed": 7, "stop": ()}
+    written = load(compiled_model, "literal").generate([57, 76, 73], 16, **sampling)
+    assert lines(tmp_path / "generate", compiled_model) == list(map(str, written))
 
 
 def test_pkg_config_builds_the_example(prefix, artifact, printed, tmp_path):
@@ -125,7 +128,8 @@ class TestTheBinary:
     def test_only_the_allocator_and_the_pool_ask_the_system_for_memory(self, prefix):
         need("nm")
         uses = lines("nm", "-A", "--undefined-only", prefix / "lib/libhdcc.a")
-        allocating = re.compile(r":(\w+)\.c\.o:.*(?:alloc|memalign|mmap|strdup|pthread_create)")
+        asking = "alloc|memalign|mmap|strdup|pthread_create"
+        allocating = re.compile(rf":(\w+)\.c\.o:.* U (?!hdcc_).*(?:{asking})")
         assert {found[1] for found in map(allocating.search, uses) if found} == {"memory", "pool"}
 
     def test_is_under_700_kb(self, prefix, tmp_path):

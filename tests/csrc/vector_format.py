@@ -7,6 +7,7 @@ from itertools import islice
 import ml_dtypes
 import numpy as np
 from hdcc.runtime import load
+from hdcc.runtime.feeds import Sampling
 from hdcc.runtime.rows import BadValue
 
 BYTES_PER_LINE = 64
@@ -27,8 +28,12 @@ def comment(text):
     return textwrap.fill(text, 100, initial_indent="# ", subsequent_indent="# ") + "\n"
 
 
-def refused(name, status, data):
-    return _bytes(f"refused {status} {name}", data)
+def _ids(heading, ids):
+    return f"{heading}\n" + textwrap.fill(" ".join(map(str, ids)), 100) + "\n"
+
+
+def refused(name, status, data, entry="refused"):
+    return _bytes(f"{entry} {status} {name}", data)
 
 
 class Case:
@@ -71,6 +76,36 @@ class Case:
         return self
 
 
+class ModelCase:
+    """One whole model, and the runs that have been asked of it."""
+
+    def __init__(self, name, data):
+        self.model = load(data, "literal", threads=1)
+        self.text = _bytes(f"model {name}", data)
+
+    def run(self, ids):
+        self._stream = self.model.stream()
+        self._logits = self._stream(ids)
+        self.text += _ids(f"tokens {len(ids)}", ids) + _rows("logits", self._logits)
+        return self
+
+    def stream(self):
+        self.text += _bytes("stream", self._stream.save())
+        return self
+
+    def sample(self, *settings):
+        """The settings are integers, as the engines take them."""
+        sampling, pick = Sampling(*settings), self.model.engine.sample
+        picked = [pick(row, sampling, at) for at, row in enumerate(self._logits, 1)]
+        self.text += _ids(" ".join(map(str, ["sample", *sampling])), picked)
+        return self
+
+    def write(self, prompt, count, **sampling):
+        """Runs a prompt and the text that is sampled after it, so the vectors pin that text."""
+        ids = [*prompt, *self.model.generate(prompt, count, stop=(), **sampling)]
+        return self.run(ids).sample(*Sampling.of(**sampling))
+
+
 def replay(text):
     """The entries of `text` again, with every result worked out afresh and no comments."""
     words, cases = iter(re.sub(r"#.*", "", text).split()), []
@@ -82,6 +117,9 @@ def replay(text):
         dtype = np.dtype(TYPES[kind])
         numbers = [int(word, 16) for word in islice(words, tokens * cases[-1].program.width)]
         return np.array(numbers).astype(f"u{dtype.itemsize}").view(dtype).reshape(tokens, -1)
+
+    def read_numbers(count):
+        return [int(word) for word in islice(words, count)]
 
     for entry in words:
         if entry == "program":
@@ -97,10 +135,18 @@ def replay(text):
             cases[-1].output("float32")
         elif entry == "state":
             cases[-1].state()
+        elif entry == "model":
+            cases.append(ModelCase(next(words), read_bytes()))
+        elif entry == "tokens":
+            cases[-1].run(read_numbers(int(next(words))))
+        elif entry == "stream":
+            cases[-1].stream()
+        elif entry == "sample":
+            cases[-1].sample(*read_numbers(len(Sampling._fields)))
     return "".join(case.text for case in cases)
 
 
-def programs(path):
+def artifacts(path):
     """The artifacts in a file of vectors."""
-    found = re.findall(r"^program .*\n((?:[0-9a-f]+\n)+)", path.read_text(), re.MULTILINE)
+    found = re.findall(r"^(?:program|model) .*\n((?:[0-9a-f]+\n)+)", path.read_text(), re.MULTILINE)
     return list(map(bytes.fromhex, found))

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from hdcc.compiler import FloatProgram, compile_mesh, read_mesh
 from hdcc.runtime import ArtifactError, HdccError, InputError, load
+from hdcc.runtime.fast.native import lib
 
 
 @pytest.fixture(params=["fast", "literal"])
@@ -136,3 +137,29 @@ def test_100_000_tokens_stay_within_the_drift_in_constant_memory(data, real_inpu
         peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
     assert (stream.position, len(stream.save())) == (100_000, size)
     assert peaks[-1] <= peaks[9] * 1.02
+
+
+def test_an_interrupted_float32_call_is_taken_back(causal, real_inputs, monkeypatch):
+    """Ctrl-C lands when C returns, by which time the state has moved."""
+    program, x = load(causal), real_inputs[0]
+    stream = program.stream()
+    stream(x[:3])
+    before = stream.save()
+
+    def interrupted(*arguments):
+        assert not lib.hdcc_step(*arguments)
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("hdcc.runtime.fast.engine._step", interrupted)
+        stream(x[3:9])
+    assert stream.save() == before
+    assert stream(x[3:9]).tobytes() == program(x[:9])[3:].tobytes()
+
+
+def test_a_bfloat16_tensor_of_torch_is_taken_exactly(causal, real_inputs):
+    import torch
+
+    program, x = load(causal), torch.tensor(real_inputs[0]).bfloat16()
+    expected = program(x.float().numpy()).tobytes()
+    assert program(x).tobytes() == program.stream()(x).tobytes() == expected

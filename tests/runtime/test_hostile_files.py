@@ -60,7 +60,7 @@ if sys.platform == "linux":
 LOAD_EACH = """
 def outcome(path, engine):
     try:
-        load(path, engine)
+        load(path, engine, threads=1)
     except (ArtifactError, MemoryError) as error:
         return str(error).removeprefix(f"{path}: ")
 print(json.dumps({
