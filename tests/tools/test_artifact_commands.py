@@ -1,30 +1,23 @@
-"""hdcc compile, run, verify, inspect and bench, as a user calls them."""
+"""The commands on a mesh, and on a folder of meshes, as a user calls them."""
 
 import json
 import os
 import shutil
-import sys
-from types import SimpleNamespace
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
 
 import numpy as np
 import pytest
 from hdcc.runtime import load
-from hdcc.tools.cli.app import main
+from hdcc.runtime.fast.native import DISTRIBUTION
+from hdcc.runtime.format.artifact import encode
 
 
-@pytest.fixture
-def hdcc(data, tmp_path, monkeypatch, capsys):
+@pytest.fixture(autouse=True)
+def meshes(data, tmp_path):
     for name in ("causal.npz", "multiscale.npz", "inputs.npy"):
         shutil.copy(data / name, tmp_path)
-    monkeypatch.chdir(tmp_path)
-
-    def run(line):
-        monkeypatch.setattr(sys, "argv", ["hdcc", *line.split()])
-        with pytest.raises(SystemExit) as stop:
-            main()
-        return SimpleNamespace(error=stop.value.code, out=capsys.readouterr().out)
-
-    return run
 
 
 def test_the_main_job(hdcc, real_inputs):
@@ -99,3 +92,62 @@ def test_recompiling_disturbs_neither_a_loaded_program_nor_on_failure_the_file(
     monkeypatch.setattr(os, "fsync", disk_full)
     assert "No space left" in hdcc("compile causal.npz -o mesh.hdc").error
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_the_version(hdcc):
+    assert hdcc("--version").out == f"hdcc {version(DISTRIBUTION)}\n"
+
+
+def test_bare_float32_is_read_as_an_exported_mesh_writes_it(hdcc, causal, real_inputs):
+    Path("mesh.hdc").write_bytes(causal)
+    real_inputs[0].tofile("x.f32")
+    y = load(causal)(real_inputs[0])
+    y.tofile("y.f32")
+    line = "verify mesh.hdc --inputs x.f32 --outputs y.f32"
+    assert "every bit agrees" in hdcc(line).out
+    y.view(np.uint32)[3, 9] ^= 1
+    y.tofile("y.f32")
+    wrong = hdcc(line)
+    assert wrong.error == 1 and "token 3, channel 9" in wrong.out
+    Path("y.f32").write_bytes(y.tobytes()[:-1])
+    assert "not rows of 576 float32" in hdcc(line).error
+
+
+@pytest.mark.parametrize("windows", [["14-15"], ["9-9", "14-15"]])
+def test_a_result_folder_stands_for_its_meshes(hdcc, causal, windows):
+    Path("small/meshes").mkdir(parents=True)
+    Path("small/hdcc.json").write_text("{}")
+    for window in windows:
+        Path(f"small/meshes/{window}.hdc").write_bytes(causal)
+    np.save("x.npy", np.load("inputs.npy")[0, :1])
+    for line in "inspect small", "verify small", "bench small --tokens 2":
+        report = json.loads(hdcc(f"{line} --json").out)
+        assert [Path(path).stem for path in report.get("meshes", windows[-1:])] == windows
+    assert hdcc("inspect small").out.count("prefix_mean") == len(windows)
+    for line, made in [
+        ("run small x.npy -o y.npy", "y.npy"),
+        ("trace small x.npy -o trace --no-counts", "trace/output.npy"),
+        ("export small -o c", "c/c_artifact.c"),
+        ("verify small --inputs x.npy --outputs y.npy", "y.npy"),
+    ]:
+        error = hdcc(line).error
+        assert "several" in error if windows[1:] else not error
+        assert Path(made).exists() == (len(windows) == 1)
+    assert ("several" if windows[1:] else "is a mesh") in hdcc("chat small").error
+
+
+@pytest.mark.parametrize(
+    "line", ["inspect", "verify", "bench", "run x.npy -o y.npy", "trace x.npy -o t", "export -o c"]
+)
+def test_a_folder_that_is_no_result_is_named(hdcc, line):
+    command, _, rest = line.partition(" ")
+    Path("empty").mkdir()
+    assert "empty is a folder, and not a result" in hdcc(f"{command} empty {rest}").error
+
+
+def test_a_mesh_whose_model_is_a_path_on_another_machine_still_serves(hdcc, causal):
+    moved = replace(load(causal).artifact, model="/home/someone/models/SmolLM2-135M")
+    Path("mesh.hdc").write_bytes(encode(moved))
+    assert moved.model in hdcc("inspect mesh.hdc").out
+    for line in "verify mesh.hdc", "run mesh.hdc inputs.npy -o y.npy", "export mesh.hdc -o c":
+        assert not hdcc(line).error

@@ -11,7 +11,12 @@ from ...runtime.files import WHOLE_MODEL, check_output, replacing
 from ...runtime.format.model_file import COMPILED_MODEL
 
 BYTES_PER_LINE = 23
+IN_THE_WAY = (
+    "{} exists, and is not what this export would write: "
+    "choose another folder, or replace it with --force"
+)
 LINKED_NAME = re.compile(r"\bhdcc_\w+(?=\()|(?<=#define KERNEL_SET )\w+")
+DEFINITION = re.compile(rb"^\w.*\bhdcc_\w+\([^;]*?\{$", re.MULTILINE)
 
 
 def name_for(folder: Path) -> str:
@@ -43,8 +48,11 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
     whole = isinstance(program, Model)
     code["main.c"] = render("model_main.c" if whole else "main.c")
     data = {}
-    if whole and folder.is_dir():
+    _refuse_another_library(folder, code)
+    if isinstance(program, Model) and (folder / WHOLE_MODEL).exists():
         check_output(folder / WHOLE_MODEL, COMPILED_MODEL)
+        if not (force or (folder / "hdcc.h").exists() or _holds(folder / WHOLE_MODEL, program)):
+            raise HdccError(IN_THE_WAY.format(folder / WHOLE_MODEL))
     if not whole:
         lines = (
             "\\x" + program.data[at : at + BYTES_PER_LINE].hex(" ").replace(" ", "\\x")
@@ -57,10 +65,7 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
 
     for file, text in code.items():
         if not force and (folder / file).exists() and (folder / file).read_bytes() != text.encode():
-            raise HdccError(
-                f"{folder / file} exists, and is not what this export would write: "
-                "choose another folder, or replace it with --force"
-            )
+            raise HdccError(IN_THE_WAY.format(folder / file))
     for file, text in (code | data).items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / file) as output:
@@ -68,3 +73,20 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
     if whole:
         program.save(folder / WHOLE_MODEL)
     return sorted([*code, *data, *[WHOLE_MODEL] * whole])
+
+
+def _holds(path: Path, model: Model) -> bool:
+    """Whether the file is this model. Its front lists the hash of every stage."""
+    front = next(model.file.parts())
+    with path.open("rb") as file:
+        return file.read(len(front)) == front
+
+
+def _refuse_another_library(folder: Path, code: dict[str, str]) -> None:
+    """Sources that define the library's functions a second time would break `cc *.c`."""
+    others = (path for path in sorted(folder.glob("*.c")) if path.name not in code)
+    if stale := [path.name for path in others if DEFINITION.search(path.read_bytes())]:
+        raise HdccError(
+            f"{folder} holds sources of another version of the library, which would not build with "
+            f"this one: choose another folder, or first remove {' '.join(stale)}"
+        )

@@ -1,5 +1,6 @@
 """`hdcc chat`: a conversation with a whole model."""
 
+import io
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
@@ -45,6 +46,8 @@ def command(
 
 
 def _messages() -> Iterator[str]:
+    if isinstance(sys.stdin, io.TextIOWrapper):  # the model then says where the text is not Unicode
+        sys.stdin.reconfigure(errors="surrogateescape")
     if sys.stdin.isatty():
         import readline  # noqa: F401  (it gives `input` editing, and lines of any length)
     with suppress(EOFError):

@@ -6,7 +6,7 @@ import typer
 
 from ....runtime import Model, load
 from ....runtime.files import WHOLE_MODEL
-from ..options.artifacts import ArtifactArgument
+from ..options.artifacts import ArtifactArgument, check_folder
 from ..terminal import JsonOption, print_json, say
 
 
@@ -24,6 +24,7 @@ def command(
     """Write a folder of C that runs an artifact, and needs only a C compiler."""
     from ...export.c_folder import export, name_for
 
+    check_folder(output)
     name = name_for(output) if name is None else name
     target = load(artifact)
     files = export(target, output, name, force)

@@ -5,7 +5,7 @@ import typer
 
 from ....runtime import load
 from ....runtime.files import check_output
-from ..options.artifacts import ArtifactArgument, StageOption
+from ..options.artifacts import ArtifactArgument, StageOption, check_folder
 from ..options.rows import Q24Option, RowsArgument, read_inputs
 from ..terminal import JsonOption, print_json, say
 
@@ -26,6 +26,7 @@ def command(
     from ....runtime.verify.tracing import tracer_for
     from ...export.trace_folder import MANIFEST, trace_files, write_trace
 
+    check_folder(output)
     for path in trace_files(output) if output.is_dir() else ():
         check_output(path, None, inputs)
     target = load(artifact)

@@ -44,3 +44,8 @@ def report_on_each(
         say(*[f"== {path}"] * (len(reports) > 1))
         show(report)
     return list(reports.values())
+
+
+def check_folder(output: Path) -> None:
+    if output.exists() and not output.is_dir():
+        raise HdccError(f"cannot write in {output}: it is not a folder")
