@@ -125,7 +125,7 @@ def _model_record(packed: bytes) -> dict[str, Any]:
     record, text = read_record(packed), str | None
     kinds = {"model": text, "licence": text, "blocks": int, "windows": list, "meshes": list}
     for key, kind in kinds.items():
-        if key in record and not isinstance(record[key], kind):  # type: ignore[arg-type]
+        if key in record and not isinstance(record[key], kind):
             raise ArtifactError(f"malformed: the record's `{key}` is of the wrong type")
     for window in record.get("windows", ()):
         if not (isinstance(window, list) and [*map(type, window)] == [int, int]):

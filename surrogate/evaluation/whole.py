@@ -86,6 +86,8 @@ def _label(model: Opened) -> str:
 
 def _check_origin(host: Host, name: str, opened: Opened) -> None:
     model, label = opened.program, _label(opened)
+    if not model.name or not {"blocks", "meshes"} <= model.provenance.keys():
+        raise HdccError(f"{label} does not record what it was compiled from: compile it again")
     refusal = f"{label}, compiled from {model.name}, is of another model than {host.name}"
     sizes = {
         "tokens in its vocabulary": (model.vocabulary, host.vocabulary),

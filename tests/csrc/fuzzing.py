@@ -54,6 +54,8 @@ def compare_engines(folder):
     for path in sorted(folder.iterdir()):
         try:
             literal = load(path, "literal", threads=1)
+            if isinstance(literal, Model):
+                list(literal.stages())  # each has a record of its own
         except ArtifactError as error:  # only Python reads the record
             assert "record" in str(error), path
             continue

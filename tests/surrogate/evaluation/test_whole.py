@@ -15,6 +15,8 @@ from hdcc.surrogate.text.overlap import Seen
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
+from ...random_models import random_model
+
 SMALL = Protocol(6, 16, continuations=0, speed=False, slices=False, replies=0)
 
 
@@ -108,6 +110,11 @@ def test_an_artifact_of_another_model_is_refused(host, whole, monkeypatch):
     refused("6 blocks, and that model has 8")
     host.vocabulary = 256
     refused("128 tokens in its vocabulary, and that model has 256")
+
+
+def test_an_artifact_that_records_no_origin_is_refused(host):
+    with pytest.raises(HdccError, match="does not record what it was compiled from"):
+        evaluate(host, load(random_model(0)), protocol=SMALL)
 
 
 def test_what_is_only_for_meshes_is_refused_by_name(whole, files, tiny_text):

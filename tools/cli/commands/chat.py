@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ....runtime import Chat, load_whole
+from ....runtime import Chat, HdccError, load_whole
 from ..options.artifacts import EngineOption, ThreadsOption
 from ..options.sampling import (
     MostTokensOption,
@@ -46,6 +46,8 @@ def command(
 
 
 def _messages() -> Iterator[str]:
+    if sys.stdin is None:
+        raise HdccError("standard input is closed, so there are no messages to read")
     if isinstance(sys.stdin, io.TextIOWrapper):  # the model then says where the text is not Unicode
         sys.stdin.reconfigure(errors="surrogateescape")
     if sys.stdin.isatty():

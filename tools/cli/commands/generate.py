@@ -49,6 +49,7 @@ def command(
     """Continue a text, or answer one message."""
     sampling: dict[str, Any] = {"temperature": temperature, "seed": seed}
     limits: dict[str, Any] = {"top_k": top_k, "top_p": top_p}
+    run: Callable[[Callable[[str], None]], list[int]]
     if model.is_dir() and not (model / WHOLE_MODEL).exists():
         from ....surrogate.patching.generation import generate, open_for_generation
 
