@@ -201,6 +201,8 @@ class Model:
         feed = Feed(stream.cache, ids[kept:], np.empty((1, self.vocabulary), np.float32))
         for position in range(len(ids), self.context + 1 if count is None else len(ids) + count):
             self._check_room(position, 1)
+            if stream.position + len(feed.tokens) != position:
+                raise HdccError("the stream was moved by another call while this one was writing")
             self._feed([stream], [feed])
             token = self.engine.sample(feed.logits[0], sampling, position)
             if token in stops:

@@ -26,7 +26,7 @@ void hdcc_pool_free(hdcc_threads *threads) { (void)threads; }
 #include <time.h>
 #include <unistd.h>
 
-enum { SPINS_BEFORE_YIELD = 2048, SPIN_NANOSECONDS = 200 * 1000 };
+enum { SPINS_BEFORE_YIELD = 64, SPIN_NANOSECONDS = 200 * 1000 };
 
 typedef struct {
   hdcc_threads threads;
@@ -78,7 +78,8 @@ static void *serve(void *argument) {
   pool *p = argument;
   while (!p->closing) {
     work(p);
-    for (int64_t until = now() + SPIN_NANOSECONDS; idle(p) && now() < until;) spin_once();
+    unsigned spins = 0; /* with more threads than cores, the one with work needs this core */
+    for (int64_t until = now() + SPIN_NANOSECONDS; idle(p) && now() < until;) hdcc_relax(&spins);
     if (!idle(p)) continue;
     pthread_mutex_lock(&p->mutex);
     p->sleepers++;

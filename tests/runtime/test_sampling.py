@@ -90,3 +90,12 @@ def test_the_context_is_never_passed_in_silence():
 def test_a_bad_option_is_refused_before_any_token(wrong):
     with pytest.raises(HdccError):
         FAST.generate([1], **wrong)
+
+
+def test_a_stream_that_is_moved_under_a_generation_is_an_error():
+    stream = FAST.stream()
+    made = FAST.generate([1, 2], 5, stream=stream)
+    next(made)
+    stream([3])
+    with pytest.raises(HdccError, match="moved by another call"):
+        next(made)
