@@ -55,8 +55,7 @@ typedef struct {
   hdcc_model *model;
   const kernel_set *kernels;
   shared_memory weights;
-  atomic_uint next;
-  atomic_bool failed;
+  atomic_uint next, failed;
   hdcc_status status; /* written, with `detail`, by the task that sets `failed` */
   hdcc_detail *detail;
 } loading;

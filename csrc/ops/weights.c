@@ -21,13 +21,14 @@ typedef int16_t eight_halves __attribute__((vector_size(16)));
 #define EACH(i, count) _Pragma("GCC unroll 8") for (int i = 0; i < (count); i++)
 
 /* In each word, bit j of byte i becomes bit i of byte j. */
-static inline two_words transpose_bits(two_words n) {
+static inline void transpose_bits(sixteen_bytes *words) {
+  two_words n = (two_words)*words;
   two_words swap = (n ^ n >> 7) & 0x00aa00aa00aa00aa;
   n ^= swap ^ swap << 7;
   swap = (n ^ n >> 14) & 0x0000cccc0000cccc;
   n ^= swap ^ swap << 14;
   swap = (n ^ n >> 28) & 0x00000000f0f0f0f0;
-  return n ^ swap ^ swap << 28;
+  *words = (sixteen_bytes)(n ^ swap ^ swap << 28);
 }
 
 /* One byte of each of 128 weights, from 16 bytes of each of 8 planes. */
@@ -40,7 +41,7 @@ static inline void unpack_bytes(sixteen_bytes v[8], const uint8_t *const planes[
     v[2 * p] = ZIP(before[p], before[p + 4], 0),
           v[2 * p + 1] = ZIP(before[p], before[p + 4], 8);
   }
-  EACH(p, 8) v[p] = (sixteen_bytes)transpose_bits((two_words)v[p]);
+  EACH(p, 8) transpose_bits(&v[p]);
 }
 
 /* It reads up to 15 bytes past a plane, which the file's hash leaves room for. */
