@@ -183,6 +183,20 @@ def model_operations():
         yield each_row(f"turn-{name}", d, noise(9, 6), [1, 255, 77], [-12, 0, 9, 23])
 
 
+def model_weights():
+    yield comment("project: each weight width below 8, at depths that are multiples of 32.")
+    for bits in range(2, 8):
+        d, total = StageDraft(6, 40, seed=bits), None
+        for depth, *operand in (96, 8, NO_ESCAPE), (32, 8, 30), (64, 16, NO_ESCAPE):
+            weights = d.weights(7, depth, bits)
+            weights[:2] = [[-1 << bits - 1], [(1 << bits - 1) - 1]]
+            wide = d.quantised(d.picked(d.times(0), np.arange(depth) % 6), *operand)
+            total = d.product(wide, weights, bits, -bits - 8, total)
+        rows = [*noise(5, 6), [32767] * 6, [-32767] * 6]
+        case = shown(f"weights-{bits}", d, rows, 255, [0, 2, 9], 32)
+        yield case.run(np.arange(17) % 7).text
+
+
 def attention():
     rng = np.random.default_rng(0)
     rows, scales = noise(8, 8), ([1, 255, 3, 90], [9, 2, 8, 3, 10])
@@ -303,6 +317,6 @@ def models():
 
 
 if __name__ == "__main__":
-    for group in model_operations, attention, models:
+    for group in model_operations, model_weights, attention, models:
         name = group.__name__.replace("_", "-")
         Path(sys.argv[1], f"{name}.txt").write_text("".join(group()))
