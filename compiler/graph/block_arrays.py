@@ -1,5 +1,8 @@
 """A native block's operations on whole sequences, in float32: [sequences, tokens, channels]."""
 
+from collections.abc import Iterator
+from functools import lru_cache
+
 import numpy as np
 
 from .block_ops import Activation, Rotary
@@ -47,18 +50,33 @@ class BlockArrays:
     def attend(
         self, queries: Array, keys: Array, values: Array, heads: int, scale: float, window: int
     ) -> Array:
-        sequences, tokens, width = queries.shape
-        key_heads = keys.shape[2] * heads // width
-        back = np.subtract.outer(range(tokens), range(tokens))
-        mask = np.where((back >= 0) & (back < (window or tokens)), 0, -np.inf).astype(queries.dtype)
         results = []
-        for sequence in range(sequences):
-            q, k, v = (  # [head of keys, query of that head, token, channel]
-                x[sequence].reshape(tokens, key_heads, -1, width // heads).transpose(1, 2, 0, 3)
-                for x in (queries, keys, values)
-            )
-            scores = (q * scale) @ np.ascontiguousarray(k.swapaxes(2, 3)) + mask
-            weights = np.exp(scores - scores.max(axis=3, keepdims=True))
-            mixed = weights @ np.ascontiguousarray(v) / weights.sum(axis=3, keepdims=True)
-            results.append(mixed.transpose(2, 0, 1, 3).reshape(tokens, width))
+        for q, k, v in by_head(queries.shape[2] // heads, queries, keys, values):
+            weights = attention_weights(q, k, scale, window)
+            results.append(by_token(weights @ v / weights.sum(axis=3, keepdims=True)))
         return np.stack(results)
+
+
+def by_head(head_width: int, queries: Array, keys: Array, *more: Array) -> Iterator[list[Array]]:
+    """For each sequence, each as [head of keys, query of that head, token, channel]."""
+    shape = keys.shape[1], keys.shape[2] // head_width, -1, head_width
+    for own in zip(queries, keys, *more, strict=True):
+        yield [np.ascontiguousarray(x.reshape(shape).transpose(1, 2, 0, 3)) for x in own]
+
+
+def by_token(heads: Array) -> Array:
+    return heads.transpose(2, 0, 1, 3).reshape(heads.shape[2], -1)
+
+
+def attention_weights(q: Array, k: Array, scale: float, window: int) -> Array:
+    """They are not yet divided by their sums."""
+    scores = (q * scale) @ np.ascontiguousarray(k.swapaxes(2, 3))
+    scores += _mask(q.shape[2], window)
+    scores -= scores.max(axis=3, keepdims=True)
+    return np.exp(scores, out=scores)
+
+
+@lru_cache(2)
+def _mask(tokens: int, window: int) -> Array:
+    back = np.subtract.outer(range(tokens), range(tokens))
+    return np.where((back >= 0) & (back < (window or tokens)), 0, -np.inf).astype(np.float32)

@@ -1,0 +1,115 @@
+"""A native block's operations on whole sequences, on a tape that gradients then flow back along."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .block_arrays import BlockArrays, attention_weights, by_head, by_token
+from .block_ops import Activation, Rotary
+from .ops import Array
+
+NUDGE = 2.0**-7
+"""An activation's slope is taken across twice this."""
+
+
+@dataclass(eq=False)
+class Taped:
+    value: Array
+    gradient: Array | None = None
+
+
+Back = Callable[[Array], Sequence[Array]]
+"""From the gradient of an operation's result, those of its arguments."""
+
+
+class BlockGradients:
+    """`BlockOps` that remember their steps. The weights get no gradients."""
+
+    def __init__(self) -> None:
+        self._ops = BlockArrays()
+        self._tape: list[tuple[Taped, Sequence[Taped], Back]] = []
+        self.affines: dict[str, tuple[Taped, Taped]] = {}
+        """Each affine map's input and output."""
+
+    def flow_back(self, result: Taped, gradient: Array) -> None:
+        """Give every value that led to `result` its gradient."""
+        result.gradient = gradient
+        while self._tape:
+            made, given, back = self._tape.pop()
+            if made.gradient is not None:
+                for x, more in zip(given, back(made.gradient), strict=True):
+                    x.gradient = more if x.gradient is None else x.gradient + more
+
+    def _note(self, value: Array, back: Back, *given: Taped) -> Taped:
+        self._tape.append((made := Taped(value), given, back))
+        return made
+
+    def affine(self, name: str, x: Taped, weight: Array, bias: Array | None) -> Taped:
+        value = self._ops.affine(name, x.value, weight, bias)
+        y = self._note(value, lambda g: [self._ops.affine(name, g, weight.T, None)], x)
+        self.affines[name] = x, y
+        return y
+
+    def channels(self, x: Taped, start: int, stop: int) -> Taped:
+        around = (0, 0), (0, 0), (start, x.value.shape[2] - stop)
+        return self._note(x.value[..., start:stop], lambda g: [np.pad(g, around)], x)
+
+    def add(self, x: Taped, y: Taped) -> Taped:
+        return self._note(x.value + y.value, lambda g: [g, g], x, y)
+
+    def rescale(self, x: Taped, gain: Array, offset: Array | None = None) -> Taped:
+        return self._note(self._ops.rescale(x.value, gain, offset), lambda g: [g * gain], x)
+
+    def standardise(self, x: Taped, group: int, epsilon: float, centred: bool) -> Taped:
+        y = self._ops.standardise(x.value, group, epsilon, centred)
+
+        def back(gradient: Array) -> list[Array]:
+            g, given, made = (a.reshape(-1, group) for a in (gradient, x.value, y))
+            g = g - made * np.mean(g * made, axis=1, keepdims=True)
+            if centred:
+                g, given = (a - a.mean(axis=1, keepdims=True) for a in (g, given))
+            g /= np.sqrt(np.mean(given**2, axis=1, keepdims=True) + epsilon)
+            return [g.reshape(y.shape)]
+
+        return self._note(y, back, x)
+
+    def activate(self, x: Taped, activation: Activation, times: Taped | None = None) -> Taped:
+        def back(g: Array) -> list[Array]:
+            above, below = (self._ops.activate(x.value + n, activation) for n in (NUDGE, -NUDGE))
+            return [g * (above - below) / (2 * NUDGE)]
+
+        y = self._note(self._ops.activate(x.value, activation), back, x)
+        if times is None:
+            return y
+        return self._note(y.value * times.value, lambda g: [g * times.value, g * y.value], y, times)
+
+    def position(self, like: Taped, table: Array) -> Taped:
+        return Taped(self._ops.position(like.value, table))
+
+    def turn(self, x: Taped, group: int, rotary: Rotary) -> Taped:
+        undone = rotary._replace(frequencies=-rotary.frequencies)
+        y = self._ops.turn(x.value, group, rotary)
+        return self._note(y, lambda g: [self._ops.turn(g, group, undone)], x)
+
+    def attend(
+        self, queries: Taped, keys: Taped, values: Taped, heads: int, scale: float, window: int
+    ) -> Taped:
+        given = queries.value, keys.value, values.value
+        y = self._ops.attend(*given, heads, scale, window)
+
+        def back(gradient: Array) -> list[Array]:
+            found = []
+            for q, k, v, mixed, g in by_head(y.shape[2] // heads, *given, y, gradient):
+                shares = attention_weights(q, k, scale, window)
+                shares /= shares.sum(axis=3, keepdims=True)
+                scores = g @ v.swapaxes(2, 3) - np.sum(g * mixed, axis=3, keepdims=True)
+                scores *= shares
+                of_keys, of_values = (
+                    (a.swapaxes(2, 3) @ b).sum(axis=1, keepdims=True)
+                    for a, b in ((scores, q), (shares, g))
+                )
+                found.append([*map(by_token, (scores @ k * scale, of_keys * scale, of_values))])
+            return [np.stack(each) for each in zip(*found, strict=True)]
+
+        return self._note(y, back, queries, keys, values)
