@@ -6,5 +6,14 @@ from .mesh.floating import FloatProgram
 from .mesh.pipeline import compile_mesh
 from .mesh.reader import read_mesh
 from .model.pipeline import compile_model
+from .sizing import compile_within
 
-__all__ = ["Compiled", "FloatProgram", "Mesh", "compile_mesh", "compile_model", "read_mesh"]
+__all__ = [
+    "Compiled",
+    "FloatProgram",
+    "Mesh",
+    "compile_mesh",
+    "compile_model",
+    "compile_within",
+    "read_mesh",
+]

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
-from ..precision.rotation import Rotation, Rounded
+from ..precision.rotation import Grid, Rotation, Rounded
 from .block_ops import Activation, Rotary
 from .listing import Listing, as_shifted
 from .ops import Array
@@ -29,6 +29,8 @@ class Traced(NamedTuple):
     at: int
     gain: Array | None = None
     offset: Array | None = None
+    order: Array | None = None
+    """Where each channel is, in a value whose channels are yet to be gathered."""
 
 
 class BlockTracer:
@@ -42,30 +44,38 @@ class BlockTracer:
         """Each affine map's last operation, by name."""
 
     def settled(self, x: Traced) -> int:
-        at = x.at
+        at = x.at if x.order is None else self.listing.gather(x.at, x.order)
         for code, vector in (Opcode.BIND, x.gain), (Opcode.ADD, x.offset):
             if vector is not None:
                 at = self.listing.like_first(code, at, self.listing.constant(vector))
         return at
 
     def affine(self, name: str, x: Traced, weight: Array, bias: Array | None) -> Traced:
-        rotation, (projection, first_error) = self._rounder(name, weight)
+        rotation, rounded = self._rounder(name, weight)
         gain = rotation.gains if x.gain is None else rotation.gains * x.gain
         centre = rotation.gains * (rotation.centre - (0 if x.offset is None else x.offset))
-        headroom = PRODUCT_BITS - rotation.levels - 1 - _bits_of_row_sums(projection, rotation)
-        rotated = self._rotate(x.at, gain, centre, rotation.levels, headroom)
+        headroom = PRODUCT_BITS - rotation.levels - 1 - _bits_of_row_sums(rounded.grid, rotation)
+        unscaled = self.settled(Traced(x.at, order=x.order))
+        rotated = self._rotate(unscaled, gain, centre, rotation.levels, headroom)
         escape = NO_ESCAPE if self._operand_bits else rotation.escape
         operand = self.listing.like_first(
             Opcode.QUANTISE, rotated, bits=self._operand_bits or 8, escape=escape
         )
         offset = weight @ rotation.centre.astype(weight.dtype) + (0 if bias is None else bias)
-        addend = self.listing.constant(offset.astype(np.float64))
-        if first_error is not None:
-            first = self.listing.constant(offset.astype(np.float64) + first_error)
-            addend = self.listing.like_first(Opcode.FIRST, addend, first)
-        at = self.listing.append(replace(projection, arguments=(operand, addend)))
-        self.projections[name] = at
-        return Traced(at)
+        offset = offset.astype(np.float64) + (0 if rounded.error is None else rounded.error)
+        pieces, order = [], []
+        for rows, projection in rounded.projections():
+            addend = self.listing.constant(offset[rows])
+            if rounded.first_error is not None:
+                first = self.listing.constant((offset + rounded.first_error)[rows])
+                addend = self.listing.like_first(Opcode.FIRST, addend, first)
+            pieces.append(self.listing.append(replace(projection, arguments=(operand, addend))))
+            order.append(rows)
+        self.projections[name] = pieces[-1]
+        if len(pieces) == 1:
+            return Traced(pieces[0])
+        joined = Operation(Opcode.CONCATENATE, len(weight), tuple(pieces), {}, {})
+        return Traced(self.listing.append(joined), order=np.argsort(np.concatenate(order)))
 
     def unrotate(self, x: Traced, rotation: Rotation) -> Traced:
         """From a row of a matrix that was rounded under `rotation`, back to the row that it was."""
@@ -88,7 +98,10 @@ class BlockTracer:
         return self.listing.append(Operation(Opcode.ROTATE, width, (x,), parameters, tables))
 
     def channels(self, x: Traced, start: int, stop: int) -> Traced:
-        return Traced(self.listing.gather(self.settled(x), np.arange(start, stop)))
+        places = np.arange(start, stop) if x.order is None else x.order[start:stop]
+        if x.gain is not None:
+            x, places = Traced(self.settled(x)), np.arange(start, stop)
+        return Traced(self.listing.gather(x.at, places))
 
     def add(self, x: Traced, y: Traced) -> Traced:
         return self._apply(Opcode.ADD, x, y)
@@ -97,7 +110,7 @@ class BlockTracer:
         if x.offset is not None:
             x = Traced(self.settled(x))
         gain = np.asarray(gain, np.float64)
-        return Traced(x.at, gain if x.gain is None else gain * x.gain, offset)
+        return Traced(x.at, gain if x.gain is None else gain * x.gain, offset, x.order)
 
     def standardise(self, x: Traced, group: int, epsilon: float, centred: bool) -> Traced:
         root = max(1, round(math.sqrt(epsilon) * 2**FRACTION_BITS))
@@ -151,7 +164,7 @@ def fitted_curve(function: Callable[[Array], Array], end: float) -> Array:
     return np.rint(np.ldexp(terms, FRACTION_BITS))
 
 
-def _bits_of_row_sums(projection: Operation, rotation: Rotation) -> int:
+def _bits_of_row_sums(grid: Grid, rotation: Rotation) -> int:
     """Enough for any row's magnitudes summed, even if its weights are rounded again, finer."""
-    steps = np.ldexp(projection.tables["multipliers"] * 1.0, projection.tables["exponents"])
-    return math.frexp(steps.max() * rotation.width)[1] + projection.parameters["bits"] - 1
+    largest = np.ldexp(grid.multipliers, grid.exponents + grid.bits - 1).max()
+    return math.frexp(largest * rotation.width)[1]

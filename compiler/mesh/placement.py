@@ -41,6 +41,12 @@ def fingerprint_from(states: NDArray[np.float32]) -> list[float]:
     return [float(f"{value:.3g}") for value in states[0, :, :FINGERPRINT_CHANNELS].ravel().tolist()]
 
 
+def same_embeddings(one: Sequence[float], other: Sequence[float]) -> bool:
+    """Whether two fingerprints are of one model, quantised or not."""
+    lengths = np.linalg.norm(one) * np.linalg.norm(other)
+    return len(one) == len(other) and bool(np.dot(one, other) >= SAME_MODEL_COSINE * lengths)
+
+
 def open_mesh(mesh: Any, engine: str = "fast", threads: int = 1) -> Any:
     """A program from a path (`.npz` is a floating mesh), a `Mesh`, or the compiler's result."""
     if isinstance(mesh, str | os.PathLike):
@@ -101,10 +107,7 @@ def _check_model(window: Placement, name: str | None, fingerprint: Sequence[floa
     provenance = window.program.provenance
     recorded = provenance.get("mesh", {}).get("provenance", {}).get("fingerprint")
     if recorded and fingerprint:
-        lengths = np.linalg.norm(recorded) * np.linalg.norm(fingerprint)
-        if len(recorded) != len(fingerprint) or (
-            np.dot(recorded, fingerprint) < SAME_MODEL_COSINE * lengths
-        ):
+        if not same_embeddings(recorded, fingerprint):
             raise HdccError(
                 f"the mesh for {window} was fitted to {fitted or 'another model'}, "
                 "and this model has different embeddings"

@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...runtime.format.artifact import Artifact, decode, encode
+from ...runtime.format.artifact import decode, encode
 from ...runtime.format.ir import NO_ESCAPE, Opcode, Operation
 from ...runtime.format.model_file import Role, Stage
 from ..graph.block_arrays import BlockArrays
-from ..graph.block_lowering import BlockTracer, Rounder, Traced
+from ..graph.block_lowering import Rounder
 from ..graph.ops import Array
 from ..mesh.placement import Placement
 from ..precision.projection import Widths
@@ -24,9 +24,9 @@ from ..precision.rotation import (
 )
 from ..progress import track
 from . import decoder
+from .lowering import Lowered, Lowering
 from .native import Ids, NativeModel
 
-INPUT_BITS = 46
 TIED_GAINS = 4.0
 """A tied head's columns are also the embedding's, so none may be shrunk or grown much."""
 
@@ -64,7 +64,7 @@ class Built:
             yield decode(self.stages[stage].data).operations[index]
 
 
-class _Watcher(BlockArrays):
+class Watcher(BlockArrays):
     """Keeps what each affine map is given."""
 
     def __init__(self) -> None:
@@ -83,7 +83,7 @@ def build(native: NativeModel, ids: Ids, recipe: Recipe, title: str) -> Built:
 class _Builder:
     def __init__(self, native: NativeModel, recipe: Recipe) -> None:
         self._native, self._recipe, self._built = native, recipe, Built()
-        self._width = native.architecture.width
+        self._lowering = Lowering(native, recipe.operand_bits)
 
     def build(self, ids: Ids, title: str) -> Built:
         native, built = self._native, self._built
@@ -93,7 +93,7 @@ class _Builder:
         built.stages.append(Stage(Role.ENTRY, b""))  # It follows from the embedding's rotation.
         x, steps = native.enter(ids), native.walk()
         for _ in track(range(len(native.steps())), title):
-            (step, parts), watcher = next(steps), _Watcher()
+            (step, parts), watcher = next(steps), Watcher()
             x = native.apply(step, x, watcher, parts)
             if isinstance(step, Placement):
                 built.stages.append(Stage(Role.BLOCK, step.program.data))
@@ -102,14 +102,8 @@ class _Builder:
         self._head(native.leave(x))
 
         rotation = built.rotations[HEAD if native.tied else EMBEDDING]
-        tracer = self._tracer(self._rounder(rotation), rotation.width)
-        embedding = tracer.unrotate(tracer.input, rotation)
-        result = decoder.entry(tracer, native.architecture, native.outer, embedding)
-        built.stages[entry_at] = _stage(Role.ENTRY, tracer, result)
+        built.stages[entry_at] = self._lowering.entry(rotation)
         return built
-
-    def _tracer(self, rounder: Rounder, width: int | None = None) -> BlockTracer:
-        return BlockTracer(width or self._width, rounder, self._recipe.operand_bits)
 
     def _rounder(self, rotation: Rotation, feedback: Sequence[Singles] = ()) -> Rounder:
         bits = self._recipe.weight_bits
@@ -123,47 +117,39 @@ class _Builder:
         wanted = self._recipe.feedback and self._recipe.weight_bits <= 8
         return self._rounder(rotation, feedback_from(rotated) if wanted else ())
 
-    def _add(self, role: Role, tracer: BlockTracer, result: Traced, block: int | None) -> None:
-        for name, at in tracer.projections.items():
+    def _add(self, lowered: Lowered, block: int | None = None) -> None:
+        for name, at in lowered.projections.items():
             places = self._built.projections.setdefault(Map(name, block), [])
             places.append((len(self._built.stages), at))
-        self._built.stages.append(_stage(role, tracer, result))
+        self._built.stages.append(lowered.stage)
 
     def _block(self, index: int, parts: decoder.Parts, seen: Mapping[str, Singles]) -> None:
         def rounded(name: str, weight: Array) -> tuple[Rotation, Rounded]:
             return self._calibrated(Map(name, index), seen[name], _squares(weight))(name, weight)
 
-        tracer = self._tracer(rounded)
-        update = decoder.block(tracer, self._native.architecture, index, parts, tracer.input)
-        self._add(Role.BLOCK, tracer, update, index)
+        self._add(self._lowering.block(index, parts, rounded), index)
 
     def _head(self, seen: Singles) -> None:
         native = self._native
         squares = sum(_squares(native.head(rows)) for rows in native.slices)
         rounded = self._calibrated(HEAD, seen, squares, TIED_GAINS if native.tied else np.inf)
         for rows in native.slices:
-            tracer = self._tracer(rounded)
-            x = decoder.normed(tracer, native.architecture, native.outer["norm"], tracer.input)
-            self._add(Role.HEAD, tracer, tracer.affine("head", x, native.head(rows), None), None)
+            self._add(self._lowering.head(native.head(rows), rounded))
 
     def _table(self) -> None:
-        signs = np.random.default_rng(0).choice([-1.0, 1.0], self._width)
-        rotation = self._built.rotations[EMBEDDING] = Rotation(0 * signs, signs / 8)
+        rotation = self._built.rotations[EMBEDDING] = table_rotation(self._native)
         for rows in self._native.slices:
-            tracer = self._tracer(self._rounder(rotation))
-            weight = self._native.embedding(rows)
-            self._add(
-                Role.TABLE, tracer, tracer.affine("embedding", tracer.input, weight, None), None
-            )
+            self._add(self._lowering.table(self._native.embedding(rows), self._rounder(rotation)))
+
+
+def table_rotation(native: NativeModel) -> Rotation:
+    """An embedding that is not tied has no operand to suit."""
+    signs = np.random.default_rng(0).choice([-1.0, 1.0], native.architecture.width)
+    return Rotation(0 * signs, signs / 8)
 
 
 def _squares(weight: Array) -> Array:
     return np.einsum("rc,rc->c", weight, weight).astype(np.float64)
-
-
-def _stage(role: Role, tracer: BlockTracer, result: Traced) -> Stage:
-    last = tracer.settled(result)
-    return Stage(role, encode(Artifact(tracer.listing.operations[: last + 1], 0, INPUT_BITS)))
 
 
 def weights_of(native: NativeModel, which: Map) -> Iterator[Singles]:
@@ -182,7 +168,8 @@ def with_widths(native: NativeModel, built: Built, widths: Mapping[Map, Widths])
             artifact = decode(stages[stage].data)
             operations, old = artifact.operations, artifact.operations[at]
             if wanted.weights != old.parameters["bits"]:
-                new = round_weights(weight, built.rotations[which], wanted.weights).projection
+                rounded = round_weights(weight, built.rotations[which], wanted.weights)
+                [(_, new)] = rounded.projections()
                 operand_at, addend = old.arguments
                 if operations[addend].code is Opcode.FIRST:  # which made up for the old rounding
                     addend = operations[addend].arguments[0]

@@ -33,7 +33,7 @@ NO_EFFECT = (
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
-def find_checkpoint(model: PathLike) -> Path:
+def find_checkpoint(model: PathLike, files: Iterable[str] = FETCHED) -> Path:
     """The folder of that name, or else the Hub's model, fetched if need be."""
     if (folder := Path(model).expanduser()).is_dir():
         return folder
@@ -44,7 +44,7 @@ def find_checkpoint(model: PathLike) -> Path:
 
     try:
         return Path(
-            snapshot_download(str(model), allow_patterns=list(FETCHED), ignore_patterns="*/*")
+            snapshot_download(str(model), allow_patterns=list(files), ignore_patterns="*/*")
         )
     except (ValueError, OSError, HfHubHTTPError) as error:
         cause = str(error).strip().splitlines()[0]

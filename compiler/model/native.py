@@ -11,15 +11,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
+from ...runtime.files import PathLike
 from ...runtime.format.ir import MAX_WIDTH
 from ...runtime.format.model_file import MAX_CONTEXT
 from ..graph.block_arrays import BlockArrays
-from ..mesh.placement import Placement
+from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
 from ..precision.rotation import Singles
 from . import decoder
-from .checkpoint import Settings, Tensors, read_json
+from .checkpoint import Settings, Tensors, find_checkpoint, read_json
 from .decoder import Part, Parts
-from .families import FAMILIES, WRAPPERS, Stored
+from .families import FAMILIES, WRAPPERS, Family, Stored
 
 Ids = NDArray[np.int64]
 
@@ -27,25 +28,37 @@ SLICE_ROWS = 8192
 MAX_BLOCKS, MAX_HEAD_WIDTH = 512, 1024
 
 
+def read_family(folder: Path) -> tuple[str, Family]:
+    """Its name, and the family as the settings have it. It refuses what cannot be compiled."""
+    if not (folder / "config.json").is_file():
+        raise HdccError(f"{folder} is not a checkpoint: it has no config.json")
+    settings = Settings(read_json(folder / "config.json"))
+    if (kind := settings.take("model_type", "")) not in FAMILIES:
+        raise HdccError(
+            f"hdcc cannot compile the family {kind or '(config.json names none)'}: "
+            f"it compiles {', '.join(FAMILIES)}"
+        )
+    for key in "num_hidden_layers", "n_layer":
+        if isinstance(depth := settings.given.get(key), int) and depth > MAX_BLOCKS:
+            raise settings.refusal(key, f"the limit is {MAX_BLOCKS}")
+    family = FAMILIES[kind](settings)
+    settings.finish()
+    _check_sizes(family.architecture)
+    return kind, family
+
+
+def compilable_checkpoint(model: PathLike) -> Path:
+    """No weights are fetched for a model whose settings are refused."""
+    read_family(find_checkpoint(model, ["config.json"]))
+    return find_checkpoint(model)
+
+
 class NativeModel:
     def __init__(self, folder: Path) -> None:
-        if not (folder / "config.json").is_file():
-            raise HdccError(f"{folder} is not a checkpoint: it has no config.json")
-        settings = Settings(read_json(folder / "config.json"))
-        self.kind = settings.take("model_type", "")
-        if self.kind not in FAMILIES:
-            raise HdccError(
-                f"hdcc cannot compile the family {self.kind or '(config.json names none)'}: "
-                f"it compiles {', '.join(FAMILIES)}"
-            )
-        for key in "num_hidden_layers", "n_layer":
-            if isinstance(depth := settings.given.get(key), int) and depth > MAX_BLOCKS:
-                raise settings.refusal(key, f"the limit is {MAX_BLOCKS}")
-        self._family = family = FAMILIES[self.kind](settings)
-        settings.finish()
-        self.architecture = a = family.architecture
-        self.depth = len(a.attention)
-        _check_sizes(a)
+        self.kind, family = read_family(folder)
+        self._family = family
+        self.architecture = family.architecture
+        self.depth = len(self.architecture.attention)
         self._tensors = Tensors(folder, WRAPPERS)
         self.placements: Sequence[Placement] = ()
 
@@ -130,6 +143,14 @@ class NativeModel:
         for rows in self.slices:
             if (inside := (ids >= rows.start) & (ids < rows.stop)).any():
                 embedded[inside] = self.embedding(rows)[ids[inside] - rows.start]
+        return self.enter_from(embedded)
+
+    @cached_property
+    def fingerprint(self) -> list[float]:
+        ids = np.array([PROBE_TOKENS[: self.architecture.context]]) % self.architecture.vocabulary
+        return fingerprint_from(self.enter(ids))
+
+    def enter_from(self, embedded: Singles) -> Singles:
         return np.asarray(decoder.entry(BlockArrays(), self.architecture, self.outer, embedded))
 
     def apply(self, step: int | Placement, x: Singles, ops: BlockArrays, parts: Parts) -> Singles:
@@ -149,14 +170,21 @@ class NativeModel:
         """The head's input, from the last block's output."""
         return np.asarray(decoder.normed(BlockArrays(), self.architecture, self.outer["norm"], x))
 
-    def logits(self, ids: Ids) -> Singles:
+    def last(self, ids: Ids) -> Singles:
+        """The head's input."""
         x, ops = self.enter(ids), BlockArrays()
         for step, parts in self.walk():
             x = self.apply(step, x, ops, parts)
-        x, logits = self.leave(x), np.empty((*ids.shape, self.architecture.vocabulary), np.float32)
+        return self.leave(x)
+
+    def logits_from(self, last: Singles) -> Singles:
+        logits = np.empty((*last.shape[:-1], self.architecture.vocabulary), np.float32)
         for rows in self.slices:
-            logits[..., rows] = ops.affine("head", x, self.head(rows), None)
+            logits[..., rows] = BlockArrays().affine("head", last, self.head(rows), None)
         return logits
+
+    def logits(self, ids: Ids) -> Singles:
+        return self.logits_from(self.last(ids))
 
 
 def _shapes(stored: Mapping[str, Stored], prefix: str) -> dict[str, tuple[int, ...]]:

@@ -1,28 +1,20 @@
 """The compiler for a whole model, from end to end."""
 
 import math
-import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from os import PathLike as OsPath
 from typing import Any
 
-import numpy as np
-
-from ...runtime import ArtifactError, HdccError, Model, Program, load, load_mesh
+from ...runtime import HdccError, Model, Program, load_mesh
 from ...runtime.files import MANIFEST, PathLike, artifacts_in
 from ...runtime.format.artifact import encode
-from ...runtime.format.model_file import Stage, encode_model
-from ...runtime.text.vocabulary import Text
-from ...runtime.verify.models import known_logits
-from ..compiled import Compiled, versions
+from ..compiled import Compiled
 from ..mesh.floating import FloatProgram
 from ..mesh.pipeline import compile_mesh
 from ..mesh.placement import (
-    PROBE_TOKENS,
     Placement,
-    fingerprint_from,
     open_mesh,
     place,
     saved_meshes,
@@ -32,11 +24,11 @@ from ..openings import FITTING, SCORING
 from ..precision.projection import Widths
 from ..precision.search import check_widths
 from .building import Built, Map, Recipe, build, with_widths
-from .checkpoint import find_checkpoint, read_json
-from .companions import read_companions
-from .native import NativeModel
-from .passages import laid_end_to_end, openings_as_tokens, written_by
-from .probes import Distance, Reference, probe
+from .checkpoint import read_json
+from .native import NativeModel, compilable_checkpoint
+from .packing import Packer
+from .passages import laid_end_to_end, written_by
+from .probes import Distance, Reference
 from .widening import Side, fewest, rank
 
 DEFAULT_MAX_KL = 0.005
@@ -64,27 +56,18 @@ def compile_model(
     limit = DEFAULT_MAX_KL * 4 ** max(8 - (weight_bits or 8), 0) if max_kl is None else max_kl
     if not 0 < limit < math.inf:
         raise HdccError(f"--max-kl must be a number above zero, not {max_kl}")
-    folder = find_checkpoint(model)
+    folder = compilable_checkpoint(model)
     native, saved = NativeModel(folder), read_json(folder / MANIFEST)
     name = public_name(name or saved.get("model") or str(model))
     own = [mesh.opened(folder) for mesh in saved_meshes(saved, folder)] if saved else []
     _place_meshes(native, own, meshes, name)
-    about, tokenizer = read_companions(folder, native.architecture.vocabulary)
-    packer = _Packer(native, {"model": name, "family": native.kind, **about}, tokenizer)
+    packer = Packer.of(native, folder, name)
 
     recipe = Recipe(weight_bits or 8, operand_bits)
     built, reference, calibrated = _calibrate(native, packer, recipe)
     widening = _Widening(native, built, packer, reference, recipe, weight_bits is None)
     widths, distance = widening.within(limit)
-    stages = with_widths(native, built, widths)
-    draft = packer.pack(stages)
-    fast = load(draft)
     record = {
-        "blocks": native.depth,
-        "width": native.architecture.width,
-        "windows": [[mesh.first, mesh.last] for mesh in native.placements],
-        "meshes": [_fit_of(mesh.program) for mesh in native.placements],
-        "versions": versions(),
         "precision": {
             "weight_bits": recipe.weight_bits,
             "operand_bits": operand_bits or 8,
@@ -93,21 +76,9 @@ def compile_model(
                 for which, own in widths.items()
             },
         },
-        "probes": {
-            "calibrated_on_tokens": calibrated,
-            "kl": float(f"{distance.kl:.4g}"),
-            "agreement": round(distance.agreement, 4),
-            "kl_measured_on_tokens": reference.ids.size,
-            "max_kl": limit,
-            **probe(draft, fast, reference.ids),
-        },
-        "known_answer": known_logits(fast),
+        "probes": reference.record(distance, calibrated) | {"max_kl": limit},
     }
-    del draft, fast
-    final = load(data := packer.pack(stages, record))
-    if known_logits(final) != record["known_answer"]:
-        raise HdccError("the artifact changed when it was reloaded, which is a fault in hdcc")
-    return Compiled(data, final.provenance | {"bytes": len(data), "sha256": final.digest})
+    return packer.finish(with_widths(native, built, widths), record, reference.ids)
 
 
 def _place_meshes(
@@ -125,10 +96,9 @@ def _place_meshes(
     placed = partial(place, programs, width=a.width, depth=native.depth, taken=own)
     native.placements = placed(name=None)
     native.check_tensors()
-    ids = np.array([PROBE_TOKENS[: a.context]]) % a.vocabulary
     native.placements = [
         mesh._replace(program=_compiled(mesh))
-        for mesh in placed(name=name, fingerprint=fingerprint_from(native.enter(ids)))
+        for mesh in placed(name=name, fingerprint=native.fingerprint)
     ]
 
 
@@ -141,46 +111,19 @@ def _compiled(mesh: Placement) -> Program:
     return load_mesh(encode(replace(program.artifact, model=name, blocks=mesh[:2])))
 
 
-def _fit_of(program: Any) -> dict[str, Any]:
-    """What tells whether a text is held out from a mesh. Its stage has the rest of its record."""
-    fit = program.provenance.get("mesh", {}).get("provenance") or {}
-    return {key: fit[key] for key in ("articles", "marks", "spacing") if key in fit}
-
-
-@dataclass(frozen=True)
-class _Packer:
-    native: NativeModel
-    about: dict[str, Any]
-    tokenizer: bytes
-
-    def pack(self, stages: Sequence[Stage], record: dict[str, Any] | None = None) -> bytes:
-        a, whole = self.native.architecture, self.about | (record or {})
-        return encode_model(stages, a.vocabulary, a.context, whole, self.tokenizer)
-
-    def run(self, stages: Sequence[Stage]) -> Model:
-        try:
-            model: Model = load(self.pack(stages))
-        except ArtifactError as error:
-            raise HdccError(f"the model does not fit the integer arithmetic: {error}") from None
-        return model
-
-
-def _calibrate(
-    native: NativeModel, packer: _Packer, recipe: Recipe
-) -> tuple[Built, Reference, int]:
-    """A draft, calibrated on the openings alone, writes the text for the real thing, and its probe.
+def drafted(packer: Packer, openings: list[list[int]]) -> Model:
+    """A draft, calibrated on the openings alone, that can write the text for the real thing.
 
     The floating model could write it too, but only with every block in memory at once.
     """
-    a, packed = native.architecture, packer.tokenizer
-    text = Text(lambda: zlib.decompress(packed).decode(), packer.about) if packed else None
-    fitting, scoring = (
-        openings_as_tokens(text, openings, a.vocabulary, seed)
-        for seed, openings in enumerate((FITTING, SCORING))
-    )
-    length = min(PASSAGE_TOKENS, a.context)
-    first = laid_end_to_end(fitting, DRAFT_PASSAGES, length)
-    draft = packer.run(build(native, first, Recipe(feedback=False), "Drafting").stages)
+    length = min(PASSAGE_TOKENS, packer.native.architecture.context)
+    ids = laid_end_to_end(openings, DRAFT_PASSAGES, length)
+    return packer.run(build(packer.native, ids, Recipe(feedback=False), "Drafting").stages)
+
+
+def _calibrate(native: NativeModel, packer: Packer, recipe: Recipe) -> tuple[Built, Reference, int]:
+    fitting, scoring = packer.openings(FITTING, 0), packer.openings(SCORING, 1)
+    draft, length = drafted(packer, fitting), min(PASSAGE_TOKENS, native.architecture.context)
     ids = written_by(draft, fitting, CALIBRATION_PASSAGES, length, 0)
     probes = written_by(draft, scoring, PROBE_PASSAGES, length, 1)
     del draft
@@ -191,7 +134,7 @@ def _calibrate(
 class _Widening:
     native: NativeModel
     built: Built
-    packer: _Packer
+    packer: Packer
     reference: Reference
     recipe: Recipe
     weights_are_free: bool

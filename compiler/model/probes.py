@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...runtime import HdccError, Model, load
 from ...runtime.verify.models import LiteralRun
@@ -10,6 +11,7 @@ from ..precision.rotation import Singles
 from .native import Ids, NativeModel
 
 AGREED_TOKENS = 12
+TOKENS_AT_ONCE = 1024
 
 
 class Distance(NamedTuple):
@@ -21,22 +23,40 @@ class Reference:
     """What the floating model predicts on some passages."""
 
     def __init__(self, native: NativeModel, ids: Ids) -> None:
-        self.ids, self._logs = ids, native.logits(ids)
-        for logits in self._logs:
-            _to_log_probabilities(logits)
+        self.ids, self._native, self._last = ids, native, native.last(ids)
+        self._together = max(1, TOKENS_AT_ONCE // ids.shape[1])
+        self._held: dict[int, Singles] = {}
+
+    def _logs(self, row: int) -> Singles:
+        """Those of only a few passages are held at a time."""
+        if row not in self._held:
+            some = self._native.logits_from(self._last[row : row + self._together])
+            self._held = dict(enumerate(map(_to_log_probabilities, some), row))
+        return self._held[row]
+
+    def by_passage(self, model: Model) -> NDArray[np.float64]:
+        """[passage, the KL and the agreement], as means over every position."""
+        found = []
+        for row, ids in enumerate(self.ids):
+            wanted, logits = self._logs(row), model(ids)
+            agreed = wanted.argmax(axis=1) == logits.argmax(axis=1)
+            found.append((max(float(divergences(wanted, logits).mean()), 0.0), agreed.mean()))
+        return np.array(found)
 
     def distance(self, model: Model) -> Distance:
-        """The means over every position."""
-        kls, agreed = [], []
-        for ids, wanted in zip(self.ids, self._logs, strict=True):
-            found = model(ids)
-            kls.append(divergences(wanted, found))
-            agreed.append(wanted.argmax(axis=1) == found.argmax(axis=1))
-        return Distance(max(float(np.mean(kls)), 0.0), float(np.mean(agreed)))
+        return Distance(*self.by_passage(model).mean(axis=0).tolist())
+
+    def record(self, distance: Distance, calibrated_on_tokens: int) -> dict[str, Any]:
+        return {
+            "calibrated_on_tokens": calibrated_on_tokens,
+            "kl": float(f"{distance.kl:.4g}"),
+            "agreement": round(distance.agreement, 4),
+            "kl_measured_on_tokens": self.ids.size,
+        }
 
     def error_with(self, row: int, change: Singles) -> float:
         """The KL that changing one passage's logits would cause."""
-        return float(divergences(self._logs[row], self._logs[row] + change).mean())
+        return float(divergences(self._logs(row), self._logs(row) + change).mean())
 
 
 def divergences(wanted: Singles, logits: Singles) -> Any:

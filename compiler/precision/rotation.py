@@ -6,8 +6,8 @@ Gaussian, so that one step for a row of weights, and one for a token, lose littl
 """
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -15,10 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation, to_planes
+from ...runtime.literal.jit import jit
 from .calibration import floored, ordinary_rows
+from .feedback import Singles as Singles
+from .feedback import column_parts, factored, round_in_turn
 from .projection import RUN, RUN_TOTAL, as_steps
 
-Singles = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 
 LEAST_LEVELS, MOST_LEVELS = 6, 8
@@ -28,9 +30,8 @@ FIRST_ENERGY, FIRST_SHARE = 3.0, 0.3
 """Every later token attends to the first, so its error counts for this share of all the others'.
 It is far larger than they are, and is scaled down to so many times their energy."""
 DAMPING = 0.02
-COLUMNS_AT_ONCE = 64
-MOST_JOINT_COLUMNS = 1536
-"""A wider matrix is rounded in parts, so that the work grows only with the number of weights."""
+ROW_DAMPING = 0.15
+STEPS_TRIED = 16
 
 
 @dataclass(frozen=True)
@@ -52,12 +53,17 @@ class Rotation:
         return min((self.width & -self.width).bit_length() - 1, MOST_LEVELS)
 
     def operand(self, x: Singles) -> Singles:
-        return self._mixed((x - self.centre.astype(np.float32)) * self.gains.astype(np.float32))
+        centre, gains = self.centre.astype(np.float32), self.gains.astype(np.float32)
+        return self.mixed(np.asarray((x - centre) * gains, np.float32))
 
     def weights(self, weight: Singles) -> Singles:
-        return self._mixed(weight / np.asarray(self.gains * 2.0**self.levels, np.float32))
+        return self.mixed(weight / np.asarray(self.gains * 2.0**self.levels, np.float32))
 
-    def _mixed(self, rows: Singles) -> Singles:
+    def unrotated(self, weights: Singles) -> Singles:
+        """The rows that `weights` made these of."""
+        return self.mixed(weights)[:, : len(self.gains)] * self.gains.astype(np.float32)
+
+    def mixed(self, rows: Singles) -> Singles:
         if rows.shape[1] < self.width:
             rows = np.pad(rows, [(0, 0), (0, self.width - rows.shape[1])])
         matrix = _hadamard(self.levels)
@@ -70,16 +76,20 @@ def _hadamard(levels: int) -> Singles:
     return np.where(np.bitwise_count(places[:, None] & places) % 2, -1, 1).astype(np.float32)
 
 
-def choose_rotation(
-    seen: Singles, column_sizes: Doubles, spread_of_gains: float = math.inf
+def ordinary_tokens(seen: Singles) -> NDArray[np.bool_]:
+    """Of [sequences, tokens, channels], in one row."""
+    positions = np.tile(np.arange(seen.shape[1]), len(seen))
+    return ordinary_rows(seen.reshape(-1, seen.shape[2]), positions, len(positions) // 100 + 1)
+
+
+def rotation_for(
+    seen: Singles, ordinary: NDArray[np.bool_], column_sizes: Doubles, spread_of_gains: float
 ) -> tuple[Rotation, Singles]:
-    """For inputs [sequences, tokens, channels]; also their rotated rows, each by how it counts.
+    """For inputs [sequences, tokens, channels]; also their rotated rows.
 
     No gain is further than `spread_of_gains` times from the median.
     """
-    positions = np.tile(np.arange(seen.shape[1]), len(seen))
     rows = seen.reshape(-1, seen.shape[2])
-    ordinary = ordinary_rows(rows, positions, len(rows) // 100 + 1)
     usual = rows[ordinary]
     centre, spread = usual.mean(axis=0, dtype=np.float64), floored(usual.std(axis=0).astype(float))
     gains = np.sqrt(floored(column_sizes) / spread)
@@ -92,93 +102,133 @@ def choose_rotation(
     peaks = np.abs(rotated).max(axis=1)[ordinary]
     threshold = max(HUGE * np.median(peaks), np.quantile(peaks, 0.995))
     escape = int(np.clip(math.frexp(threshold)[1] + FRACTION_BITS, 0, 62))
+    return Rotation(centre, gains, escape), rotated
 
-    first = rotated[positions == 0].mean(axis=0)
+
+def choose_rotation(
+    seen: Singles, column_sizes: Doubles, spread_of_gains: float = math.inf
+) -> tuple[Rotation, Singles]:
+    """As `rotation_for`, but it knows the first token, and each row is scaled by how it counts."""
+    ordinary, firsts = ordinary_tokens(seen), slice(0, None, seen.shape[1])
+    rotation, rotated = rotation_for(seen, ordinary, column_sizes, spread_of_gains)
+    first = rotated[firsts].mean(axis=0)
     stands_out = first @ first > FIRST_ENERGY * np.mean(rotated[ordinary] ** 2) * len(first)
-    rotated[positions == 0] -= first * stands_out
+    rotated[firsts] -= first * stands_out
     energies = np.einsum("tc,tc->t", rotated, rotated) + np.float32(1e-20)
     counts = np.where(
         ordinary, 1, np.minimum(FIRST_ENERGY * energies[ordinary].mean() / energies, 1)
     )
-    counts[positions == 0] *= max(FIRST_SHARE * (seen.shape[1] - 1), 1)
-    rotation = Rotation(centre, gains, escape, first if stands_out else None)
+    counts[firsts] *= max(FIRST_SHARE * (seen.shape[1] - 1), 1)
+    rotation = replace(rotation, first=first if stands_out else None)
     return rotation, rotated * np.sqrt(counts, dtype=np.float32)[:, None]
 
 
 def feedback_from(rotated: Singles) -> list[Singles]:
-    """That of each part of the columns, in order."""
-    parts = math.ceil(rotated.shape[1] / MOST_JOINT_COLUMNS)
-    return [_feedback(np.ascontiguousarray(part)) for part in np.array_split(rotated, parts, 1)]
+    """The factor of each part of the columns. With few tokens, their moments are trusted less."""
+    factors = []
+    for part in column_parts(rotated.shape[1]):
+        own = np.ascontiguousarray(rotated[:, part])
+        factors.append(factored(_damped(own.T @ own, DAMPING + 0.25 * own.shape[1] / len(own)))[0])
+    return factors
 
 
-def _feedback(rotated: Singles) -> Singles:
-    """How much of each column's rounding error the later columns should make up for.
+def _damped(moments: NDArray[Any], share: float) -> Doubles:
+    damped = moments.astype(np.float64)
+    damped[np.diag_indices_from(damped)] += share * (damped.trace() / len(damped) or 1)
+    return damped
 
-    This is GPTQ's rule, from the factor M of the inputs' second moments M D M', where M is upper
-    triangular with ones on its diagonal. With few tokens, the moments are trusted less.
-    """
-    moments = (rotated.T @ rotated).astype(np.float64)
-    damping = DAMPING + 0.25 * len(moments) / len(rotated)
-    moments[np.diag_indices_from(moments)] += damping * (moments.trace() / len(moments) or 1)
-    factor = np.linalg.cholesky(moments[::-1, ::-1])[::-1, ::-1]
-    return np.ascontiguousarray((factor / factor.diagonal()).T, np.float32)
+
+class Grid(NamedTuple):
+    """A rotated matrix, rounded: each row is its integers times its step."""
+
+    integers: NDArray[np.int16]
+    bits: NDArray[np.int64]
+    multipliers: Doubles
+    exponents: NDArray[np.int32]
+
+    @property
+    def weights(self) -> Singles:
+        steps = np.ldexp(self.multipliers, self.exponents).astype(np.float32)
+        return np.asarray(self.integers * steps[:, None], np.float32)
 
 
 class Rounded(NamedTuple):
-    projection: Operation
-    """Its arguments are not yet set."""
-    first_error: Singles | None
-    """What rounding took from the outputs of the usual first token, for its bias to put back."""
+    grid: Grid
+    first_error: Singles | None = None
+    """What the outputs of the usual first token then lack, for a bias of its own to put back."""
+    error: Singles | None = None
+    """What those of every token lack."""
+
+    def projections(self) -> Iterator[tuple[NDArray[np.intp], Operation]]:
+        """One for the rows of each number of bits. Their arguments are not yet set."""
+        for bits in np.unique(self.grid.bits).tolist():
+            rows = np.flatnonzero(self.grid.bits == bits)
+            tables: dict[str, NDArray[Any]] = {
+                "multipliers": self.grid.multipliers[rows],
+                "exponents": self.grid.exponents[rows],
+                "planes": to_planes(self.grid.integers[rows], bits),
+            }
+            yield rows, Operation(Opcode.PROJECT, len(rows), (), {"bits": bits}, tables)
 
 
 def round_weights(
     weight: Singles, rotation: Rotation, bits: int, feedback: Sequence[Singles] = ()
 ) -> Rounded:
     rotated = rotation.weights(weight)
-    multipliers, exponents = as_steps(_best_steps(rotated, bits), round_up=bits > 6)
-    steps = np.ldexp(multipliers, exponents).astype(np.float32)[:, None]
-    scaled = rotated / steps
-    low, high = -(2 ** (bits - 1)), 2 ** (bits - 1) - 1
+    grid = onto_grid(rotated, np.full(len(rotated), bits), feedback)
+    first = rotation.first
+    return Rounded(grid, None if first is None else (rotated - grid.weights) @ first)
+
+
+def onto_grid(
+    rotated: Singles,
+    bits: NDArray[np.int64],
+    feedback: Sequence[Singles] = (),
+    outputs: Singles | None = None,
+) -> Grid:
+    """Each row has its own bits. `outputs` holds the second moments of the rows' gradients."""
+    best = np.empty(len(rotated))
+    for own in np.unique(bits).tolist():
+        best[bits == own] = _best_steps(rotated[bits == own], own)
+    multipliers, exponents = as_steps(best, round_up=bool(bits.max() > 6))
+    steps = np.ldexp(multipliers, exponents)
+    scaled = rotated / steps.astype(np.float32)[:, None]
+    highs = (2.0 ** (bits - 1) - 1).astype(np.float32)
     if not feedback:
-        integers = np.clip(np.rint(scaled), low, high)
-    else:
-        parts = zip(np.array_split(scaled.T.copy(), len(feedback)), feedback, strict=True)
-        integers = np.vstack([_round_in_turn(*part, low, high) for part in parts]).T
-    tables: dict[str, NDArray[Any]] = {
-        "multipliers": multipliers,
-        "exponents": exponents,
-        "planes": to_planes(integers, bits),
-    }
-    error = None if rotation.first is None else (rotated - integers * steps) @ rotation.first
-    return Rounded(Operation(Opcode.PROJECT, len(rotated), (), {"bits": bits}, tables), error)
+        integers = np.clip(np.rint(scaled), -highs[:, None] - 1, highs[:, None]).astype(np.int16)
+    elif outputs is None:
+        integers = round_in_turn(scaled, highs, feedback)
+    else:  # The costliest rows go first, so that the most others can make up for them.
+        costs = outputs * np.outer(steps, steps)
+        order = np.argsort(-costs.diagonal(), kind="stable")
+        down, _ = factored(_damped(costs[np.ix_(order, order)], ROW_DAMPING))
+        integers = round_in_turn(scaled[order], highs[order], feedback, down)[np.argsort(order)]
+    return Grid(integers, bits, multipliers, exponents)
 
 
 def _best_steps(weight: Singles, bits: int) -> Doubles:
-    sizes = np.abs(weight)
-    steps = sizes.max(axis=1) / (2 ** (bits - 1) - 1)
+    sizes, high = np.abs(weight), 2 ** (bits - 1) - 1
+    steps = np.asarray(sizes.max(axis=1) / high, np.float64)
     if bits > 8:
         runs = sizes.reshape(len(sizes), -1, RUN).sum(axis=2)
         steps = np.maximum(steps, runs.max(axis=1) / RUN_TOTAL)
-    elif bits < 7:  # With few levels, it pays to clip a row's largest weights.
-        trials = steps * np.linspace(1, 0.1 * bits + 0.1, 7, dtype=np.float32)[:, None] + 1e-30
-        errors = []
-        for trial in trials:
-            scaled = weight / trial[:, None]
-            scaled -= np.clip(np.rint(scaled), -(2 ** (bits - 1)), 2 ** (bits - 1) - 1)
-            errors.append(np.einsum("rc,rc->r", scaled, scaled) * trial**2)
-        steps = trials[np.argmin(errors, axis=0), np.arange(len(steps))]
-    return np.asarray(steps, np.float64)
+    elif bits < 8:  # With few levels, it pays to clip a row's largest weights.
+        shares = np.geomspace(1, 0.12 * bits - 0.1, STEPS_TRIED)
+        losses = _clipping_losses(weight, steps + 1e-30, shares, high) + shares**2 / 12
+        steps *= shares[losses.argmin(axis=1)]
+    return steps
 
 
-def _round_in_turn(columns: Singles, feedback: Singles, low: int, high: int) -> NDArray[np.int16]:
-    """`columns` is [column, row], and is overwritten by the errors."""
-    integers = np.empty(columns.shape, np.int16)
-    for start in range(0, len(columns), COLUMNS_AT_ONCE):
-        stop = start + COLUMNS_AT_ONCE
-        wanted = columns[start:stop] + feedback[start:stop, :start] @ columns[:start]
-        for c, own in enumerate(wanted, start):
-            own += feedback[c, start:c] @ columns[start:c]
-            np.minimum(np.maximum(np.rint(own, out=own), low, out=own), high, out=own)
-            integers[c] = own
-            columns[c] -= own
-    return integers
+@jit
+def _clipping_losses(weight: Singles, steps: Doubles, shares: Doubles, high: int) -> Doubles:
+    """For each row and each share of its step, the mean square that clipping adds to rounding."""
+    losses = np.zeros((len(weight), len(shares)))
+    for row in range(len(weight)):
+        for value in weight[row]:
+            size, edge = abs(value) / steps[row], high + (value < 0)
+            if size > (edge + 0.5) * shares[-1]:
+                for n in range(len(shares)):
+                    over = size - edge * shares[n]
+                    if 2 * over > shares[n]:
+                        losses[row, n] += (over**2 - shares[n] ** 2 / 12) / weight.shape[1]
+    return losses

@@ -1,6 +1,7 @@
-"""From a model to a smaller one: choose windows, fit and tune their meshes, freeze, evaluate."""
+"""From a model to a smaller one, with its report: compiled to a size, or patched with meshes."""
 
-from .pipeline import Job, compress, estimate
+from .job import Job, Size
+from .pipeline import compress, estimate
 from .request import Request
 
-__all__ = ["Job", "Request", "compress", "estimate"]
+__all__ = ["Job", "Request", "Size", "compress", "estimate"]

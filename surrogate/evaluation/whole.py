@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...compiler.mesh.placement import same_embeddings
 from ...compiler.names import is_local, short_name
 from ...runtime import Model, ModelStream
 from ...runtime.errors import HdccError
 from ..hosts import Host, Tokens
+from ..patching import fingerprint
 from ..text.passages import Passages
 from .comparison import Comparison, rival_key, seen_by_label
 from .decoding import Decoder, in_host
@@ -34,9 +36,7 @@ class WholeComparison(Comparison):
             for key, model in self._models.items()
         } | {"native": "native"}
         self.seen = seen_by_label(
-            (_label(model), fitting)
-            for model in models
-            for fitting in model.program.provenance["meshes"]
+            (_label(model), fitting) for model in models for fitting in _fittings(model.program)
         )
         self.running = {"native": in_host(host)} | {
             key: partial(_decoding, model.program) for key, model in self._models.items()
@@ -80,6 +80,12 @@ def whole_models(sets: Sequence[Sequence[Opened]]) -> list[Opened]:
     return found
 
 
+def _fittings(model: Model) -> list[dict[str, Any]]:
+    """What its meshes recorded of their text, and what its own rounding did."""
+    record = model.provenance
+    return [*record["meshes"], *([record["fitting"]] if "fitting" in record else [])]
+
+
 def _label(model: Opened) -> str:
     return model.file or "the compiled model"
 
@@ -102,6 +108,9 @@ def _check_origin(host: Host, name: str, opened: Opened) -> None:
         for token, number in model.text.tokenizer.get_vocab().items():
             if spelled.get(number, token) != token:
                 raise HdccError(f"{refusal}: their tokenizers give the same numbers to other text")
+    recorded = model.provenance.get("fingerprint")
+    if recorded and not same_embeddings(recorded, fingerprint(host.model)):
+        raise HdccError(f"{refusal}: their embeddings differ")
     named = not is_local(model.name) and not is_local(name)
     if named and short_name(model.name).casefold() != short_name(name).casefold():
         raise HdccError(

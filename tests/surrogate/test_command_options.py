@@ -75,7 +75,7 @@ def test_how_to_load_the_model_is_passed_on(hdcc, monkeypatch, name):
     def load(model, host, **options):
         raise HdccError(f"{host} {options['dtype']} {options['trust_remote_code']}")
 
-    monkeypatch.setattr(pipeline if name == "compress" else jobs, "load_host", load)
+    monkeypatch.setattr(compression.job if name == "compress" else jobs, "load_host", load)
     with pytest.raises(HdccError, match="mlx float32 True"):
         hdcc(name, "--host mlx --dtype float32 --trust-remote-code")
     with pytest.raises(HdccError, match="None None False"):

@@ -211,7 +211,7 @@ def test_the_command_needs_only_a_model_a_count_and_a_folder(
     assert not list(tmp_path.iterdir())
     result = hdcc(*words)
     assert "GB of memory" in result.stderr.splitlines()[0]
-    assert "written by the model" in result.stdout
+    assert "that the model wrote" in result.stdout
     assert "Not checked" not in result.stdout
     assert sum(last - first + 1 for first, last, _ in attached(load_model(folder))) == 2
     assert hdcc("generate", folder, "Once", "--tokens", 3).stdout

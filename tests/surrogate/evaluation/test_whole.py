@@ -103,6 +103,10 @@ def test_an_artifact_of_another_model_is_refused(host, whole, monkeypatch):
             evaluate(host, whole, protocol=SMALL, **options)
 
     refused("--name someone/tiny-chat", name="someone/tiny-base")
+    with monkeypatch.context() as patch:
+        table = host.model.get_input_embeddings()
+        patch.setattr(table, "weight", torch.nn.Parameter(table.weight.detach().roll(1, 0)))
+        refused("their embeddings differ")
     shifted = {token: number + 1 for token, number in host.tokenizer.get_vocab().items()}
     monkeypatch.setattr(host.tokenizer, "get_vocab", lambda: shifted)
     refused("tokenizers")

@@ -12,7 +12,7 @@ from ..options.groups import grouped
 from ..options.text import parse_blocks
 from ..terminal import JsonOption, print_json, print_table, say
 
-QUICK_EFFORT = 0.0625
+QUICK_EFFORT, QUICK_SIZE_EFFORT = 0.0625, 0.25
 
 
 @grouped
@@ -20,6 +20,15 @@ def command(
     inputs: fitting.Inputs,
     output: Annotated[
         Path | None, typer.Option("--output", "-o", metavar="DIR", help="The new model's folder.")
+    ] = None,
+    size: Annotated[
+        str | None,
+        typer.Option(
+            "--size",
+            metavar="SIZE",
+            help="Make DIR/model.hdc, of at most so many bytes, kB, MB or GB, as in 70MB. With no "
+            "size and no blocks to replace, it is the smallest that passes the gate.",
+        ),
     ] = None,
     replace: Annotated[int | None, typer.Option(min=1, help="How many blocks to replace.")] = None,
     max_kl: Annotated[
@@ -32,7 +41,11 @@ def command(
     ] = None,
     quick: Annotated[
         bool,
-        typer.Option("--quick", help=f"Use --effort {QUICK_EFFORT}, and score half as much."),
+        typer.Option(
+            "--quick",
+            help=f"Use --effort {QUICK_SIZE_EFFORT}, or {QUICK_EFFORT} to replace blocks, "
+            "and score half as much.",
+        ),
     ] = False,
     effort: Annotated[
         float | None,
@@ -81,24 +94,28 @@ def command(
     ] = False,
     as_json: JsonOption = False,
 ) -> None:
-    """Replace blocks with fitted meshes, and save the model. Run it again to resume."""
+    """Make a model fit a size, or replace its blocks with meshes. Run it again to resume."""
     from ....surrogate.hosts import choose_host
 
     choose_host(inputs.host)  # names the extra to install, which the imports below need
-    from ....surrogate.compression import Job, Request, compress, estimate
+    from ....surrogate.compression import Job, Request, Size, compress, estimate
     from ....surrogate.evaluation import Protocol
 
     if quick and effort is not None:
         raise HdccError("--quick sets the effort: give one of --quick and --effort")
-    request = Request(
-        replace=replace,
-        max_kl=max_kl,
-        blocks=tuple(map(parse_blocks, blocks or ())),
-        effort=QUICK_EFFORT if quick else 1.0 if effort is None else effort,
-        budget=budget,
-        max_runs=max_runs,
-        passages=inputs.passages,
-    )
+    of_meshes = {"replace": replace, "max_kl": max_kl, "budget": budget, "max_runs": max_runs}
+    given = [name for name, value in (of_meshes | {"blocks": blocks}).items() if value is not None]
+    if given and size is not None:
+        raise HdccError(
+            f"--size makes a whole model, and --{given[0].replace('_', '-')} is for replacing "
+            "blocks in a host: give one of them"
+        )
+    if effort is None:
+        effort = 1.0 if not quick else QUICK_EFFORT if given else QUICK_SIZE_EFFORT
+    request: Request | Size = Size(size, effort, inputs.passages)
+    if given:
+        windows = tuple(map(parse_blocks, blocks or ()))
+        request = Request(replace, max_kl, windows, effort, budget, max_runs, inputs.passages)
     protocol = Protocol.of(
         quick,
         passages=held_out_passages,
@@ -134,16 +151,33 @@ def command(
 
 
 def _print_estimate(expected: dict[str, Any]) -> None:
+    from ....surrogate.compression.beginning import gate_in_words
     from ....surrogate.compression.costs import in_words
-    from ....surrogate.compression.pipeline import gate_in_words
 
-    say(f"Replacing {expected['blocks']} blocks takes {in_words(expected)}.")
+    work = f"Replacing {expected['blocks']} blocks" if "blocks" in expected else "This"
+    say(f"{work} takes {in_words(expected)}.")
     say(gate_in_words(expected))
 
 
 def _print(report: dict[str, Any], folder: Path) -> None:
     print_evaluation(report["evaluation"])
     say("")
+    (_print_plan if "plan" in report else _print_windows)(report)
+    size = report["size"]
+    say(
+        "",
+        f"The weights went from {size['before']:,} to {size['after']:,} bytes.",
+        f"The model is in {folder}, and its report is {folder / 'report.html'}.",
+    )
+
+
+def _print_plan(report: dict[str, Any]) -> None:
+    plan = report["plan"]
+    say(f"Bits a weight: {plan['weight_bits']:.2f} in all, and in each block:")
+    say(" ".join(f"{bits:.1f}" for bits in plan["blocks"]))
+
+
+def _print_windows(report: dict[str, Any]) -> None:
     print_table(
         ["blocks", "bytes replaced", "bytes added", "artifact"],
         (
@@ -154,10 +188,4 @@ def _print(report: dict[str, Any], folder: Path) -> None:
             ]
             for window in report["windows"]
         ),
-    )
-    size = report["size"]
-    say(
-        "",
-        f"The weights went from {size['before']:,} to {size['after']:,} bytes.",
-        f"The model is in {folder}, and its report is {folder / 'report.html'}.",
     )

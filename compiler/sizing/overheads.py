@@ -1,0 +1,84 @@
+"""The bytes of a model's file that are not bit-planes. Each figure is an upper bound."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from ...runtime.format.artifact import ALIGNMENT, OPERATION
+from ...runtime.format.model_file import STAGE
+from ..graph.ops import Array
+from ..model.building import EMBEDDING, HEAD, Map
+from ..model.lowering import Lowering
+from ..model.native import SLICE_ROWS
+from ..model.packing import Packer
+from ..precision.rotation import Grid, Rotation, Rounded
+
+AN_OPERATION = OPERATION.size + ALIGNMENT
+BIAS, STEP, INDEX = 4, 2, 2
+"""For each row."""
+PROBES_RECORD, A_LINE_OF_RECORD = 1024, 48
+
+
+@dataclass(frozen=True)
+class Overheads:
+    shapes: dict[Map, tuple[int, int]]
+    """Of each matrix, once it is rotated."""
+    fixed: int
+    slice: int
+    """For each slice of the vocabulary."""
+    firsts: Collection[Map] = ()
+
+    @classmethod
+    def of(cls, packer: Packer, record: dict[str, Any]) -> "Overheads":
+        """Measured by lowering one stage of each kind. `record` is what the file will also hold."""
+        native, lowering, a = packer.native, Lowering(packer.native), packer.native.architecture
+        own: dict[str, tuple[int, int]] = {}
+
+        def blank(name: str, weight: Array) -> tuple[Rotation, Rounded]:
+            rotation, rows = _unit(weight.shape[1]), len(weight)
+            own[name] = rows, rotation.width
+            steps = np.ones(rows), np.zeros(rows, np.int32)
+            return rotation, Rounded(Grid(np.zeros(own[name], np.int16), np.full(rows, 1), *steps))
+
+        block = len(lowering.block(0, native.block(0), blank).stage.data) + STAGE.size
+        block += sum(
+            ALIGNMENT + A_LINE_OF_RECORD - rows * width // 8 for rows, width in own.values()
+        )
+        shapes = {Map(name, index): own[name] for index in range(native.depth) for name in own}
+        tables = [HEAD] if native.tied else [EMBEDDING, HEAD]
+        shapes |= dict.fromkeys(tables, (a.vocabulary, _unit(a.width).width))
+        head = len(lowering.head(np.zeros((1, a.width), np.float32), blank).stage.data)
+        front = len(packer.pack([lowering.entry(_unit(a.width))], record)) + PROBES_RECORD
+        fixed = front + native.depth * block + len(tables) * a.vocabulary * (BIAS + STEP)
+        return cls(shapes, fixed, head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD)
+
+    @property
+    def weights(self) -> int:
+        return sum(rows * width for rows, width in self.shapes.values())
+
+    def with_firsts(self, firsts: Collection[Map]) -> "Overheads":
+        """These maps have a second bias, for the first token."""
+        added = sum(BIAS * self.shapes[which][0] + 2 * AN_OPERATION for which in firsts)
+        return replace(self, fixed=self.fixed + added, firsts=firsts)
+
+    def of_pieces(self, which: Map, count: int) -> int:
+        """What a block's matrix gains if its rows have so many different numbers of bits."""
+        each = (5 if which in self.firsts else 3) * AN_OPERATION + A_LINE_OF_RECORD
+        return (
+            0
+            if count == 1
+            else count * each + INDEX * self.shapes[which][0] * (which.name != "qkv")
+        )
+
+    def uniform(self, bits: int) -> int:
+        """The size with so many bits throughout, whatever a survey finds."""
+        whole = self.with_firsts([which for which in self.shapes if which.block is not None])
+        tables = [rows for which, (rows, _) in self.shapes.items() if which.block is None]
+        planes = self.weights // 8
+        return whole.fixed + bits * planes + self.slice * sum(-(-n // SLICE_ROWS) for n in tables)
+
+
+def _unit(width: int) -> Rotation:
+    return Rotation(np.zeros(width), np.ones(width))

@@ -1,0 +1,185 @@
+"""Rounds a model to a plan, one matrix at a time, each on what the rounded model gives it.
+
+The native and the rounded model advance side by side. Before a matrix is rounded, it is refitted to
+put back whatever part of the errors so far its input can predict.
+"""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+
+from ...runtime.format.model_file import Role, Stage
+from ..graph.block_arrays import BlockArrays
+from ..graph.ops import Array
+from ..model import decoder
+from ..model.building import EMBEDDING, HEAD, Map, Watcher
+from ..model.lowering import Lowering
+from ..model.native import Ids, NativeModel
+from ..precision.feedback import column_parts, factored
+from ..precision.rotation import Rotation, Rounded, Singles, onto_grid, ordinary_tokens
+from .keeping import Arrays, Kept
+from .operands import Operands, energies
+from .planner import Plan, slices_of
+from .survey import Survey
+
+FOLLOWED_BY = {"out": "attended_norm", "down": "down_norm"}
+"""The maps that add to the residual, unless the block has this norm after them."""
+LARGEST_ERROR = 3.0
+"""In a refit, no token's error counts as more than this many times the median one."""
+
+
+def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids, kept: Kept) -> list[Stage]:
+    """`ids` are the passages to fit on."""
+    kept, lowering = kept.made_from(ids, list(plan.bits.values())), Lowering(native)
+    table = HEAD if native.tied else EMBEDDING
+
+    def vocabulary(which: Map) -> Singles:
+        """Keeps each slice's stage, and gives the rounded rows of the passages' tokens."""
+        surveyed, bits = survey[which], plan.bits[which]
+        rotation, inputs = surveyed.rotation, np.asarray(surveyed.inputs)
+        feedback = [factored(inputs[part, part])[0] for part in column_parts(len(inputs))]
+        read, lower = (
+            (native.head, lowering.head) if which == HEAD else (native.embedding, lowering.table)
+        )
+        found = np.empty((*ids.shape, native.architecture.width), np.float32)
+        for rows in slices_of(bits):
+            grid = onto_grid(rotation.weights(weight := read(rows)), bits[rows], feedback)
+            lowered = lower(weight, partial(_given, {which.name: (rotation, Rounded(grid))}))
+            keep(f"{which} {rows.start}", lowered.stage)
+            inside = (ids >= rows.start) & (ids < rows.stop)
+            found[inside] = rotation.unrotated(grid.weights)[ids[inside] - rows.start]
+        return found
+
+    def keep(name: str, stage: Stage) -> None:
+        kept[name] = {"data": np.frombuffer(stage.data, np.uint8)}
+
+    def start() -> Arrays:
+        embedded = {which: vocabulary(which) for which in {table, HEAD}}
+        return {"native": native.enter(ids), "rounded": native.enter_from(embedded[table])}
+
+    def advance(index: int, state: Arrays) -> Arrays:
+        parts, watcher, x = native.block(index), _Native(), state["rounded"]
+        wanted = native.apply(index, state["native"], watcher, parts)
+        ops = _Refitting(index, parts, watcher, state["native"] - x, survey, plan)
+        x = native.apply(index, x, ops, parts)
+        keep(f"block {index}", lowering.block(index, parts, partial(_given, ops.rounded)).stage)
+        return {"native": wanted, "rounded": x}
+
+    def stages(role: Role, names: list[str]) -> list[Stage]:
+        return [Stage(role, kept[name]["data"].tobytes()) for name in names]
+
+    def sliced(role: Role, which: Map) -> list[Stage]:
+        return stages(role, [f"{which} {rows.start}" for rows in slices_of(plan.bits[which])])
+
+    kept.in_turn("Rounding", range(native.depth), start, advance)
+    return [
+        *([] if native.tied else sliced(Role.TABLE, EMBEDDING)),
+        lowering.entry(survey[table].rotation),
+        *stages(Role.BLOCK, [f"block {index}" for index in range(native.depth)]),
+        *sliced(Role.HEAD, HEAD),
+    ]
+
+
+def _given(
+    rounded: Mapping[str, tuple[Rotation, Rounded]], name: str, _: Array
+) -> tuple[Rotation, Rounded]:
+    return rounded[name]
+
+
+class _Native(Watcher):
+    """Also keeps what the maps that may add to the residual make."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.made: dict[str, Singles] = {}
+
+    def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
+        y = super().affine(name, x, weight, bias)
+        self.made |= {name: y} if name in FOLLOWED_BY else {}
+        return y
+
+
+class _Refitting(BlockArrays):
+    """Runs one block of the rounded model, and rounds each map as it comes to it."""
+
+    def __init__(
+        self,
+        index: int,
+        parts: decoder.Parts,
+        native: _Native,
+        behind: Singles,
+        survey: Survey,
+        plan: Plan,
+    ) -> None:
+        """`behind` is the native model's residual less the rounded one's."""
+        self._index, self._parts, self._native = index, parts, native
+        self._behind, self._survey, self._plan = behind, survey, plan
+        self.rounded: dict[str, tuple[Rotation, Rounded]] = {}
+
+    def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
+        surveyed = self._survey[which := Map(name, self._index)]
+        rotation, rows = surveyed.rotation, x.reshape(-1, x.shape[2])
+        apart = rotation.first is not None
+        operands = Operands(
+            rotation.operand(rows), x.shape[1], ordinary_tokens(x), surveyed.first_weight, apart
+        )
+        moments = operands.moments(rotation, np.asarray(surveyed.spread), len(rows))
+
+        # What the outputs lack, before this map is rounded, is `outputs(lacking)`.
+        given, made = self._native.seen.pop(name), self._native.made.pop(name, None)
+        if adds := made is not None and FOLLOWED_BY[name] not in self._parts:
+            wanted = (made + self._behind).reshape(len(rows), -1)
+            lacking = wanted - super().affine(name, rows, weight, bias)
+        else:
+            lacking = given.reshape(rows.shape) - rows
+
+        def outputs(lacks: Singles) -> Singles:
+            return lacks if adds else lacks @ weight.T
+
+        rotated = rotation.weights(weight)
+        refitted = rotated + _correction(operands, moments, lacking, outputs)
+        feedback = [factored(own)[0] for own in moments]
+        grid = onto_grid(refitted, self._plan.bits[which], feedback, surveyed.outputs)
+
+        weights, means = grid.weights, map(operands.means, (lacking, operands.rotated))
+        usual, first = (
+            outputs(lacks) + (rotated - weights) @ operand
+            for lacks, operand in zip(*means, strict=True)
+        )
+        self.rounded[name] = rotation, Rounded(grid, first - usual if apart else None, usual)
+        y = operands.rotated @ weights.T
+        y += weight @ rotation.centre.astype(np.float32) + usual + (0 if bias is None else bias)
+        y[operands.firsts] += first - usual
+        if adds:
+            self._behind = (wanted - y).reshape(self._behind.shape)
+        return y.reshape(*x.shape[:2], -1)
+
+
+def _correction(
+    operands: Operands,
+    moments: list[Singles],
+    lacking: Singles,
+    outputs: Callable[[Singles], Singles],
+) -> Singles:
+    """The change of the rotated weights that best gives `outputs(lacking)`, by ridge regression.
+
+    Much of what is lacking is noise. So each half of the passages proposes a change, and
+    their sum is scaled by how far they agree.
+    """
+    rows, roots = operands.weighed
+    targets = operands.centred(lacking) * roots
+    sizes = np.sqrt(energies(targets))
+    limits = np.full(len(sizes), LARGEST_ERROR * np.median(sizes), np.float32)
+    limits[operands.firsts] *= np.sqrt(min(operands.first_weight, operands.length))
+    targets *= np.minimum(1, limits / sizes)[:, None]
+    middle = len(rows) // operands.length // 2 * operands.length
+    halves = slice(middle), slice(middle, None)
+    crossed = np.hstack([rows[half].T @ targets[half] for half in halves])
+    changes = []
+    for part, own in zip(column_parts(rows.shape[1]), moments, strict=True):
+        one, other = map(outputs, np.hsplit(np.linalg.solve(own, crossed[part]), 2))
+        pull, other_pull = map(outputs, np.hsplit(crossed[part], 2))
+        agreed, whole = np.vdot(one, other_pull), np.vdot(one + other, pull + other_pull)
+        changes.append((one + other) * np.clip(4 * agreed / (whole + 1e-30), 0, 1))
+    return np.asarray(np.vstack(changes).T / len(changes), np.float32)

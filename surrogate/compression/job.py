@@ -1,0 +1,68 @@
+"""What a compression is given."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from ...compiler.sizing import parse_size
+from ...runtime.errors import HdccError
+from ...runtime.files import PathLike
+from ..evaluation import Protocol
+from ..fitting import Source
+from ..fitting.jobs import sources
+from ..hosts import Host, load_host
+from .request import Request
+
+
+@dataclass(frozen=True)
+class Size:
+    """Asks for a whole compiled model, in place of a `Request` for blocks to replace."""
+
+    most: int | str | None = None
+    """Bytes, or as in "70MB". None: the smallest that passes the gate."""
+    effort: float = 1.0
+    passages: int | None = None
+    """The most to fit on. None: as the effort has it."""
+
+    def __post_init__(self) -> None:
+        if self.most is not None:
+            parse_size(self.most)
+        if self.passages is not None and self.passages < 1:
+            raise HdccError(f"--passages is a count from 1, not {self.passages}")
+
+
+@dataclass(frozen=True)
+class Job:
+    model: str
+    """A folder, or a Hugging Face name."""
+    request: Request | Size
+    text: PathLike | None = None
+    """To fit and choose on. With no `held_out`, some of its articles are kept for the score."""
+    held_out: PathLike | None = None
+    exclude: Sequence[PathLike] = ()
+    protocol: Protocol = field(default_factory=Protocol)
+    """Of the held-out evaluation. Its tokens, scored positions and seed serve fitting too."""
+    host: str | None = None
+    dtype: str | None = None
+    column: str | None = None
+    """Of the tables that hold the text."""
+    blend: float | None = None
+    """The share of the training text that the model writes, beside `text`."""
+    trust_remote_code: bool = False
+
+    @property
+    def files(self) -> list[PathLike]:
+        return [path for path in (self.text, self.held_out, *self.exclude) if path]
+
+    def read(self) -> list[Source]:
+        """`text` and `held_out`."""
+        paths, quote = [self.text, self.held_out], self.protocol.quote_text
+        return sources(paths, self.column, self.exclude, self.blend, quote)
+
+    def load(self, dtype: str | None, fast: bool = False) -> Host:
+        trust = self.trust_remote_code
+        return load_host(self.model, self.host, dtype=dtype, fast=fast, trust_remote_code=trust)
+
+    @property
+    def gate(self) -> dict[str, Any]:
+        return {"kl": self.protocol.gate_kl, "agreement": self.protocol.gate_agreement}

@@ -1,0 +1,186 @@
+"""Compiling a whole model to a size. The host only reads the text, and is the native control."""
+
+import gc
+import math
+from dataclasses import asdict
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...compiler import compile_model
+from ...compiler.sizing import Gate, OwnText, Sizer
+from ...compiler.sizing.costs import costs, seconds_a_product
+from ...runtime.files import WHOLE_MODEL
+from .. import sharding
+from ..evaluation import evaluate
+from ..evaluation.phrases import Report
+from ..fitting import Source
+from ..fitting.texts import VALIDATION_SHARE
+from ..hosts import Host, Tokens
+from ..hosts.interface import SMALL_MODEL
+from ..patching.manifest import Manifest
+from ..text.corpus import SHORT_HASH, corpus_digest, split_articles
+from ..text.overlap import Seen
+from ..text.passages import draw_mixed, draw_passages, fills, opening_of
+from .beginning import begin
+from .costs import DECODING_COST, LIBRARY_BYTES, TIMED_STEPS
+from .job import Job, Size
+from .stages import Stages
+from .texts import Texts
+from .workspace import Workspace
+
+CONTROL = "plain-8-bit.hdc"
+MARKS_SHARE = 0.001
+"""Of the least size, this much goes to telling later whether a text is held out."""
+README = """\
+# {name}, in {size:,} bytes
+
+`model.hdc` is the whole model in integers, with its tokenizer, at {bits:.2f} bits a weight.
+It gives the same logits on every CPU, and runs with the plain install of hdcc.{licence}
+
+```sh
+hdcc generate model.hdc "The tide"
+```
+
+```python
+from hdcc.runtime import load
+
+model = load("model.hdc")
+print(model.decode(model.generate(model.encode("The tide"), 32)))
+```
+"""
+
+
+def estimate(job: Job, size: Size) -> dict[str, Any]:
+    return _prepare(job, size)[-1]
+
+
+def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report, str]:
+    """Fill the draft. Gives the report, and what the README should say of the result."""
+    sizer, host, texts, expected = _prepare(job, size)
+    begin(expected, "" if size.most else ", if the second try is close enough", work, stages)
+    own, described = _own_text(job, sizer, host, texts.fitting)
+    report: dict[str, Any] = {
+        "command": "compress",
+        "model": host.describe(),
+        "settings": asdict(size),
+        "estimate": expected,
+        "selection": {"text": described},
+    }
+    before = host.weight_bytes()
+    del host
+    gc.collect()
+    with stages.during("compiling", "the model writes any text that is needed"):
+        report |= sharding.led(partial(_compile, sizer, own, work, stages))
+    report["size"]["before"] = before
+    with stages.during("comparing", "the plain 8-bit model is compiled, as a control"):
+        sharding.led(partial(_compile_control, job, work))
+    with stages.during("evaluating", "on text that decided nothing"):
+        report["evaluation"] = evaluate(
+            job.load(job.dtype),
+            work.draft / WHOLE_MODEL,
+            text=texts.held_out,
+            against=[[work.cache / CONTROL]],
+            protocol=job.protocol,
+        )
+    account = "`hdcc compress` took the model from {before:,} to {after:,} bytes."
+    return report, account.format(**report["size"])
+
+
+def _prepare(job: Job, size: Size) -> tuple[Sizer, Host, Texts, dict[str, Any]]:
+    protocol, goal = job.protocol, size.most or Gate(**job.gate)
+    sizer = Sizer(job.model, goal, effort=size.effort, passages=size.passages, seed=protocol.seed)
+    (text, held_out), host = job.read(), job.load(job.dtype, fast=True)
+    opening_of(host, protocol.passages, protocol.tokens)
+    texts = Texts.apart(host, text, held_out, protocol.tokens, protocol.seed)
+
+    expected, weights = costs(sizer, rate := seconds_a_product()), sizer.overheads.weights
+    scored = 3 * protocol.passages * protocol.tokens + protocol.long_tokens * protocol.slices
+    decoded = TIMED_STEPS * protocol.speed + protocol.replies * protocol.reply_tokens / 8
+    expected["stages"] |= {
+        "comparing": 14_000 * weights * rate,
+        "evaluating": (2 * scored + DECODING_COST * decoded / 4) * weights * rate,
+    }
+    in_host = host.weight_bytes() * (2.7 if host.weight_bytes() <= 2 * SMALL_MODEL else 1)
+    memory = LIBRARY_BYTES + max(expected["memory_bytes"], round(in_host) + 3 * weights)
+    expected |= {"seconds": sum(expected["stages"].values()), "memory_bytes": memory}
+    expected["disk_bytes"] += 2 * weights
+    return sizer, host, texts, expected | {"gate": job.gate}
+
+
+def _own_text(job: Job, sizer: Sizer, host: Host, source: Source) -> tuple[OwnText | None, Report]:
+    """The passages of the user's articles, and the report's account of all the passages."""
+    tokens, seed, articles = job.protocol.tokens, job.protocol.seed, source.articles
+    own, train, held = None, list[str](), list[str]()
+    fitted, written, validated, length = sizer.fitted, sizer.fitted, sizer.validated, sizer.length
+    if articles:
+        usable = partial(fills, host, tokens)
+        for_fitting, apart = split_articles(articles, [VALIDATION_SHARE], seed, usable)
+        wanted = max(1, round((1 - source.blend) * sizer.fitted))
+        counts = {min(tokens, length): math.ceil(wanted * length / min(tokens, length) / 2)}
+        counts[length] = counts.get(length, 0) + wanted // 2
+        drawn = draw_mixed(host, for_fitting, counts, seed)
+        rows = np.vstack([_joined(part.tokens, length, len(host.opening)) for part in drawn])
+        validation = draw_passages(host, apart, max(1, validated * length // tokens), tokens, seed)
+        train, held = drawn[0].articles, validation.articles
+        used = {*train, *held}
+        room = MARKS_SHARE * sizer.overheads.uniform(2)
+        record = Seen.of([one for one in articles if one.sha256 in used], room).record()
+        hashes = {"train": train, "validation": held}
+        record["articles"] = {
+            key: [sha[:SHORT_HASH] for sha in each] for key, each in hashes.items()
+        }
+        own = OwnText(rows[:wanted], validation.tokens, record, alone=not source.blend)
+        written = sizer.written_beside(own)
+        fitted, (validated, length) = written + len(own.fitted), validation.tokens.shape
+    return own, {
+        "written_by_model": articles is None,
+        "sha256": articles and corpus_digest(articles),
+        "left_out": source.left_out,
+        "unread": source.unread,
+        "tokens": length,
+        "scored": length,
+        "seed": seed,
+        "train": {
+            "passages": fitted,
+            "written_tokens": written * sizer.length,
+            "lengths": {str(sizer.length): fitted},
+            "manifest": train,
+        },
+        "validation": {"passages": validated, "manifest": held},
+    }
+
+
+def _joined(passages: Tokens, length: int, opening: int) -> Tokens:
+    """Short passages laid end to end in rows of `length`, each of which starts as a text does."""
+    each = math.ceil((length - opening) / (passages.shape[1] - opening))
+    groups = np.resize(passages, (max(len(passages) // each, 1), each, passages.shape[1]))
+    rest = groups[:, :, opening:].reshape(len(groups), -1)
+    return np.hstack([groups[:, 0, :opening], rest])[:, :length]
+
+
+def _compile(sizer: Sizer, own: OwnText | None, work: Workspace, stages: Stages) -> Report:
+    work.cache.mkdir(exist_ok=True)
+    compiled = sizer.run(work.cache, own, stages.note)
+    work.draft.mkdir()
+    compiled.save(work.draft / WHOLE_MODEL)
+    record = compiled.report
+    Manifest("hdcc", record["model"]).write(work.draft)
+    licence = f" The licence of the model is {record['licence']}." if record["licence"] else ""
+    bits, size = record["precision"]["weight_bits"], record["bytes"]
+    readme = README.format(name=record["model"], size=size, bits=bits, licence=licence)
+    (work.draft / "README.md").write_text(readme, encoding="utf-8")
+    return {
+        "plan": record["precision"],
+        "attempts": record["attempts"],
+        "validation": {"rounded": {key: record["probes"][key] for key in ("kl", "agreement")}},
+        "kept": "rounded",
+        "frozen": {"sha256": record["sha256"]},
+        "size": {"after": size},
+    }
+
+
+def _compile_control(job: Job, work: Workspace) -> None:
+    """No matrix is widened, however far the result is from the native model."""
+    compile_model(job.model, weight_bits=8, max_kl=1e30).save(work.cache / CONTROL)

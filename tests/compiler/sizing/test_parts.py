@@ -1,0 +1,115 @@
+"""The gradients, the two-sided rounding and the planner, each against a slower way to the same."""
+
+from itertools import product
+
+import numpy as np
+import pytest
+import torch
+from hdcc.compiler.graph.block_gradients import BlockGradients, Taped
+from hdcc.compiler.model import decoder
+from hdcc.compiler.model.building import HEAD, Map
+from hdcc.compiler.model.native import NativeModel
+from hdcc.compiler.precision.feedback import factored, round_in_turn
+from hdcc.compiler.precision.rotation import onto_grid
+from hdcc.compiler.sizing import parse_size
+from hdcc.compiler.sizing.overheads import Overheads
+from hdcc.compiler.sizing.planner import BITS, DISTORTIONS, Planner, slices_of
+from hdcc.runtime import HdccError
+
+from ...checkpoints import saved, tiny_model
+
+GEMMA = {"head_dim": 20, "sliding_window": 5, "sliding_window_pattern": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "settings"),
+    [("llama", {}), ("gemma3_text", GEMMA), ("gpt2", {}), ("gpt_neox", {"rotary_pct": 0.5})],
+)
+def test_gradients_are_those_of_torch(family, settings, tmp_path):
+    model, random = tiny_model(family, **settings), np.random.default_rng(0)
+    native, ids = NativeModel(saved(model, tmp_path)), random.integers(200, size=(2, 12))
+    pull = random.normal(size=(2, 12, 48)).astype(np.float32)
+    embedded = model.get_input_embeddings()(torch.tensor(ids)).detach().requires_grad_()
+    model.base_model(inputs_embeds=embedded).last_hidden_state.backward(torch.tensor(pull))
+
+    ops, a = BlockGradients(), native.architecture
+    x = entered = Taped(native.enter(ids))
+    for index, parts in native.walk():
+        x = ops.add(x, decoder.block(ops, a, index, parts, x))
+    ops.flow_back(decoder.normed(ops, a, native.outer["norm"], x), pull)
+    expected = embedded.grad.numpy()
+    assert np.linalg.norm(entered.gradient - expected) < 1e-3 * np.linalg.norm(expected)
+
+
+def correlated(random, width):
+    rows = random.normal(size=(400, 20)) @ random.normal(size=(20, width))
+    return (rows.T @ rows / 400 + np.eye(width)).astype(np.float32)
+
+
+def test_each_weight_makes_up_for_those_before_it_on_both_sides():
+    random = np.random.default_rng(0)
+    inputs, outputs = correlated(random, 130), correlated(random, 70)
+    (across, _), (down, _) = factored(inputs), factored(outputs)
+    scaled, highs = random.normal(0, 5, (70, 130)).astype(np.float32), np.full(70, 127, np.float32)
+    plain, one, both = (
+        scaled - integers
+        for integers in (
+            np.rint(scaled),
+            round_in_turn(scaled, highs, [across]),
+            round_in_turn(scaled, highs, [across], down),
+        )
+    )
+    assert np.abs(one @ across).max() < 0.501
+    assert np.abs(down.T @ both @ across).max() < 0.501
+    costs = [np.trace(error @ inputs @ error.T @ outputs) for error in (plain, one, both)]
+    assert costs[2] < 0.6 * costs[1] < 0.3 * costs[0]
+
+
+def test_the_planner_knows_what_each_number_of_bits_loses():
+    weight, bits = np.random.default_rng(0).normal(size=(700, 576)).astype("f"), BITS.repeat(100)
+    grid = onto_grid(weight, bits)
+    assert (np.abs(grid.integers + 0.5).max(axis=1) < 2.0 ** (bits - 1)).all()
+    lost = ((grid.weights - weight) ** 2).reshape(len(BITS), -1).mean(axis=1)
+    np.testing.assert_allclose(lost, DISTORTIONS, rtol=0.2)
+
+
+def test_no_plan_of_its_size_is_better():
+    maps = [Map(name, 0) for name in ("qkv", "out", "up")]
+    costs = {m: np.full(64, cost, "f") for m, cost in zip(maps, (30, 1, 0.1), strict=True)}
+    planner = Planner(costs, Overheads(dict.fromkeys(maps, (64, 64)), 1000, 0))
+    for size in range(1000 + 6 * 512, 1000 + 25 * 512, 700):
+        plan = planner.within(size)
+        rivals = [
+            own for own in product(range(7), repeat=3) if 512 * (sum(own) + 6) + 1000 <= plan.size
+        ]
+        assert size - 1024 < plan.size <= size
+        assert plan.kl == pytest.approx(
+            min(64 * DISTORTIONS[list(o)] @ (30, 1, 0.1) for o in rivals)
+        )
+        assert planner.reaching(plan.kl).size == plan.size
+
+
+def test_rows_that_matter_get_more_bits_wherever_they_are():
+    head, block = np.ones(20_480, "f"), np.ones(256, "f")
+    head[:1024] = head[-256:] = block[::4] = 300
+    shapes = {HEAD: (20_480, 512), Map("qkv", 0): (256, 512)}
+    plan = Planner(
+        dict(zip(shapes, (head, block), strict=True)), Overheads(shapes, 0, 2000)
+    ).within(4_500_000)
+    for bits, costs in zip(plan.bits.values(), (head, block), strict=True):
+        assert bits[costs > 1].min() >= bits[costs == 1].max() + 3
+    assert [own.stop for own in slices_of(plan.bits[HEAD])] == [1024, 9216, 17_408, 20_224, 20_480]
+
+
+def test_sizes_are_powers_of_ten():
+    sizes = "70MB", " 0.07 gb", "70000kB", "70000000", "70000000B", 70_000_000
+    assert set(map(parse_size, sizes)) == {70_000_000}
+    assert parse_size("8.2MB") == 8_200_000
+
+
+@pytest.mark.parametrize(
+    "size", ["", "MB", "-1MB", "0", "70MiB", "70M", "1e9", "nan", "7,0MB", True]
+)
+def test_what_is_no_size_is_refused(size):
+    with pytest.raises(HdccError, match="--size is a number of bytes"):
+        parse_size(size)

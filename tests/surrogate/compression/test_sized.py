@@ -1,0 +1,87 @@
+"""`compress` to a size: its folder, its report, and the user's text."""
+
+import json
+import shutil
+from dataclasses import replace
+from functools import partial
+
+import pytest
+from hdcc.runtime import HdccError, load
+from hdcc.surrogate import Protocol, evaluate, read_articles
+from hdcc.surrogate.compression import Size, compress, pipeline
+from hdcc.tools.cli.app import build
+from typer.testing import CliRunner
+
+SIZE = Size("200kB", effort=0.03)
+
+
+@pytest.fixture(scope="module")
+def sized(job, tmp_path_factory):
+    """The job, its folder and its report."""
+    asked, folder = (
+        replace(job(replace=1), request=SIZE),
+        tmp_path_factory.mktemp("sized") / "small",
+    )
+    return asked, folder, compress(asked, folder)
+
+
+def test_the_folder_holds_the_model_that_was_scored_beside_its_control(sized):
+    _, folder, report = sized
+    names = {"model.hdc", "hdcc.json", "README.md", "report.html", "report.json"}
+    assert {path.name for path in folder.parent.rglob("*")} == names | {"small"}
+    assert json.loads((folder / "report.json").read_text()) == report
+    model, results = load(folder), report["evaluation"]["results"]
+    assert 170_000 < model.size == report["size"]["after"] <= 200_000
+    assert results["joint"]["artifact"]["sha256"] == model.digest == report["frozen"]["sha256"]
+    assert results["against"]["kl"] < results["joint"]["kl"]
+    assert results["against"]["artifact"]["bytes"] > model.size
+    page = (folder / "report.html").read_text()
+    assert f"The plan: {report['plan']['weight_bits']:.2f} bits a weight" in page
+    assert "plain-8-bit.hdc" in page
+
+
+def test_the_text_is_not_in_the_folder_and_is_never_scored_as_held_out(sized, tiny_text):
+    asked, folder, report = sized
+    everything = b"".join(path.read_bytes() for path in folder.iterdir())
+    articles = read_articles(tiny_text)
+    assert not any(article.text[:12].encode() in everything for article in articles)
+    assert str(folder.parent.parent).encode() not in everything
+    text = report["selection"]["text"]
+    used = {*text["train"]["manifest"], *text["validation"]["manifest"]}
+    assert used
+    assert not used & set(report["evaluation"]["text"]["manifest"])
+    fitted = [article for article in articles if article.sha256 in used]
+    with pytest.raises(HdccError, match="--allow-seen"):
+        evaluate(asked.model, folder, text=fitted, protocol=asked.protocol)
+
+
+def test_the_command_with_no_size_replaces_an_earlier_result(sized, tmp_path, monkeypatch):
+    asked, folder, _ = sized
+    monkeypatch.setattr(pipeline, "write_report", lambda *_: None)
+    monkeypatch.setattr(Protocol, "of", partial(Protocol.of, slices=False, speed=False))
+    shutil.copytree(folder, output := tmp_path / "small")
+    (output / "notes.txt").write_text("mine")
+    words = f"compress {asked.model} -o {output} --effort 0.02 --tokens 16 --held-out-passages 4"
+    words += " --gate-kl 0.02 --gate-agreement 0 --overwrite"
+    result = CliRunner().invoke(build(), words.split(), catch_exceptions=False)
+    assert "Bits a weight" in result.stdout
+    record = load(output).provenance
+    assert 0.002 < record["probes"]["kl"] <= 0.02
+    assert "fitting" not in record
+    assert (output / "notes.txt").read_text() == "mine"
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ("--size 1kB", "needs at least"),
+        ("--size big", "--size is a number of bytes"),
+        ("--size 1MB --replace 1", "--replace is for replacing blocks"),
+        ("--size 1MB --effort 1e308", "--effort must be above 0"),
+    ],
+)
+def test_what_cannot_be_done_is_refused_and_leaves_nothing(options, message, tiny_folder, tmp_path):
+    words = f"compress {tiny_folder()} -o {tmp_path / 'small'} {options}".split()
+    with pytest.raises(HdccError, match=message):
+        CliRunner().invoke(build(), words, catch_exceptions=False)
+    assert not list(tmp_path.iterdir())
