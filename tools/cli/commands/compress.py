@@ -6,7 +6,6 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ..eval_text import print_evaluation
 from ..options import fitting
 from ..options.groups import grouped
 from ..options.text import parse_blocks
@@ -160,6 +159,8 @@ def _print_estimate(expected: dict[str, Any]) -> None:
 
 
 def _print(report: dict[str, Any], folder: Path) -> None:
+    from ..eval_text import print_evaluation
+
     print_evaluation(report["evaluation"])
     say("")
     (_print_plan if "plan" in report else _print_windows)(report)
