@@ -32,7 +32,8 @@ class LlamaPeer:
     build: str = "build"
 
     def _run(self, program: str, *arguments: object) -> str:
-        command = [self.folder / "llama.cpp" / self.build / "bin" / program, *map(str, arguments)]
+        path = self.folder / "llama.cpp" / self.build / "bin" / program
+        command = [str(word) for word in (path, *arguments)]
         return subprocess.run(command, check=True, capture_output=True, text=True).stdout
 
     def converted(self, model: str) -> Path:
@@ -64,7 +65,7 @@ class LlamaPeer:
         self, model: str, kind: str, embedding: str | None = None, corpus: Path | None = None
     ) -> Path:
         """`embedding` is the type of the embedding. `corpus` gives it an importance matrix."""
-        words = [short_name(model), kind, embedding, corpus and "importance"]
+        words = [short_name(model), kind, embedding, "importance" if corpus else None]
         if not (path := self.work / f"{'-'.join(filter(None, words))}.gguf").exists():
             options: list[object] = ["--token-embedding-type", embedding] if embedding else []
             options += ["--imatrix", self.importance(model, corpus)] if corpus else []

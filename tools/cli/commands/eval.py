@@ -7,7 +7,6 @@ from typing import Annotated, Any
 import typer
 
 from .. import parsing
-from ..eval_text import print_evaluation
 from ..options import text as shared
 from ..options.artifacts import EngineOption, ThreadsOption
 from ..options.html import HtmlOption, page_writer
@@ -117,6 +116,7 @@ def command(
 ) -> None:
     """Measure how far a compiled model, or a model with meshes, is from the native one."""
     from ....surrogate.evaluation import Protocol, evaluate
+    from ..eval_text import print_evaluation
 
     write_page = page_writer(html, text, train_text, *exclude or ())
     protocol = Protocol.of(
