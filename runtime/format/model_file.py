@@ -124,12 +124,15 @@ def _model_record(packed: bytes) -> dict[str, Any]:
     """The entries that describe the model have their types, so that readers can trust them."""
     record, text = read_record(packed), str | None
     kinds = {"model": text, "licence": text, "blocks": int, "windows": list, "meshes": list}
+    kinds |= {"fitting": dict, "fingerprint": list}
     for key, kind in kinds.items():
         if key in record and not isinstance(record[key], kind):
             raise ArtifactError(f"malformed: the record's `{key}` is of the wrong type")
     for window in record.get("windows", ()):
         if not (isinstance(window, list) and [*map(type, window)] == [int, int]):
             raise ArtifactError("malformed: the record's `windows` are not pairs of blocks")
+    if not all(isinstance(value, int | float) for value in record.get("fingerprint", ())):
+        raise ArtifactError("malformed: the record's `fingerprint` is not a list of numbers")
     return record
 
 

@@ -85,6 +85,8 @@ def test_a_long_context_costs_a_small_file_little_until_it_is_used():
         {"licence": ["a"]},
         {"blocks": "3"},
         {"meshes": None},
+        {"fitting": []},
+        {"fingerprint": [0.5, "1"]},
         *(
             {"windows": windows}
             for windows in (1, "ab", [1], [[1]], [[1, "2"]], [{"a": 1, "b": 2}])

@@ -254,6 +254,6 @@ def test_bad_text_is_refused_with_its_cause(written, name, content, message):
         read_articles(written(name, content))
 
 
-def test_the_command_line_starts_without_the_libraries_that_read_text(python):
+def test_the_command_line_starts_without_the_libraries_that_read_text_and_checkpoints(python):
     code = "import sys, hdcc.tools.cli.app as app; app.build(); print(*sys.modules)"
-    assert not {"chardet", "duckdb", "xopen"} & set(python(code).split())
+    assert not {"chardet", "duckdb", "xopen", "huggingface_hub"} & set(python(code).split())
