@@ -31,7 +31,7 @@ enum { SPINS_BEFORE_YIELD = 64, SPIN_NANOSECONDS = 200 * 1000 };
 typedef struct {
   hdcc_threads threads;
   _Atomic pid_t owner; /* the process whose threads these are */
-  atomic_uint busy; /* a whole word: on RISC-V, exchanging a byte would need libatomic */
+  atomic_uint busy;    /* a whole word: on RISC-V, exchanging a byte would need libatomic */
   atomic_bool closing;
   atomic_uint sleepers, unfinished;
   atomic_uint unclaimed; /* a successful decrement claims a task, and makes the job safe to read */
