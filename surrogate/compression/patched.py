@@ -9,12 +9,12 @@ from typing import Any
 from ...runtime.errors import HdccError
 from .. import sharding
 from ..evaluation import evaluate
-from ..evaluation.phrases import Report
 from ..fitting import Store, split_text
 from ..fitting.jobs import note_short_articles
 from ..fitting.store import digest_of
 from ..hosts import STORED, Host
 from ..patching import attach, check_saveable, save_model
+from ..phrases import Report
 from ..text.corpus import Corpus
 from ..text.passages import opening_of
 from .beginning import begin

@@ -14,12 +14,12 @@ from ...compiler.sizing.costs import costs, seconds_a_product
 from ...runtime.files import WHOLE_MODEL
 from .. import sharding
 from ..evaluation import evaluate
-from ..evaluation.phrases import Report
 from ..fitting import Source
 from ..fitting.texts import VALIDATION_SHARE
 from ..hosts import Host, Tokens
 from ..hosts.interface import SMALL_MODEL
 from ..patching.manifest import Manifest
+from ..phrases import Report
 from ..text.corpus import SHORT_HASH, corpus_digest, split_articles
 from ..text.overlap import Seen
 from ..text.passages import draw_mixed, draw_passages, fills, opening_of

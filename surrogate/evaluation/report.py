@@ -17,13 +17,13 @@ from ...runtime.files import PathLike
 from .. import sharding
 from ..hosts import Host, Window, load_host
 from ..patching import attached
+from ..phrases import verdict_lines
 from ..text.corpus import Article, Corpus
 from .comparison import Comparison
 from .continuations import continue_greedily
 from .given import open_set, with_windows
 from .held_out import ScoredText, Sources, choose_text
 from .meshes import MeshComparison
-from .phrases import verdict_lines
 from .protocol import Protocol
 from .replies import reply_greedily
 from .scores import Scores

@@ -8,8 +8,8 @@ from typing import Any
 import jinja2
 
 from ...runtime.files import Kind, PathLike, replacing
-from ..evaluation import phrases
-from ..evaluation.phrases import Report
+from .. import phrases
+from ..phrases import Report
 from . import plots
 from .canvas import picture
 from .study import Study, blocks, short_name

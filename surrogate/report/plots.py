@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..evaluation.phrases import Report
+from ..phrases import Report
 from .canvas import FAINT, INK, Axes, ticker
 from .study import ACCENT, CONTROL_COLOURS, OTHER_COLOURS, Study, colours
 

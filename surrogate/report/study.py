@@ -5,7 +5,7 @@ from functools import cached_property
 from itertools import cycle
 
 from ...runtime.errors import HdccError
-from ..evaluation.phrases import Report, span, speedup
+from ..phrases import Report, span, speedup
 
 ACCENT = "#2456d6"
 CONTROL_COLOURS = {"mean": "#d08a1d", "skip": "#8a93a3", "native": "#1b2230"}

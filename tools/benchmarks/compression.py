@@ -22,8 +22,9 @@ import torch
 import typer
 
 from ...runtime import load
+from ...surrogate import phrases
 from ...surrogate.compression.request import Amounts, Request
-from ...surrogate.evaluation import Replacement, paired, phrases, score, summarise
+from ...surrogate.evaluation import Replacement, paired, score, summarise
 from ...surrogate.evaluation.decoding import in_host
 from ...surrogate.evaluation.speed import measure_speeds
 from ...surrogate.fitting import Source, Split, Store, controls, replacement, split_text

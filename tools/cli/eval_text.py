@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from statistics import fmean
 
-from ...surrogate.evaluation import phrases
-from ...surrogate.evaluation.phrases import Report, figure, interval
+from ...surrogate import phrases
+from ...surrogate.phrases import Report, figure, interval
 from .terminal import print_table, say
 
 POSITION_BANDS = 8

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ....surrogate.evaluation.phrases import figure, fitting_text
+from ....surrogate.phrases import figure, fitting_text
 from ..options import fitting
 from ..options.groups import grouped
 from ..options.text import parse_blocks

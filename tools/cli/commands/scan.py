@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 import typer
 
-from ....surrogate.evaluation.phrases import figure, fitting_text
+from ....surrogate.phrases import figure, fitting_text
 from ..options import fitting
 from ..options.groups import grouped
 from ..options.html import HtmlOption, page_writer
