@@ -77,7 +77,7 @@ def timed(model: Model, case: Case) -> list[float]:
 
 
 def interfaces(model: Model, path: Path) -> dict[str, Any]:
-    """The speed of writing text, as a share of the bare stream's; and memory, of the file's size."""
+    """The speed of writing text over the bare stream's, and memory over the file's size."""
     prompt = model.encode("The")
 
     def bare() -> None:
