@@ -136,7 +136,8 @@ class Sizer:
         """The folder `work` keeps what is done, for a later call to resume from or to share."""
         record = {"fitting": text.record} if text else {}
         overheads = self._overheads(record) if text else self.overheads
-        files = [(p.name, p.stat().st_size, p.stat().st_mtime_ns) for p in self._folder.iterdir()]
+        paths = filter(Path.is_file, self._folder.iterdir())
+        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
         kept = Kept(work).made_from(sorted(files), self.packer.about)
         fitted, validation = self._passages(kept, text)
         note("Surveying: what an error costs in each row")

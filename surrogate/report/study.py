@@ -82,6 +82,8 @@ class Study:
         results = self.evaluation.get("results", {})
         coloured = colours([key for key in results if not key.startswith("alone-")], "joint")
         names = {"joint": "compiled" if self.whole else "patched"}
+        if "plan" in self.compression:
+            names["against"] = "plain 8-bit"
         return {
             key: row | {"name": names.get(key) or short_name(key), "colour": coloured.get(key)}
             for key, row in results.items()

@@ -37,7 +37,7 @@ def test_the_folder_holds_the_model_that_was_scored_beside_its_control(sized):
     assert results["against"]["artifact"]["bytes"] > model.size
     page = (folder / "report.html").read_text()
     assert f"The plan: {report['plan']['weight_bits']:.2f} bits a weight" in page
-    assert "plain-8-bit.hdc" in page
+    assert "plain 8-bit" in page
 
 
 def test_the_text_is_not_in_the_folder_and_is_never_scored_as_held_out(sized, tiny_text):
