@@ -66,11 +66,8 @@ class Overheads:
     def of_pieces(self, which: Map, count: int) -> int:
         """What a block's matrix gains if its rows have so many different numbers of bits."""
         each = (5 if which in self.firsts else 3) * AN_OPERATION + A_LINE_OF_RECORD
-        return (
-            0
-            if count == 1
-            else count * each + INDEX * self.shapes[which][0] * (which.name != "qkv")
-        )
+        gathering = 0 if which.name == "qkv" else INDEX * self.shapes[which][0]  # qkv always is
+        return 0 if count == 1 else count * each + gathering
 
     def uniform(self, bits: int) -> int:
         """The size with so many bits throughout, whatever a survey finds."""

@@ -39,6 +39,8 @@ USUAL_TRIES, MOST_FAILURES = 4, 6
 """A search ends after the first number if a try has passed. After the second, it tries 8 bits."""
 CLOSE_ENOUGH = 0.85
 """The search for the smallest ends at a model whose error is this share of what the gate allows."""
+USUAL_SHARE = 0.4
+"""Of the validation KL, that which a survey predicts."""
 MISSES_A_ROOT = 0.68
 """The usual share of next tokens that differ, over the root of the KL."""
 
@@ -119,6 +121,7 @@ class Sizer:
         self.surveyed = min(self.surveyed, self.fitted)
 
     def written_beside(self, text: OwnText) -> int:
+        """How many passages the model writes to fit on."""
         return 0 if text.alone else max(self.fitted - len(text.fitted), 0)
 
     def _overheads(self, record: dict[str, Any]) -> Overheads:
@@ -220,7 +223,7 @@ class _Search:
 
     def smallest(self, gate: Gate) -> Tried:
         """Each try corrects the prediction, the more boldly the longer none has passed."""
-        aim = 0.6 * min(gate.kl, ((1 - gate.agreement) / MISSES_A_ROOT) ** 2)
+        aim = USUAL_SHARE * min(gate.kl, ((1 - gate.agreement) / MISSES_A_ROOT) ** 2)
         best: Tried | None = None
         failures, failed, largest = 0, 0, self.planner.reaching(-1)
         while not best or (best.excess(gate) < CLOSE_ENOUGH and len(self.attempts) < USUAL_TRIES):
