@@ -33,17 +33,14 @@ MODELS = {
     "GPT-2": "openai-community/gpt2",
 }
 PEERS = {
-    "135M": (
-        *("Q2_K iq4_nl", "IQ4_XS iq4_nl", "IQ4_XS q5_1", "IQ4_XS", "Q4_K_M", "Q5_K_M", "Q6_K"),
-        "Q8_0",
-    ),
+    "135M": ("Q2_K iq4_nl", "IQ4_XS iq4_nl", "IQ4_XS q5_1", "Q4_K_M", "Q5_K_M", "Q6_K", "Q8_0"),
     "360M": ("Q4_K_M",),
     "GPT-2": ("IQ4_XS",),
 }
 """Each is a type, and any other type for the embedding."""
 MATCHED = {"135M": "IQ4_XS q5_1", "360M": "Q4_K_M", "GPT-2": "IQ4_XS"}
 """The file whose size each model is compiled to."""
-PLOTTED_MEGABYTES = 45, 55, 70, 105
+PLOTTED_MEGABYTES = 45, 55, 70
 RESAMPLES = 10_000
 MARKER = "<!-- python -m hdcc.tools.benchmarks.sizes writes the rest of this page -->"
 
