@@ -18,11 +18,13 @@ REPEATS = 3
 FOUR_BITS_OR_MORE = "Q4_0", "IQ4_NL", "IQ4_XS"
 """Its fastest types. Q8_0 has half their speed in prefill."""
 MEMORY = """
-import resource, sys
+import pathlib, sys
 from hdcc.runtime import load
-before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+def kilobytes(key):  # getrusage would give the peak of the parent process
+    return int(pathlib.Path("/proc/self/status").read_text().split(key)[1].split()[0])
+before = kilobytes("VmRSS:")
 load(sys.argv[1])([1] * 8, last=True)
-print(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before)
+print(kilobytes("VmHWM:") - before)
 """
 
 
