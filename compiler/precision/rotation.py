@@ -57,7 +57,8 @@ class Rotation:
         return self.mixed(np.asarray((x - centre) * gains, np.float32))
 
     def weights(self, weight: Singles) -> Singles:
-        return self.mixed(weight / np.asarray(self.gains * 2.0**self.levels, np.float32))
+        gains = np.asarray(self.gains * 2.0**self.levels, np.float32)
+        return self.mixed(np.asarray(weight / gains, np.float32))
 
     def unrotated(self, weights: Singles) -> Singles:
         """The rows that `weights` made these of."""

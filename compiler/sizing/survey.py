@@ -185,7 +185,7 @@ def _probe(logits: Singles, random: np.random.Generator) -> tuple[Array, Array]:
     return signed - shares * signed.sum(), np.maximum(shares * (1 - shares), 0)
 
 
-def _correlated(gradients: Singles, together: int) -> tuple[Singles, Singles]:
+def _correlated(gradients: Singles, together: int) -> tuple[Array, Array]:
     """Their second moments, and the share of each row's cost that the others cannot make up for.
 
     Rows are far more alike within a run of `together` than across runs, and are believed more.
