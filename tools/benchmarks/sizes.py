@@ -15,6 +15,7 @@ import jinja2
 import numpy as np
 import typer
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
 from ...compiler import compile_model
 from ...compiler.sizing import Gate, Sizer
@@ -116,7 +117,9 @@ def plot(results: dict[str, Figures], path: Path) -> None:
             axes.semilogy(*zip(*points, strict=True), style, color=colour, label=label, ms=size)
     axes.set(xlabel="size of the file, MB", ylabel="KL from the float32 model (lower is better)")
     axes.set_title("SmolLM2-135M, on four kinds of held-out text", loc="left")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 4, 6)))
     axes.yaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
     axes.legend(frameon=False)
