@@ -123,8 +123,8 @@ class ModelFile:
 def _model_record(packed: bytes) -> dict[str, Any]:
     """The entries that describe the model have their types, so that readers can trust them."""
     record, text = read_record(packed), str | None
-    kinds = {"model": text, "licence": text, "blocks": int, "windows": list, "meshes": list}
-    kinds |= {"fitting": dict, "fingerprint": list}
+    kinds: dict[str, Any] = {"model": text, "licence": text, "blocks": int, "fitting": dict}
+    kinds |= dict.fromkeys(("windows", "meshes", "fingerprint"), list)
     for key, kind in kinds.items():
         if key in record and not isinstance(record[key], kind):
             raise ArtifactError(f"malformed: the record's `{key}` is of the wrong type")

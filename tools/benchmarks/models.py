@@ -68,13 +68,10 @@ class Run:
         about = {"model": short_name(model), "bytes": compiled.size, "tokens": kinds.tokens}
         return about | _summary(kinds.score(compiled))
 
-    def other_files(self) -> dict[str, Any]:
-        paths = {f"llama.cpp {kind}": self.peer_file(kind) for kind in ("Q8_0", "IQ4_XS")}
-        runs = {name: self.peer.logits(path, 256) for name, path in paths.items()}
-        return {
-            name: {"bytes": paths[name].stat().st_size} | _summary(self.four_kinds.score(logits))
-            for name, logits in runs.items()
-        }
+    def peer_quality(self) -> dict[str, Any]:
+        path, kinds = self.peer_file("Q8_0"), self.four_kinds
+        scores = kinds.score(self.peer.logits(path, kinds.tokens))
+        return {"bytes": path.stat().st_size} | _summary(scores)
 
     def with_meshes(self) -> dict[str, Any]:
         data, kinds = compile_model(SMALL, self.meshes).data, self.four_kinds
@@ -168,7 +165,7 @@ def main(
     docs: Path = Path("docs/results"),
 ) -> None:
     run = Run(corpora, LlamaPeer(peer, work), mesh, small)
-    parts: dict[str, Callable[[], Any]] = {"files": run.other_files}
+    parts: dict[str, Callable[[], Any]] = {"peer": run.peer_quality}
     for length in "short", "full":
         parts |= {
             f"{length}-{n}": partial(run.quality, m, length == "full") for n, m in enumerate(MODELS)
