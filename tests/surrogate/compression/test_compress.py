@@ -8,7 +8,7 @@ import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import HdccError, load
 from hdcc.surrogate import Protocol, evaluate, host_of, load_host, load_model, read_articles
-from hdcc.surrogate.compression import Request, building, compress, pipeline
+from hdcc.surrogate.compression import Request, building, compress, patched, pipeline
 from hdcc.surrogate.compression.limit import most_within
 from hdcc.surrogate.compression.workspace import Workspace
 from hdcc.surrogate.patching import attached, load_tokenizer
@@ -102,7 +102,7 @@ def test_a_stopped_run_resumes_and_the_old_folder_stays_whole(finished, job, tmp
     before = contents(folder)
     stopped_in(building, "tune")
     monkeypatch.setattr(building, "fit", stop)
-    stopped_in(pipeline, "evaluate")
+    stopped_in(patched, "evaluate")
     monkeypatch.setattr(building, "tune", stop)
     assert compress(asked, folder, overwrite=True)["frozen"] == whole["frozen"]
     assert [path.name for path in tmp_path.iterdir()] == ["small"]

@@ -5,12 +5,10 @@ import subprocess
 import sys
 
 import pytest
-from hdcc.runtime.errors import HdccError
+from hdcc.runtime.errors import HdccError, inert
 from hdcc.surrogate import attach, save_model
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
-
-from ....runtime.errors import inert
 
 
 def generated(folder, *arguments):
