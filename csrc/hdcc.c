@@ -18,6 +18,7 @@
 #include "load/model.c"
 #include "load/prepare.c"
 #include "load/program.c"
+#include "load/tokens.c"
 
 #include "engine/advance.c"
 #include "engine/plan.c"

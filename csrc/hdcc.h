@@ -162,6 +162,11 @@ const hdcc_model_info *hdcc_model_describe(const hdcc_model *model);
 hdcc_status hdcc_model_describe_value(const hdcc_model *model, uint32_t stage, uint32_t operation,
                                       hdcc_value *value);
 
+/* A token's `size` bytes, with no zero after them. They may be part of a UTF-8 character, or a
+ * control code. NULL if the model has no tokenizer or no such token. */
+const char *hdcc_token_bytes(const hdcc_model *model, uint32_t token, size_t *size);
+int hdcc_token_stops(const hdcc_model *model, uint32_t token); /* whether it ends a reply */
+
 /* One sequence of a model. It grows with its tokens, from the allocator that the load was given. */
 typedef struct hdcc_stream hdcc_stream;
 

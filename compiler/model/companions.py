@@ -1,6 +1,5 @@
 """What a model's file takes from a checkpoint besides the weights: text, stop tokens, a licence."""
 
-import zlib
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -8,14 +7,16 @@ from typing import Any
 from tokenizers import AddedToken, Tokenizer
 
 from ...runtime.errors import HdccError
+from ...runtime.format.tokens import PackedTokens
 from .checkpoint import read_json
+from .token_bytes import token_bytes
 
 OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
 TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
-def read_companions(folder: Path, vocabulary: int) -> tuple[dict[str, Any], bytes]:
-    """Entries for the record, and the packed tokenizer, which is empty if there is none."""
+def read_companions(folder: Path, vocabulary: int) -> tuple[dict[str, Any], PackedTokens]:
+    """Entries for the record, and the packed tokens, which are empty if there is no tokenizer."""
     settings = read_json(folder / "special_tokens_map.json")
     settings |= {k: v for k, v in read_json(folder / "tokenizer_config.json").items() if v}
     extra = settings.get("extra_special_tokens")
@@ -38,7 +39,9 @@ def read_companions(folder: Path, vocabulary: int) -> tuple[dict[str, Any], byte
         "special_tokens": special,
         "chat_template": template,
     }
-    return record, zlib.compress(tokenizer.to_str().encode()) if tokenizer else b""
+    if tokenizer is None:
+        return record, PackedTokens()
+    return record, PackedTokens.of(tokenizer.to_str(), token_bytes(tokenizer, vocabulary))
 
 
 def _tokenizer(folder: Path, settings: dict[str, Any], special: dict[str, str]) -> Tokenizer | None:

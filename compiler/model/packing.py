@@ -1,13 +1,14 @@
 """From a model's stages to its file."""
 
-import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 from ...runtime import ArtifactError, HdccError, Model, load
 from ...runtime.format.model_file import Stage, encode_model
+from ...runtime.format.tokens import PackedTokens
 from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
 from ..compiled import Compiled, versions
@@ -23,11 +24,11 @@ class Packer:
     native: NativeModel
     about: dict[str, Any]
     """What the record says, whatever the stages are."""
-    tokenizer: bytes
+    tokens: PackedTokens
 
     @classmethod
     def of(cls, native: NativeModel, folder: Path, name: str) -> "Packer":
-        companions, tokenizer = read_companions(folder, native.architecture.vocabulary)
+        companions, tokens = read_companions(folder, native.architecture.vocabulary)
         about = {
             "model": name,
             "family": native.kind,
@@ -38,17 +39,20 @@ class Packer:
             "meshes": [_fit_of(mesh.program) for mesh in native.placements],
             "versions": versions(),
         }
-        return cls(native, about, tokenizer)
+        return cls(native, about, tokens)
+
+    @cached_property
+    def _text(self) -> Text | None:
+        read = partial(self.tokens.unpack_tokenizer, self.native.architecture.vocabulary)
+        return Text(read, self.about) if self.tokens.tokenizer else None
 
     def openings(self, openings: Openings, seed: int) -> list[list[int]]:
-        packed = self.tokenizer
-        text = Text(lambda: zlib.decompress(packed).decode(), self.about) if packed else None
-        return openings_as_tokens(text, openings, self.native.architecture.vocabulary, seed)
+        return openings_as_tokens(self._text, openings, self.native.architecture.vocabulary, seed)
 
     def pack(self, stages: Sequence[Stage], record: dict[str, Any] | None = None) -> bytes:
         a = self.native.architecture
         whole = self.about | {"fingerprint": self.native.fingerprint} | (record or {})
-        return encode_model(stages, a.vocabulary, a.context, whole, self.tokenizer)
+        return encode_model(stages, a.vocabulary, a.context, whole, self.tokens)
 
     def run(self, stages: Sequence[Stage]) -> Model:
         try:

@@ -26,7 +26,9 @@ enum {
   MAX_VOCABULARY = 1 << 22,
   MAX_CONTEXT = 1 << 20,
   MAX_HEAD_WIDTH = 1024,
-  MAX_TOKENIZER_SIZE = 1 << 26
+  MAX_TOKENIZER_SIZE = 1 << 26,
+  MAX_JOINED_SIZE = 64,
+  MAX_STOPS = 1024
 };
 
 #define ARTIFACT_MAGIC "\x89HDCC\r\n\x1a"
@@ -54,8 +56,8 @@ typedef struct {
   uint8_t magic[8];
   uint32_t version, stages;
   uint64_t size;
-  uint32_t vocabulary, context, record_size, tokenizer_size;
-  uint8_t spare[24];
+  uint32_t vocabulary, context, record_size, tokenizer_size, stops, token_bytes_size;
+  uint8_t spare[16];
 } model_header;
 _Static_assert(sizeof(model_header) == 64, "a model's header");
 
@@ -69,6 +71,16 @@ typedef struct {
   uint8_t digest[DIGEST_SIZE];
 } stored_stage;
 _Static_assert(sizeof(stored_stage) == 40, "a stored stage");
+
+/* Where the stop tokens are. The tokens' bytes follow them, and then the front's hash. */
+static inline uint64_t stops_at(const model_header *header) {
+  return sizeof *header + (uint64_t)header->stages * sizeof(stored_stage) + header->record_size +
+         header->tokenizer_size;
+}
+
+static inline uint64_t front_size_of(const model_header *header) {
+  return stops_at(header) + 4 * (uint64_t)header->stops + header->token_bytes_size + DIGEST_SIZE;
+}
 
 typedef struct {
   uint8_t magic[3], version;

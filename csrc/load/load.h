@@ -40,6 +40,12 @@ size_t hdcc_prepared_size(const hdcc_program *program);
 /* Repacks each blob into `memory`, and proves each range. */
 hdcc_status hdcc_prepare(hdcc_program *program, void *memory, hdcc_detail *detail);
 
+/* Checks a model's stop tokens and its tokens' bytes, and gives the `size` of zeros that
+ * hdcc_unpack_tokens needs after the model's last stage. */
+hdcc_status hdcc_check_tokens(const uint8_t *stops, const model_header *header,
+                              const hdcc_options *options, size_t *size, hdcc_detail *detail);
+void hdcc_unpack_tokens(const uint8_t *stops, const model_header *header, hdcc_model *model);
+
 static inline hdcc_status malformed_operation(const operation *op, const char *fault,
                                               hdcc_detail *detail) {
   return hdcc_refuse(detail, HDCC_MALFORMED, "operation %u (%s): %s", op->index,

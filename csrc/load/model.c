@@ -43,6 +43,9 @@ static hdcc_status check_model_header(const model_header *header, uint64_t size,
   if (header->record_size > MAX_RECORD_SIZE || header->tokenizer_size > MAX_TOKENIZER_SIZE)
     return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a record may have %d bytes, and a tokenizer %d",
                        MAX_RECORD_SIZE, MAX_TOKENIZER_SIZE);
+  if (header->stops > MAX_STOPS || header->token_bytes_size > MAX_TOKENIZER_SIZE)
+    return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a model may have %d stops, and %d bytes of tokens",
+                       MAX_STOPS, MAX_TOKENIZER_SIZE);
   if (!all_zero(header->spare, sizeof header->spare))
     return hdcc_refuse(detail, HDCC_MALFORMED, "the header's spare bytes are not zero");
   return HDCC_OK;
@@ -191,8 +194,11 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
     return hdcc_refuse(detail, HDCC_DAMAGED, "the SHA-256 does not match");
   hdcc_status status = check_directory(job, header->stages, detail);
   if (status) return status;
+  const uint8_t *stops = job->front + stops_at(header);
+  size_t size;
+  if ((status = hdcc_check_tokens(stops, header, options, &size, detail))) return status;
 
-  const size_t size = sizeof(hdcc_model) + header->stages * sizeof(stage);
+  size += sizeof(hdcc_model) + header->stages * sizeof(stage);
   hdcc_model *model = job->model = hdcc_allocate(options, size);
   if (!model) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes", size);
   memset(model, 0, size);
@@ -203,6 +209,7 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
                                   .isa = job->kernels->name};
   memcpy(model->info.digest, job->front + job->front_size - DIGEST_SIZE, DIGEST_SIZE);
   model->fresh = fresh_header(MODEL_VERSION, model->info.digest);
+  hdcc_unpack_tokens(stops, header, model);
 
   const uint64_t room = header->size + header->size / 16;
   if (room < SIZE_MAX / 2) model->weights = hdcc_allocate(options, (size_t)room);
@@ -236,8 +243,7 @@ static hdcc_status load_model(const source *from, const hdcc_options *options,
   memcpy(&header, begun, sizeof header);
   if ((status = check_model_header(&header, from->size, detail))) return status;
 
-  job.front_size = sizeof header + header.stages * sizeof(stored_stage) + header.record_size +
-                   header.tokenizer_size + DIGEST_SIZE;
+  job.front_size = (size_t)front_size_of(&header);
   if (job.front_size > from->size)
     return hdcc_refuse(detail, HDCC_MALFORMED, "the header describes more than the file holds");
   uint8_t *buffer = from->path ? hdcc_allocate(options, job.front_size) : NULL;

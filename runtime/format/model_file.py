@@ -2,11 +2,10 @@
 
 import hashlib
 import struct
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import msgpack
@@ -14,15 +13,15 @@ import msgpack
 from ..errors import ArtifactError
 from ..files import beginning_with
 from .artifact import DIGEST_SIZE, MAGIC, read_record
+from .tokens import PackedTokens
 
 VERSION = 2
 START = MAGIC + VERSION.to_bytes(4, "little")
 COMPILED_MODEL = beginning_with("a compiled model", START)
-HEADER = struct.Struct("<12sIQIIII24x")
+HEADER = struct.Struct("<12sIQIIIIII16x")
 STAGE = struct.Struct("<II32s")
 MAX_CONTEXT = 1 << 20
-MAX_TOKENIZER_SIZE = 1 << 28
-"""Unpacked."""
+NO_TOKENS = PackedTokens()
 
 Reader = Callable[[int, int], bytes]
 """From a place in the file and a size, those bytes."""
@@ -46,13 +45,15 @@ def encode_model(
     vocabulary: int,
     context: int,
     record: dict[str, Any],
-    packed_tokenizer: bytes = b"",
+    tokens: PackedTokens = NO_TOKENS,
 ) -> bytes:
     directory = b"".join(STAGE.pack(r, len(data), data[-DIGEST_SIZE:]) for r, data in stages)
-    packed = msgpack.packb(record)
-    rest = directory + packed + packed_tokenizer
+    stops = record.get("stop_tokens", [])
+    packed = msgpack.packb({key: value for key, value in record.items() if key != "stop_tokens"})
+    rest = directory + packed + tokens.tokenizer
+    rest += struct.pack(f"<{len(stops)}I", *stops) + tokens.token_bytes
     size = HEADER.size + len(rest) + DIGEST_SIZE + sum(len(data) for _, data in stages)
-    sizes = len(packed), len(packed_tokenizer)
+    sizes = len(packed), len(tokens.tokenizer), len(stops), len(tokens.token_bytes)
     front = HEADER.pack(START, len(stages), size, vocabulary, context, *sizes) + rest
     return b"".join([front, hashlib.sha256(front).digest(), *(data for _, data in stages)])
 
@@ -73,28 +74,28 @@ class ModelFile:
     size: int
     listed: list[Listed]
     record: dict[str, Any]
-    packed_tokenizer: bytes
+    """With the `stop_tokens`, which the file has apart, for C to read."""
+    vocabulary: int
+    tokens: PackedTokens
 
     @classmethod
     def open(cls, read: Reader, digest: bytes) -> "ModelFile":
         """Of a file that the C library has accepted, and found to have this digest."""
         header = read(0, HEADER.size).ljust(HEADER.size)
-        _, count, size, _, _, record_size, tokenizer_size = HEADER.unpack(header)
-        parts = HEADER.size, count * STAGE.size, record_size, tokenizer_size, DIGEST_SIZE
-        directory, record, tokenizer, _, end = ends = list(accumulate(parts))
-        front = _checked(read(0, end), digest)
-        entries = list(STAGE.iter_unpack(front[directory:record]))
-        places = accumulate((entry[1] for entry in entries), initial=end)
+        _, count, size, vocabulary, _, *sizes, stop_count, bytes_size = HEADER.unpack(header)
+        ends = list(
+            accumulate([HEADER.size, count * STAGE.size, *sizes, 4 * stop_count, bytes_size])
+        )
+        front = _checked(read(0, ends[-1] + DIGEST_SIZE), digest)
+        directory, record, tokenizer, stops, token_bytes = (front[a:b] for a, b in pairwise(ends))
+        entries = list(STAGE.iter_unpack(directory))
+        places = accumulate((entry[1] for entry in entries), initial=len(front))
         listed = [
             Listed(Role(r), at, n, own) for (r, n, own), at in zip(entries, places, strict=False)
         ]
+        about = _model_record(record) | {"stop_tokens": [*struct.unpack(f"<{stop_count}I", stops)]}
         return cls(
-            read,
-            digest,
-            size,
-            listed,
-            _model_record(front[record:tokenizer]),
-            front[tokenizer : ends[3]],
+            read, digest, size, listed, about, vocabulary, PackedTokens(tokenizer, token_bytes)
         )
 
     def stage(self, index: int) -> Stage:
@@ -106,18 +107,13 @@ class ModelFile:
         yield _checked(self.read(0, self.listed[0].at), self.digest)
         yield from (self.stage(index).data for index in range(len(self.listed)))
 
+    @property
+    def packed_tokenizer(self) -> bytes:
+        return self.tokens.tokenizer
+
     def tokenizer(self) -> str:
         """The text of the model's `tokenizer.json`."""
-        unpacker = zlib.decompressobj()
-        try:
-            text = unpacker.decompress(self.packed_tokenizer, MAX_TOKENIZER_SIZE).decode()
-        except (zlib.error, UnicodeDecodeError) as error:
-            raise ArtifactError(f"malformed: the tokenizer cannot be unpacked: {error}") from None
-        if not unpacker.eof:
-            raise ArtifactError(
-                f"malformed: the tokenizer is cut short, or has over {MAX_TOKENIZER_SIZE} bytes"
-            )
-        return text
+        return self.tokens.unpack_tokenizer(self.vocabulary)
 
 
 def _model_record(packed: bytes) -> dict[str, Any]:

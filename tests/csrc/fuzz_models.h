@@ -12,8 +12,7 @@ static bool is_model(const uint8_t *file, size_t size) {
 static size_t find_stages(const uint8_t *file, size_t size, uint64_t starts[MOST_STAGES + 1]) {
   model_header header;
   memcpy(&header, file, sizeof header);
-  starts[0] = sizeof header + (uint64_t)header.stages * sizeof(stored_stage) + header.record_size +
-              header.tokenizer_size + DIGEST_SIZE;
+  starts[0] = front_size_of(&header);
   if (header.stages > MOST_STAGES || starts[0] > size) return 0;
   for (size_t i = 0; i < header.stages; i++) {
     const uint32_t own = read_u32(file + sizeof header + i * sizeof(stored_stage) + 4);

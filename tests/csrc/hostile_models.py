@@ -10,6 +10,7 @@ from hdcc.runtime.fast.native import lib
 from hdcc.runtime.format.artifact import DIGEST_SIZE, decode, encode
 from hdcc.runtime.format.ir import Opcode
 from hdcc.runtime.format.model_file import HEADER, STAGE, Role, Stage, encode_model
+from hdcc.runtime.format.tokens import PackedTokens
 
 from .hostile import (
     ARGUMENT,
@@ -30,8 +31,9 @@ ENTRY, BLOCK, MESH, HEAD = 2, 3, 4, 5
 STAGES = small_model(mesh=True)
 
 
-def model_of(stages=STAGES, record=None, tokenizer=b"", context=CONTEXT):
-    return encode_model(stages, VOCABULARY, context, record or {}, tokenizer)
+def model_of(stages=STAGES, record=None, tokenizer=b"", context=CONTEXT, token_bytes=b""):
+    tokens = PackedTokens(tokenizer, token_bytes)
+    return encode_model(stages, VOCABULARY, context, record or {}, tokens)
 
 
 def with_stage(index, stage):
@@ -71,6 +73,10 @@ FRONT = {
     "tokenizer": (OVER_LIMIT, 36, "I", 2**26 + 1),
     "tokenizer-past-the-end": (MALFORMED, 36, "I", 2**26),
     "tokenizer-over-the-hash": (DAMAGED, 36, "I", 1),
+    "stops": (OVER_LIMIT, 40, "I", 1025),
+    "stops-wrap": (OVER_LIMIT, 40, "I", 2**30),
+    "token-bytes": (OVER_LIMIT, 44, "I", 2**26 + 1),
+    "token-bytes-past-the-end": (MALFORMED, 44, "I", 2**26),
     "spare": (MALFORMED, 63, "B", 1),
     "no-role": (MALFORMED, _listed(0, 0), "I", 0),
     "role": (MALFORMED, _listed(6, 0), "I", 5),
@@ -180,12 +186,33 @@ def _misjoined():
     yield "head-that-remembers", with_stage(HEAD, remembering)
 
 
+def _token_bytes(spelled, *pairs):
+    """The pairs are those of the first tokens, and the rest have no bytes."""
+    pairs += ((VOCABULARY, 0),) * (VOCABULARY - len(pairs))
+    return np.array(pairs, "<u2").tobytes() + spelled
+
+
+TOKEN_BYTES = {
+    "too-few-numbers": _token_bytes(b"")[:-1],
+    "too-few-bytes": _token_bytes(b"a", (VOCABULARY, 2)),
+    "bytes-of-no-token": _token_bytes(b"ab", (VOCABULARY, 1)),
+    "joined-to-itself": _token_bytes(b"a", (VOCABULARY, 1), (0, 1)),
+    "joined-to-a-later-token": _token_bytes(b"a", (VOCABULARY, 1), (2, 0)),
+    "joined-to-no-token": _token_bytes(b"a", (VOCABULARY, 1), (65535, 0)),
+    "doubling": _token_bytes(b"a" * 9, (VOCABULARY, 9), (0, 0), (1, 1), (2, 2)),
+}
+
+
 def crafted_models():
     """Each file's name, the status that refuses it, and its bytes."""
     whole = model_of()
     front = _listed(len(STAGES), 1)
     for name, (status, *patch) in FRONT.items():
         yield name, status, _hashed(_patched(whole[:front], *patch)) + whole[front + DIGEST_SIZE :]
+    for name, token_bytes in TOKEN_BYTES.items():
+        yield name, MALFORMED, model_of(token_bytes=token_bytes)
+    for stops in [VOCABULARY], [2, 2], [3, 1]:
+        yield f"stops-{stops}", MALFORMED, model_of(record={"stop_tokens": stops})
     for name, stages in *_operation_fields(), *_misjoined():
         yield name, MALFORMED, model_of(stages)
     for name, (status, grow) in BLOCKS.items():

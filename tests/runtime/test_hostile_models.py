@@ -104,7 +104,7 @@ def packed(**tokenizer):
 
 
 def test_a_hostile_tokenizer_is_a_plain_error(monkeypatch):
-    monkeypatch.setattr("hdcc.runtime.format.model_file.MAX_TOKENIZER_SIZE", 1000)
+    monkeypatch.setattr("hdcc.runtime.format.tokens.MAX_TOKENIZER_SIZE", 1000)
     lost = [{"SpecialToken": {"id": "lost", "type_id": 0}}]
     template = {"type": "TemplateProcessing", "single": lost, "pair": lost, "special_tokens": {}}
     for tokenizer, text, why in [

@@ -49,7 +49,7 @@ def files():
 
 def rewritten(model, /, **changes):
     stages = [model.file.stage(index) for index in range(len(model.file.listed))]
-    about = model.provenance | changes, model.file.packed_tokenizer
+    about = model.provenance | changes, model.file.tokens
     Path("tiny.hdc").unlink()
     Path("tiny.hdc").write_bytes(encode_model(stages, model.vocabulary, model.context, *about))
 
@@ -248,6 +248,7 @@ def test_a_damaged_model_or_record_is_one_message(hdcc, model, line):
 
 def test_any_other_entry_of_a_record_gives_no_raw_error_and_no_escape(hdcc, model):
     trusted = {"model", "licence", "blocks", "windows", "meshes", "fingerprint", "fitting"}
+    trusted.add("stop_tokens")  # which C checks
     for odd in "\x1b[2J", [["\x1b[2J"]], {"bos_token": 1, "\x1b[2J": []}:
         rewritten(model, **dict.fromkeys(model.provenance.keys() - trusted, odd), model="\x1b[2J")
         for line in ON_A_MODEL[:2]:
