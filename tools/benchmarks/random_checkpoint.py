@@ -1,0 +1,116 @@
+"""Writes a Llama checkpoint of random weights, to measure time and memory at any size.
+
+It has SmolLM2's tokenizer, so that llama.cpp's converter takes it too.
+"""
+
+import json
+import shutil
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, NamedTuple
+
+import ml_dtypes
+import numpy as np
+import typer
+from safetensors.numpy import save_file
+
+from ...compiler.model.checkpoint import find_checkpoint
+from ...compiler.progress import track
+
+TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
+TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+SPREAD = 0.02
+"""Of a matrix's weights, as transformers starts them."""
+
+
+class Shape(NamedTuple):
+    width: int
+    hidden: int
+    blocks: int
+    heads: int
+    key_heads: int
+    vocabulary: int = 49152
+    """The head is tied to the embedding."""
+
+    def shards(self) -> Iterator[dict[str, tuple[int, ...]]]:
+        """The tensors of each file: one for each block, and one for the rest."""
+        width, keys = self.width, self.width // self.heads * self.key_heads
+        yield {"embed_tokens": (self.vocabulary, width), "norm": (width,)}
+        block = {
+            "input_layernorm": (width,),
+            "self_attn.q_proj": (width, width),
+            "self_attn.k_proj": (keys, width),
+            "self_attn.v_proj": (keys, width),
+            "self_attn.o_proj": (width, width),
+            "post_attention_layernorm": (width,),
+            "mlp.gate_proj": (self.hidden, width),
+            "mlp.up_proj": (self.hidden, width),
+            "mlp.down_proj": (width, self.hidden),
+        }
+        for index in range(self.blocks):
+            yield {f"layers.{index}.{name}": shape for name, shape in block.items()}
+
+    @property
+    def parameters(self) -> int:
+        return sum(int(np.prod(shape)) for shard in self.shards() for shape in shard.values())
+
+
+SHAPES = {
+    "135M": Shape(576, 1536, 30, 9, 3),
+    "1.5B": Shape(2048, 8192, 24, 32, 8),
+    "3B": Shape(3072, 8192, 30, 24, 8),
+}
+
+
+def write_checkpoint(shape: Shape, folder: Path, tokenizer: str | None = TOKENIZER) -> Path:
+    """In bfloat16, a block at a time. The folder must be new; `config.json` comes last."""
+    folder.mkdir(parents=True)
+    for name in TOKENIZER_FILES if tokenizer else ():
+        shutil.copyfile(find_checkpoint(str(tokenizer), TOKENIZER_FILES) / name, folder / name)
+    random, shards, places = np.random.default_rng(0), list(shape.shards()), {}
+    for number, shard in enumerate(track(shards, "Writing"), 1):
+        tensors = {}
+        for name, own in shard.items():
+            values = SPREAD * random.standard_normal(own, np.float32) + (len(own) == 1)
+            tensors[f"model.{name}.weight"] = values.astype(ml_dtypes.bfloat16)
+        file = f"model-{number:05}-of-{len(shards):05}.safetensors"
+        save_file(tensors, folder / file, {"format": "pt"})
+        places |= dict.fromkeys(tensors, file)
+    index = {"metadata": {"total_size": 2 * shape.parameters}, "weight_map": places}
+    (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2))
+    settings = {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "torch_dtype": "bfloat16",
+        "hidden_size": shape.width,
+        "intermediate_size": shape.hidden,
+        "num_hidden_layers": shape.blocks,
+        "num_attention_heads": shape.heads,
+        "num_key_value_heads": shape.key_heads,
+        "vocab_size": shape.vocabulary,
+        "tie_word_embeddings": True,
+        "hidden_act": "silu",
+        "max_position_embeddings": 8192,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 100_000,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
+    (folder / "config.json").write_text(json.dumps(settings, indent=2))
+    return folder
+
+
+def main(
+    size: Annotated[str, typer.Argument(help=f"One of {', '.join(SHAPES)}.")],
+    folder: Annotated[Path, typer.Argument(help="A new folder.")],
+) -> None:
+    if size not in SHAPES:
+        raise typer.BadParameter(f"no size {size}: choose from {', '.join(SHAPES)}")
+    if folder.exists():
+        raise typer.BadParameter(f"{folder} exists: name a new folder")
+    write_checkpoint(SHAPES[size], folder)
+    typer.echo(f"{folder}: {SHAPES[size].parameters:,} parameters")
+
+
+if __name__ == "__main__":
+    typer.run(main)
