@@ -1,13 +1,20 @@
 """Renders a chat template, which is a stranger's program.
 
 Jinja's sandbox keeps it from Python's objects, but not from looping or filling memory. So this file
-also runs as a script, in a process with limits of its own, and that is where templates run.
+also runs as a script, in a process with limits of its own, and that is where templates run. Such a
+worker takes far longer to start than to render, so it stays for the next call.
 """
 
+import atexit
 import json
+import os
+import signal
 import subprocess
 import sys
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 SECONDS = 5
@@ -15,29 +22,66 @@ MEMORY = 1 << 30
 MOST_ADDED = 1 << 20
 """Characters that a template may write, beyond four times what it is given."""
 
+Worker = subprocess.Popen[bytes]
+_idle: dict[int, list[Worker]] = defaultdict(list)
+"""By the process that started them, so that a forked one starts its own."""
+
 
 def render(
-    template: str, chats: Sequence[Sequence[Mapping[str, Any]]], special: Mapping[str, str]
+    template: str,
+    chats: Sequence[Sequence[Mapping[str, Any]]],
+    special: Mapping[str, str],
+    reply: bool = True,
 ) -> list[str]:
-    """The text of each conversation, up to the start of a reply, as transformers renders it."""
+    """The text of each conversation, as transformers renders it. `reply` adds what opens one."""
     from ..errors import HdccError
 
-    job: dict[str, Any] = {
-        "path": sys.path,
-        "template": template,
-        "chats": chats,
-        "special": special,
-    }
-    job["seconds"] = SECONDS
-    command = [sys.executable, "-I", "-S", __file__]
-    done = subprocess.run(command, input=json.dumps(job).encode(), capture_output=True, check=False)
-    if done.returncode:
-        why = done.stderr.decode(errors="replace").strip()[:500] or f"it ran for over {SECONDS} s"
-        raise HdccError(f"the model's chat template failed: {why}")
-    return list(json.loads(done.stdout))
+    given = {**special, "add_generation_prompt": reply, "tools": None, "documents": None}
+    job = json.dumps({"template": template, "chats": chats, "given": given, "seconds": SECONDS})
+    worker = _free_worker()
+    assert worker.stdin and worker.stdout
+    try:
+        worker.stdin.write(job.encode() + b"\n")
+        worker.stdin.flush()
+        answer = worker.stdout.readline()
+    except BaseException:
+        _stop(worker)
+        raise
+    if answer.endswith(b"\n"):
+        _idle[os.getpid()].append(worker)
+        found = json.loads(answer)
+    else:
+        _stop(worker)
+        late = worker.returncode == -signal.SIGPROF
+        found = f"it ran for over {SECONDS} s" if late else "its process died"
+    if isinstance(found, str):
+        raise HdccError(f"the model's chat template failed: {found}")
+    return list(found)
 
 
-def _render_here(job: dict[str, Any]) -> list[str]:
+def _free_worker() -> Worker:
+    with suppress(IndexError):
+        while (worker := _idle[os.getpid()].pop()).poll() is not None:
+            _stop(worker)
+        return worker
+    command = [sys.executable, "-I", "-S", __file__, *map(str, sys.path)]
+    # In a session of its own, it does not get the Ctrl-C that ends a reply.
+    return Worker(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+
+
+def _stop(worker: Worker) -> None:
+    with suppress(BrokenPipeError), worker:
+        worker.kill()
+
+
+@atexit.register
+def _stop_all() -> None:
+    for worker in _idle.pop(os.getpid(), ()):
+        _stop(worker)
+
+
+@lru_cache(8)
+def _compiled(template: str) -> Any:
     from datetime import datetime
 
     import jinja2
@@ -56,29 +100,38 @@ def _render_here(job: dict[str, Any]) -> list[str]:
     def refuse(message: str) -> None:
         raise jinja2.TemplateError(message)
 
+    def now(form: str) -> str:
+        return datetime.now().strftime(form)
+
     sandbox = ImmutableSandboxedEnvironment(
         trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
     )
     sandbox.filters["tojson"] = lambda x, **given: json.dumps(x, **{"ensure_ascii": False} | given)
-    sandbox.globals |= {"raise_exception": refuse, "strftime_now": datetime.now().strftime}
-    template = sandbox.from_string(job["template"])
-    given = {**job["special"], "add_generation_prompt": True, "tools": None, "documents": None}
-    texts = [template.render(given, messages=messages) for messages in job["chats"]]
+    sandbox.globals |= {"raise_exception": refuse, "strftime_now": now}
+    return sandbox.from_string(template)
+
+
+def _answer(job: dict[str, Any]) -> list[str] | str:
+    """The texts, or why there are none."""
+    signal.setitimer(signal.ITIMER_PROF, job["seconds"])
+    try:
+        template = _compiled(job["template"])
+        texts = [template.render(job["given"], messages=messages) for messages in job["chats"]]
+    except Exception as error:
+        return str(error)[:500] or "it used too much memory"
     for text, messages in zip(texts, job["chats"], strict=True):
         if len(text) > MOST_ADDED + 4 * len(json.dumps(messages)):
-            refuse(f"it wrote {len(text):,} characters")
+            return f"it wrote {len(text):,} characters"
     return texts
 
 
 if __name__ == "__main__":
     import resource
 
-    given_job = json.load(sys.stdin)
-    resource.setrlimit(resource.RLIMIT_CPU, (given_job["seconds"],) * 2)
     if sys.platform == "linux":  # macOS does not enforce it, and refuses to set it
         resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
-    sys.path = given_job["path"]
-    try:
-        json.dump(_render_here(given_job), sys.stdout)
-    except Exception as error:
-        sys.exit(str(error) or "it used too much memory")
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer's signal then ends the process
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    sys.path = sys.argv[1:]
+    for line in sys.stdin.buffer:
+        print(json.dumps(_answer(json.loads(line))), flush=True)
