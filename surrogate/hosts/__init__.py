@@ -2,11 +2,12 @@
 
 from ...compiler.names import public_name
 from .arrays import Tokens
-from .frameworks import choose_host, framework_named, framework_of
-from .interface import SMALL_MODEL, STORED, ChatRefused, Host
+from .frameworks import choose_host, framework_named, framework_of, has_host
+from .interface import SMALL_MODEL, STORED, Host
 from .loading import host_of, load_host
 from .mlps import has_neurons, watching_mlp, watching_neurons
 from .passes import Capture, Pass
+from .spelling import ChatRefused, CheckpointSpeller, Speller
 from .structure import Stack, Window, context_of, find_stack
 
 __all__ = [
@@ -14,8 +15,10 @@ __all__ = [
     "STORED",
     "Capture",
     "ChatRefused",
+    "CheckpointSpeller",
     "Host",
     "Pass",
+    "Speller",
     "Stack",
     "Tokens",
     "Window",
@@ -24,6 +27,7 @@ __all__ = [
     "find_stack",
     "framework_named",
     "framework_of",
+    "has_host",
     "has_neurons",
     "host_of",
     "load_host",

@@ -105,9 +105,17 @@ def choose_host(host: str | None = None) -> str:
         raise HdccError(f"there is no host {host!r}: choose transformers or mlx")
     wanted = [host] if host else sorted(_NEEDS, reverse=sys.platform != "darwin")
     for name in wanted:
-        if all(importlib.util.find_spec(module) for module in _NEEDS[name]):
+        if _installed(name):
             return name
     raise missing("running a model", *wanted)
+
+
+def has_host() -> bool:
+    return any(map(_installed, _NEEDS))
+
+
+def _installed(host: str) -> bool:
+    return all(map(importlib.util.find_spec, _NEEDS[host]))
 
 
 def framework_named(host: str | None) -> Framework:

@@ -12,7 +12,6 @@ from importlib.metadata import version
 from typing import Any, ClassVar, Self
 
 import numpy as np
-from jinja2 import TemplateError
 from numpy.typing import NDArray
 
 from ...compiler.graph.ops import Array
@@ -22,6 +21,7 @@ from .arrays import Arrays, Tokens
 from .frameworks import framework_of
 from .passes import BlockCall, Pass
 from .refusals import refusing
+from .spelling import Messages, Speller
 from .structure import Window, context_of, find_stack, states_of
 
 SMALL_MODEL = 2_000_000_000
@@ -32,11 +32,7 @@ LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
 
 
-class ChatRefused(HdccError):
-    """The model's template does not take this chat."""
-
-
-class Host(Arrays):
+class Host(Arrays, Speller):
     """A loaded model. States are the framework's float32 arrays, [passages, tokens, width]."""
 
     kind: ClassVar[str]
@@ -52,10 +48,7 @@ class Host(Arrays):
         self.blocks = find_stack(model).blocks
         self.depth = len(self.blocks)
         self.context = context_of(model)
-        self.opening = _opening(tokenizer)
-        """The tokens that the tokenizer puts before every text: none, a BOS, or several."""
         self.bos = self.opening[0] if self.opening else None
-        self._opening_marks = {*self.opening} & {*tokenizer.all_special_ids}
         self.stop_tokens = framework_of(model).stop_tokens(model, tokenizer)
         """The tokens that end a text or a reply."""
         if framework_of(model).setting(model, "num_kv_shared_layers"):
@@ -71,30 +64,19 @@ class Host(Arrays):
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         """A fresh cached conversation: give it the next tokens, and get the last one's logits."""
 
-    def encode(self, text: str) -> list[int]:
-        """The tokens of `text`, with none of the opening tokens even if the text spells one."""
-        return [token for token in self.tokenize(text) if token not in self._opening_marks]
+    @property
+    def template(self) -> Any:
+        return getattr(self.tokenizer, "chat_template", None)
 
-    def tokenize(self, text: str) -> list[int]:
-        """Just the tokens that `text` spells. One that the model cannot embed is refused."""
-        tokens = list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
-        if (token := max(tokens, default=0)) >= self.vocabulary:
-            raise HdccError(
-                f"the tokenizer of {self.name} turns {self.tokenizer.decode([token])!r} into token "
-                f"{token:,}, but the model has only {self.vocabulary:,} tokens"
-            )
-        return tokens
+    def _ids(self, text: str, with_start: bool) -> list[int]:
+        return list(self.tokenizer.encode(text, add_special_tokens=with_start, verbose=False))
 
-    def chat_text(self, messages: Sequence[dict[str, Any]], reply: bool = False) -> str:
-        """A chat as the model's template spells it. `reply` adds what opens the model's turn."""
+    def _special_ids(self) -> set[int]:
+        return set(self.tokenizer.all_special_ids)
+
+    def _rendered(self, messages: Messages, reply: bool) -> str:
         template = partial(self.tokenizer.apply_chat_template, tokenize=False)
-        try:
-            text = str(template(list(messages), add_generation_prompt=reply))
-        except (TemplateError, TypeError, ValueError) as error:
-            raise ChatRefused(f"the chat template of {self.name} refuses a chat: {error}") from None
-        if not text:
-            raise ChatRefused(f"the chat template of {self.name} turns a chat into no text")
-        return text
+        return str(template(list(messages), add_generation_prompt=reply))
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -206,7 +188,7 @@ class Host(Arrays):
             self._intercepting(watch),
             refusing(lambda cause: HdccError(f"{self.name} fails to run ({cause})")),
         ):
-            self.vocabulary: int = self._forward(np.zeros((1, 2), np.int64)).shape[-1]
+            self.vocabulary = self._forward(np.zeros((1, 2), np.int64)).shape[-1]
         chained = all(x is states_of(y) for x, y in zip(inputs[1:], outputs, strict=False))
         if len(outputs) != self.depth or inputs[0] is None or inputs[0].ndim != 3 or not chained:
             raise HdccError(f"the blocks of {self.name} do not pass one residual straight along")
@@ -269,13 +251,6 @@ class Host(Arrays):
 
 class _Reached(Exception):
     """Ends a forward pass once it has given what was wanted."""
-
-
-def _opening(tokenizer: Any) -> list[int]:
-    bare = tokenizer.encode("a", add_special_tokens=False)
-    whole: list[int] = tokenizer.encode("a")
-    starts = (at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
-    return whole[: next(starts, 0)]
 
 
 def _slices(count: int, most: int) -> list[slice]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
-from ..hosts import ChatRefused, Host
+from ..hosts import ChatRefused, Speller
 from ..notes import note
 from .corpus import Article, shuffled
 
@@ -39,56 +39,56 @@ class Passages:
         return replace(self, tokens=self.tokens[share], groups=self.groups[share])
 
 
-def has_template(host: Host) -> bool:
-    return bool(getattr(host.tokenizer, "chat_template", None))
+def has_template(speller: Speller) -> bool:
+    return bool(speller.template)
 
 
-def opening_of(host: Host, count: int, tokens: int) -> list[int]:
+def opening_of(speller: Speller, count: int, tokens: int) -> list[int]:
     """What every passage of prose starts with, once the request is known to make sense."""
-    if count < 1 or tokens < (least := max(2, len(host.opening) + 1)):
+    if count < 1 or tokens < (least := max(2, len(speller.opening) + 1)):
         raise HdccError(
             f"{count} passages of {tokens} tokens: the least is 1 passage of {least} tokens"
         )
-    if host.context and tokens > host.context:
-        raise HdccError(f"{tokens} tokens is past the context of {host.name}, {host.context}")
-    return list(host.opening)
+    if speller.context and tokens > speller.context:
+        raise HdccError(f"{tokens} tokens is past the context of {speller.name}, {speller.context}")
+    return list(speller.opening)
 
 
-def tokens_of(host: Host, article: Article, most: int | None = None) -> list[int]:
+def tokens_of(speller: Speller, article: Article, most: int | None = None) -> list[int]:
     """An article from its start, up to `most` tokens. A chat goes through the model's template."""
     enough = most and most * LONGEST_TOKEN + ENCODED_AT_ONCE // 64
-    if not (article.messages and has_template(host)):
-        return [*host.opening, *host.encode(article.text[:enough])][:most]
-    return host.tokenize(host.chat_text(article.messages)[:enough])[:most]
+    if not (article.messages and has_template(speller)):
+        return [*speller.opening, *speller.encode(article.text[:enough])][:most]
+    return speller.tokenize(speller.chat_text(article.messages)[:enough])[:most]
 
 
-def fills(host: Host, tokens: int, article: Article) -> bool:
+def fills(speller: Speller, tokens: int, article: Article) -> bool:
     """Whether a passage can come from this article. Sections join, so they all count."""
     try:
         joins = article.section is not None and article.section[0] != article.sha256
-        return joins or len(tokens_of(host, article, tokens)) == tokens
+        return joins or len(tokens_of(speller, article, tokens)) == tokens
     except ChatRefused:
         return True  # drawing it names the true cause
 
 
 def draw_passages(
-    host: Host, articles: Iterable[Article], count: int, tokens: int, seed: int = 0
+    speller: Speller, articles: Iterable[Article], count: int, tokens: int, seed: int = 0
 ) -> Passages:
     """Up to `count` passages that do not overlap, taken from each article in turn.
 
     A chat gives one passage: its start.
     """
-    return draw_mixed(host, articles, {tokens: count}, seed)[0]
+    return draw_mixed(speller, articles, {tokens: count}, seed)[0]
 
 
 def draw_mixed(
-    host: Host, articles: Iterable[Article], counts: Mapping[int, int], seed: int = 0
+    speller: Speller, articles: Iterable[Article], counts: Mapping[int, int], seed: int = 0
 ) -> list[Passages]:
     """`draw_passages` for each length in `counts`, longest first, with no text used twice.
 
     The tokens that a length cannot get go to the next. The lengths share one manifest.
     """
-    drawing, drawn, owed = _Drawing(host, shuffled(articles, seed), seed), [], 0
+    drawing, drawn, owed = _Drawing(speller, shuffled(articles, seed), seed), [], 0
     for tokens in sorted(counts, reverse=True):
         count = counts[tokens] + owed // tokens
         rows = drawing.rows(count, tokens)
@@ -97,7 +97,7 @@ def draw_mixed(
     drawing.refusals.account(bool(drawn))
     if not drawn:
         tokens, passed = min(counts), drawing.unused
-        longest = max((len(tokens_of(host, article)) for article in passed), default=0)
+        longest = max((len(tokens_of(speller, article)) for article in passed), default=0)
         raise HdccError(
             f"no article of the {len(passed):,} to draw from fills a passage of {tokens} tokens, "
             f"and the longest has {longest}: lower --tokens, or give longer text"
@@ -107,15 +107,15 @@ def draw_mixed(
 
 
 def draw_whole(
-    host: Host, articles: Iterable[Article], count: int, most_tokens: int, seed: int = 0
+    speller: Speller, articles: Iterable[Article], count: int, most_tokens: int, seed: int = 0
 ) -> list[Passages]:
     """Up to `count` articles, each from its start to its end or to `most_tokens`.
 
     There is one `Passages` for each length that occurs, longest first, and they share a manifest.
     """
-    opening_of(host, count, most_tokens)
+    opening_of(speller, count, most_tokens)
     by_length, manifest, too_short = defaultdict(list), list[str](), 0
-    refusals = _Refusals(host)
+    refusals = _Refusals(speller)
     for article in shuffled(articles, seed):
         if (row := refusals.tokens(article, most_tokens)) is None:
             continue
@@ -144,12 +144,12 @@ def _passages(rows: list[Row], manifest: list[str], too_short: int) -> Passages:
 class _Refusals:
     """A few chats that the template refuses are left out. If it takes none, that is an error."""
 
-    def __init__(self, host: Host) -> None:
-        self._host, self._causes = host, list[str]()
+    def __init__(self, speller: Speller) -> None:
+        self._speller, self._causes = speller, list[str]()
 
     def tokens(self, article: Article, most: int) -> list[int] | None:
         try:
-            return tokens_of(self._host, article, most)
+            return tokens_of(self._speller, article, most)
         except ChatRefused as error:
             self._causes.append(str(error))
             return None
@@ -171,12 +171,14 @@ class _Pool:
     unread: list[str]
     """Pieces of a long article, which are encoded only when they are needed."""
 
-    def rows(self, host: Host, tokens: int, random: np.random.Generator) -> Iterator[list[int]]:
+    def rows(
+        self, speller: Speller, tokens: int, random: np.random.Generator
+    ) -> Iterator[list[int]]:
         length = tokens - len(self.opening)
         while True:
             while self.unread and all(len(run) < length for run in self.free):
                 piece = self.unread.pop(random.integers(len(self.unread)))
-                self.free.append(np.array(host.encode(piece), np.int32))
+                self.free.append(np.array(speller.encode(piece), np.int32))
             cuts = (np.split(run, range(length, len(run), length)) for run in self.free)
             parts = [part for cut in cuts for part in cut]
             if not (whole := [part for part in parts if len(part) == length]):
@@ -188,9 +190,9 @@ class _Pool:
 
 
 class _Drawing:
-    def __init__(self, host: Host, articles: list[Article], seed: int) -> None:
-        self._host, self._random = host, np.random.default_rng(seed)
-        self.unused, self.pools, self.refusals = articles, list[_Pool](), _Refusals(host)
+    def __init__(self, speller: Speller, articles: list[Article], seed: int) -> None:
+        self._speller, self._random = speller, np.random.default_rng(seed)
+        self.unused, self.pools, self.refusals = articles, list[_Pool](), _Refusals(speller)
         self.too_short = 0
 
     def rows(self, count: int, tokens: int) -> list[Row]:
@@ -198,7 +200,7 @@ class _Drawing:
         first = len(self.pools)
         self._open(count, tokens)
         groups = [*range(first, len(self.pools)), *range(first)]
-        turns = {n: self.pools[n].rows(self._host, tokens, self._random) for n in groups}
+        turns = {n: self.pools[n].rows(self._speller, tokens, self._random) for n in groups}
         rows: list[Row] = []
         while turns and len(rows) < count:
             for group in list(turns)[: count - len(rows)]:
@@ -210,8 +212,8 @@ class _Drawing:
 
     def _open(self, count: int, tokens: int) -> None:
         """Make up to `count` more pools that each hold a passage. Short sections join the next."""
-        host, wanted, waiting = self._host, len(self.pools) + count, iter(self.unused)
-        opening = opening_of(host, count, tokens)
+        speller, wanted, waiting = self._speller, len(self.pools) + count, iter(self.unused)
+        opening = opening_of(speller, count, tokens)
         short: list[Article] = []
         joined, ids = 0, list[int]()  # the last so many of `short` are adjacent, and have these
         for article in waiting:
@@ -221,7 +223,7 @@ class _Drawing:
             if not article.messages:
                 pieces = _pieces(article.text, max(ENCODED_AT_ONCE, tokens * LONGEST_TOKEN))
                 if len(pieces) == 1:
-                    ids += host.encode(pieces.pop())
+                    ids += speller.encode(pieces.pop())
             elif (start := self.refusals.tokens(article, tokens)) is None:
                 continue
             else:

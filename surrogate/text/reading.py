@@ -1,12 +1,10 @@
-"""Reading the user's text. The libraries that do it come with a host, and load on first use."""
+"""Reading the user's text. The libraries that do it load on first use."""
 
-import importlib.util
 import re
 from collections.abc import Sequence
 from pathlib import Path
 
 from ...runtime.errors import HdccError
-from ...runtime.extras import missing
 from ...runtime.files import PathLike
 from ..notes import note
 from .corpus import SHORT_HASH, Article, Corpus
@@ -31,7 +29,6 @@ def read_corpora(
     """A corpus for each path that is given. `column` is the text of each table that has it."""
     if column is None and not any(paths):
         return [None] * len(paths)
-    _check_libraries()
     from .formats import Reading, lacking_column
 
     readings = [None if path is None else Reading(Path(path), column) for path in paths]
@@ -47,15 +44,9 @@ def read_corpora(
 
 def read_manifest(path: PathLike) -> set[str]:
     """The article hashes in a report, or in any text file that lists them."""
-    _check_libraries()
     from .files import File, decode
 
     text, _ = decode(File(str(path), "", Path(path).read_bytes(), alone=True))
     if not (hashes := set(_HASH.findall(text.lower()))):
         raise HdccError(f"{path} lists no article hashes: give the --json report of an earlier run")
     return hashes
-
-
-def _check_libraries() -> None:
-    if not all(map(importlib.util.find_spec, ("chardet", "duckdb", "xopen"))):
-        raise missing("reading text", "transformers", "mlx")
