@@ -79,17 +79,14 @@ class Host(Arrays, Speller):
         return str(template(list(messages), add_generation_prompt=reply))
 
     def describe(self) -> dict[str, Any]:
-        return {
-            "name": self.name,
+        return super().describe() | {
             "revision": cached.name if (cached := cached_folder(self.source)) else None,
             "host": self.kind,
             "dtype": self.dtype,
             "fast": self.fast,
             "blocks": self.depth,
             "width": self.width,
-            "context": self.context,
             "bos": self.bos,
-            "opening": self.opening,
             "libraries": {name: version(name) for name in self.libraries},
         }
 

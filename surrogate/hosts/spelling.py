@@ -1,6 +1,5 @@
 """From text and chats to a model's tokens, through a host's tokenizer or a checkpoint's own."""
 
-import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import cached_property
@@ -60,6 +59,9 @@ class Speller(ABC):
             raise ChatRefused(f"the chat template of {self.name} turns a chat into no text")
         return text
 
+    def describe(self) -> dict[str, Any]:
+        return {"name": self.name, "context": self.context, "opening": self.opening}
+
     @cached_property
     def _opening_marks(self) -> set[int]:
         return set(self.opening) & self._special_ids()
@@ -84,10 +86,10 @@ class CheckpointSpeller(Speller):
 
     def __init__(self, packer: Packer) -> None:
         shape, self.name = packer.native.architecture, packer.about["model"]
-        if not packer.tokenizer:
+        if not packer.tokens.tokenizer:
             raise HdccError(f"{self.name} has no tokenizer, so it cannot read text")
         self.context, self.vocabulary = shape.context, shape.vocabulary
-        self._text = Text(lambda: zlib.decompress(packer.tokenizer).decode(), packer.about)
+        self._text = Text(lambda: packer.tokens.unpack_tokenizer(self.vocabulary), packer.about)
         self.tokenizer, self._special = self._text.tokenizer, packer.about["special_tokens"]
 
     @property
