@@ -10,7 +10,7 @@ from ...runtime.files import PathLike
 from ..evaluation import Protocol
 from ..fitting import Source
 from ..fitting.jobs import sources
-from ..hosts import Host, load_host
+from ..hosts import Host, has_host, load_host
 from .request import Request
 
 
@@ -53,6 +53,11 @@ class Job:
     @property
     def files(self) -> list[PathLike]:
         return [path for path in (self.text, self.held_out, *self.exclude) if path]
+
+    @property
+    def hosted(self) -> bool:
+        """With no host installed, a size still gives its model, and no held-out report."""
+        return not isinstance(self.request, Size) or self.host is not None or has_host()
 
     def read(self) -> list[Source]:
         """`text` and `held_out`."""

@@ -1,4 +1,4 @@
-"""Compiling a whole model to a size. The host only reads the text, and is the native control."""
+"""Compiling a whole model to a size. Only the held-out report needs a host, as its control."""
 
 import gc
 import math
@@ -16,7 +16,7 @@ from .. import sharding
 from ..evaluation import evaluate
 from ..fitting import Source
 from ..fitting.texts import VALIDATION_SHARE
-from ..hosts import Host, Tokens
+from ..hosts import CheckpointSpeller, Host, Speller, Tokens
 from ..hosts.interface import SMALL_MODEL
 from ..patching.manifest import Manifest
 from ..phrases import Report
@@ -52,27 +52,36 @@ print(model.decode(model.generate(model.encode("The tide"), 32)))
 """
 
 
+UNSCORED = (
+    "On validation text, it has KL {kl:.4f} from hdcc's own floating model, and {agreement:.2%} "
+    "agreement. It has not been scored on held-out text or judged by the gate, since no host was "
+    "installed. With the transformers or the mlx extra, `hdcc eval` does that."
+)
+
+
 def estimate(job: Job, size: Size) -> dict[str, Any]:
     return _prepare(job, size)[-1]
 
 
 def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report, str]:
     """Fill the draft. Gives the report, and what the README should say of the result."""
-    sizer, host, texts, expected = _prepare(job, size)
+    sizer, speller, texts, expected = _prepare(job, size)
     begin(expected, "" if size.most else ", if the second try is close enough", work, stages)
-    own, described = _own_text(job, sizer, host, texts.fitting)
+    own, described = _own_text(job, sizer, speller, texts.fitting)
     report: dict[str, Any] = {
         "command": "compress",
-        "model": host.describe(),
+        "model": speller.describe(),
         "settings": asdict(size),
         "estimate": expected,
         "selection": {"text": described},
     }
-    before = host.weight_bytes()
-    del host
+    before = speller.weight_bytes() if isinstance(speller, Host) else None
+    del speller
     gc.collect()
     with stages.during("compiling", "the model writes any text that is needed"):
         report |= sharding.led(partial(_compile, sizer, own, work, stages))
+    if before is None:
+        return report, UNSCORED.format(**report["validation"]["rounded"])
     report["size"]["before"] = before
     with stages.during("comparing", "the plain 8-bit model is compiled, as a control"):
         sharding.led(partial(_compile_control, job, work))
@@ -88,14 +97,18 @@ def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report,
     return report, account.format(**report["size"])
 
 
-def _prepare(job: Job, size: Size) -> tuple[Sizer, Host, Texts, dict[str, Any]]:
+def _prepare(job: Job, size: Size) -> tuple[Sizer, Speller, Texts, dict[str, Any]]:
     protocol, goal = job.protocol, size.most or Gate(**job.gate)
     sizer = Sizer(job.model, goal, effort=size.effort, passages=size.passages, seed=protocol.seed)
-    (text, held_out), host = job.read(), job.load(job.dtype, fast=True)
+    text, held_out = job.read()
+    host = job.load(job.dtype, fast=True) if job.hosted else CheckpointSpeller(sizer.packer)
     opening_of(host, protocol.passages, protocol.tokens)
     texts = Texts.apart(host, text, held_out, protocol.tokens, protocol.seed)
 
     expected, weights = costs(sizer, rate := seconds_a_product()), sizer.overheads.weights
+    if not isinstance(host, Host):
+        seconds = sum(expected["stages"].values())
+        return sizer, host, texts, expected | {"seconds": seconds, "gate": job.gate}
     scored = 3 * protocol.passages * protocol.tokens + protocol.long_tokens * protocol.slices
     decoded = TIMED_STEPS * protocol.speed + protocol.replies * protocol.reply_tokens / 8
     expected["stages"] |= {
@@ -109,7 +122,9 @@ def _prepare(job: Job, size: Size) -> tuple[Sizer, Host, Texts, dict[str, Any]]:
     return sizer, host, texts, expected | {"gate": job.gate}
 
 
-def _own_text(job: Job, sizer: Sizer, host: Host, source: Source) -> tuple[OwnText | None, Report]:
+def _own_text(
+    job: Job, sizer: Sizer, host: Speller, source: Source
+) -> tuple[OwnText | None, Report]:
     """The passages of the user's articles, and the report's account of all the passages."""
     tokens, seed, articles = job.protocol.tokens, job.protocol.seed, source.articles
     own, train, held = None, list[str](), list[str]()

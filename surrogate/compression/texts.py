@@ -5,7 +5,7 @@ from functools import partial
 
 from ...runtime.errors import HdccError
 from ..fitting import Source
-from ..hosts import Host
+from ..hosts import Speller
 from ..notes import note
 from ..text.corpus import Corpus, leave_out, split_articles
 from ..text.overlap import apart_from
@@ -22,7 +22,9 @@ class Texts:
     """None: the model writes them, from a seed that no fit uses."""
 
     @classmethod
-    def apart(cls, host: Host, text: Source, held_out: Source, tokens: int, seed: int) -> "Texts":
+    def apart(
+        cls, host: Speller, text: Source, held_out: Source, tokens: int, seed: int
+    ) -> "Texts":
         """With no `held_out` articles, some of `text`'s take their place."""
         articles, held = text.articles, held_out.articles
         if articles and held is None:

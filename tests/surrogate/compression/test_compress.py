@@ -8,7 +8,7 @@ import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import HdccError, load
 from hdcc.surrogate import Protocol, evaluate, host_of, load_host, load_model, read_articles
-from hdcc.surrogate.compression import Request, building, compress, patched, pipeline
+from hdcc.surrogate.compression import Request, building, compress, patched
 from hdcc.surrogate.compression.limit import most_within
 from hdcc.surrogate.compression.workspace import Workspace
 from hdcc.surrogate.patching import attached, load_tokenizer
@@ -23,7 +23,7 @@ def pages_only_where_they_are_read(finished, request, monkeypatch):
     """Drawing a page takes as long as the rest of a tiny run."""
     if "host_name" not in request.fixturenames:
         finished()
-        monkeypatch.setattr(pipeline, "write_report", lambda *_: None)
+        monkeypatch.setattr("hdcc.surrogate.report.write_report", lambda *_: None)
 
 
 def contents(folder):

@@ -2,13 +2,14 @@
 
 import json
 import shutil
+import sys
 from dataclasses import replace
 from functools import partial
 
 import pytest
 from hdcc.runtime import HdccError, load
 from hdcc.surrogate import Protocol, evaluate, read_articles
-from hdcc.surrogate.compression import Size, compress, pipeline
+from hdcc.surrogate.compression import Size, compress
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
@@ -55,9 +56,23 @@ def test_the_text_is_not_in_the_folder_and_is_never_scored_as_held_out(sized, ti
         evaluate(asked.model, folder, text=fitted, protocol=asked.protocol)
 
 
+def test_with_no_host_the_model_is_the_same_and_is_not_said_to_be_scored(
+    sized, tmp_path, monkeypatch
+):
+    asked, folder, _ = sized
+    monkeypatch.setitem(sys.modules, "accelerate", None)
+    monkeypatch.setitem(sys.modules, "mlx_lm", None)
+    report = compress(replace(asked, host=None), tmp_path / "small")
+    assert load(tmp_path / "small").digest == load(folder).digest
+    assert "evaluation" not in report and not (tmp_path / "small/report.html").exists()
+    assert "not been scored on held-out text" in (tmp_path / "small/README.md").read_text()
+    with pytest.raises(HdccError, match="needs the mlx extra"):
+        compress(replace(asked, host="mlx"), tmp_path / "other")
+
+
 def test_the_command_with_no_size_replaces_an_earlier_result(sized, tmp_path, monkeypatch):
     asked, folder, _ = sized
-    monkeypatch.setattr(pipeline, "write_report", lambda *_: None)
+    monkeypatch.setattr("hdcc.surrogate.report.write_report", lambda *_: None)
     monkeypatch.setattr(Protocol, "of", partial(Protocol.of, slices=False, speed=False))
     shutil.copytree(folder, output := tmp_path / "small")
     (output / "notes.txt").write_text("mine")

@@ -94,9 +94,6 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Make a model fit a size, or replace its blocks with meshes. Run it again to resume."""
-    from ....surrogate.hosts import choose_host
-
-    choose_host(inputs.host)  # names the extra to install, which the imports below need
     from ....surrogate.compression import Job, Request, Size, compress, estimate
     from ....surrogate.evaluation import Protocol
 
@@ -161,6 +158,11 @@ def _print_estimate(expected: dict[str, Any]) -> None:
 def _print(report: dict[str, Any], folder: Path) -> None:
     from ..eval_text import print_evaluation
 
+    if "evaluation" not in report:
+        _print_plan(report)
+        say("", f"The model is in {folder}, and has {report['size']['after']:,} bytes.")
+        say(report["verdict"]["summary"])
+        return
     print_evaluation(report["evaluation"])
     say("")
     (_print_plan if "plan" in report else _print_windows)(report)
