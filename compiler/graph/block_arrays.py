@@ -5,7 +5,8 @@ from functools import lru_cache
 
 import numpy as np
 
-from .block_ops import Activation, Rotary
+from .arrays import ArrayOps
+from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels
 from .ops import Array
 
 
@@ -33,6 +34,13 @@ class BlockArrays:
     def activate(self, x: Array, activation: Activation, times: Array | None = None) -> Array:
         y = x * activation.gate(x)
         return y if times is None else np.multiply(y, times, out=y)
+
+    def remember(self, x: Array) -> Array:
+        ops = ArrayOps()
+        y = ops.zero_first(x)
+        for own, shift in zip(memory_channels(x.shape[2]), MEMORY_SHIFTS, strict=True):
+            y[..., own] = ops.decay(ops.clip(y[..., own]), shift)
+        return y
 
     def position(self, like: Array, table: Array) -> Array:
         return table[: like.shape[1]]

@@ -84,6 +84,9 @@ class BlockGradients:
             return y
         return self._note(y.value * times.value, lambda g: [g * times.value, g * y.value], y, times)
 
+    def remember(self, x: Taped) -> Taped:
+        raise AssertionError("only native blocks are taped, and they have no mesh")
+
     def position(self, like: Taped, table: Array) -> Taped:
         return Taped(self._ops.position(like.value, table))
 

@@ -9,8 +9,8 @@ import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
 from ..precision.rotation import Grid, Rotation, Rounded
-from .block_ops import Activation, Rotary
-from .listing import Listing, as_shifted
+from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels
+from .listing import CLIP_BITS, Listing, as_shifted
 from .ops import Array
 
 PIECES = 16
@@ -121,6 +121,18 @@ class BlockTracer:
         shift = FRACTION_BITS + int(math.log2(activation.reach / PIECES))
         given = (x,) if times is None else (x, times)
         return self._apply(Opcode.ACTIVATE, *given, tables={"curve": curve}, shift=shift)
+
+    def remember(self, x: Traced) -> Traced:
+        listing, parts = self.listing, []
+        later = Traced(listing.like_first(Opcode.FIRST, self.settled(x)))
+        memories = memory_channels(width := listing.width(later.at))
+        for own, shift in zip(memories, MEMORY_SHIFTS, strict=True):
+            held = self._apply(
+                Opcode.CLIP, self.channels(later, own.start, own.stop), bits=CLIP_BITS
+            )
+            parts.append(self._apply(Opcode.DECAY, held, shift=shift).at)
+        parts.append(self.channels(later, memories[-1].stop, width).at)
+        return Traced(listing.append(Operation(Opcode.CONCATENATE, width, tuple(parts), {}, {})))
 
     def position(self, like: Traced, table: Array) -> Traced:
         shift, values = as_shifted(table, 16)

@@ -51,6 +51,15 @@ class Rotary(NamedTuple):
     amplitude: float = 1.0
 
 
+MEMORY_SHIFTS = (2, 4)
+"""A planned mesh has memories that forget over about 4 tokens, and over about 16."""
+
+
+def memory_channels(width: int) -> list[slice]:
+    """For each of `MEMORY_SHIFTS`, an eighth of the channels. The others follow them."""
+    return [slice(n * (width // 8), (n + 1) * (width // 8)) for n in range(len(MEMORY_SHIFTS))]
+
+
 class BlockOps(Protocol):
     def affine(self, name: str, x: Value, weight: Array, bias: Array | None) -> Value:
         """`weight @ x + bias`."""
@@ -69,6 +78,9 @@ class BlockOps(Protocol):
 
     def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
         """The activation of `x`, and times another value if one is given."""
+
+    def remember(self, x: Value) -> Value:
+        """Zero for the first token. The `memory_channels` are clipped, and then decay."""
 
     def position(self, like: Value, table: Array) -> Value:
         """For each token of `like`, the row of `table` at its position."""

@@ -5,7 +5,9 @@ import math
 import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation
-from .ops import Array
+from .ops import CLIP, Array
+
+CLIP_BITS = FRACTION_BITS + int(math.log2(CLIP))
 
 
 class Listing:

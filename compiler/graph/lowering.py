@@ -1,16 +1,15 @@
 """Traces a mesh's definition into the Q24 IR."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from ...runtime.format.ir import FRACTION_BITS, MAX_ARGUMENTS, Opcode, Operation
+from ...runtime.format.ir import MAX_ARGUMENTS, Opcode, Operation
 from ..mesh.definition import Mesh
 from ..precision.projection import Part
-from .listing import Listing
-from .ops import CLIP, Array
+from .listing import CLIP_BITS, Listing
+from .ops import Array
 
 
 def lower(mesh: Mesh, quantised: Mapping[str, list[Part]]) -> list[Operation]:
@@ -74,7 +73,7 @@ class _Tracer:
         return self._listing.like_first(Opcode.ADD, x, y)
 
     def clip(self, x: int) -> int:
-        return self._listing.like_first(Opcode.CLIP, x, bits=FRACTION_BITS + int(math.log2(CLIP)))
+        return self._listing.like_first(Opcode.CLIP, x, bits=CLIP_BITS)
 
     def relu(self, x: int) -> int:
         return self._listing.like_first(Opcode.RELU, x)

@@ -56,7 +56,7 @@ def entry(ops: BlockOps, a: Architecture, parts: Parts, embedding: Value) -> Val
 
 
 def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) -> Value:
-    """What the block adds to `x`."""
+    """What the block adds to `x`. A plan may give it a mesh, or fewer neurons, or no MLP."""
 
     def norm(name: str, x: Value, groups: int = 1) -> Value:
         return normed(ops, a, parts[name], x, groups) if name in parts else x
@@ -64,19 +64,29 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
     def affine(name: str, x: Value) -> Value:
         return ops.affine(name, x, *parts[name])
 
-    scale, window, rotary = a.attention[index]
-    queries, keys = a.heads * a.head_width, a.key_heads * a.head_width
-    all_three = affine("qkv", norm("attention_norm", x))
-    q = norm("query_norm", ops.channels(all_three, 0, queries), a.heads)
-    k = norm("key_norm", ops.channels(all_three, queries, queries + keys), a.key_heads)
-    v = ops.channels(all_three, queries + keys, queries + 2 * keys)
-    if rotary is not None:
-        q, k = ops.turn(q, a.head_width, rotary), ops.turn(k, a.head_width, rotary)
-    attended = norm("attended_norm", affine("out", ops.attend(q, k, v, a.heads, scale, window)))
+    def attention(seen: Value) -> Value:
+        scale, window, rotary = a.attention[index]
+        queries, keys = a.heads * a.head_width, a.key_heads * a.head_width
+        all_three = affine("qkv", seen)
+        q = norm("query_norm", ops.channels(all_three, 0, queries), a.heads)
+        k = norm("key_norm", ops.channels(all_three, queries, queries + keys), a.key_heads)
+        v = ops.channels(all_three, queries + keys, queries + 2 * keys)
+        if rotary is not None:
+            q, k = ops.turn(q, a.head_width, rotary), ops.turn(k, a.head_width, rotary)
+        return affine("out", ops.attend(q, k, v, a.heads, scale, window))
 
+    def mesh(seen: Value) -> Value:
+        return affine("decoder", ops.remember(affine("encoder", seen)))
+
+    mixing = mesh if "encoder" in parts else attention
+    attended = norm("attended_norm", mixing(norm("attention_norm", x)))
+    if "up" not in parts:
+        return attended
+
+    neurons = parts["down"].weight.shape[1]
     up = affine("up", norm("mlp_norm", x if a.parallel else ops.add(x, attended)))
-    times = ops.channels(up, a.hidden, 2 * a.hidden) if a.gated else None
-    hidden = ops.activate(ops.channels(up, 0, a.hidden), a.activation, times)
+    times = ops.channels(up, neurons, 2 * neurons) if a.gated else None
+    hidden = ops.activate(ops.channels(up, 0, neurons), a.activation, times)
     return ops.add(attended, norm("down_norm", affine("down", hidden)))
 
 
