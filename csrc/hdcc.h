@@ -176,6 +176,9 @@ void hdcc_stream_free(hdcc_stream *stream);
 uint32_t hdcc_stream_position(const hdcc_stream *stream);
 void hdcc_stream_tokens(const hdcc_stream *stream, uint32_t *tokens); /* `position` of them */
 hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens);
+/* A state such as Qwen3.5's cannot be wound back: after a truncation, the next advance first reads
+ * the tokens since the mark again, or else all of them. Mark a place that you may go back to. */
+hdcc_status hdcc_stream_mark(hdcc_stream *stream);
 size_t hdcc_stream_saved_size(const hdcc_stream *stream);
 void hdcc_stream_save(const hdcc_stream *stream, void *saved);
 hdcc_status hdcc_stream_restore(const hdcc_model *model, const void *saved, size_t size,

@@ -28,6 +28,9 @@ if TYPE_CHECKING:
 
 ROUND_TOKENS = 576
 """For each thread, the most that one call into the engine takes."""
+UNSURE_TOKENS = 64
+"""A later prompt may rewrite the end of this one, as a chat template does with the opening of a
+reply. So `generate` marks a stream this far before the end."""
 
 
 class ModelEngine(Protocol):
@@ -177,7 +180,8 @@ class Model:
     ) -> Iterator[int]:
         """Up to `count` tokens that follow `tokens`. A stop token ends them, and is not given.
 
-        A `stream` keeps what it has in common with the start of `tokens`, and is left after them.
+        A `stream` keeps what it has in common with the start of `tokens`, is marked shortly before
+        their end, and is left after what was written.
         """
         ids, sampling = self._sequence(tokens), Sampling.of(temperature, top_k, top_p, seed)
         self._check_room(0, len(ids))
@@ -185,20 +189,19 @@ class Model:
             raise HdccError(f"the number of tokens to write must be 0 or more, not {count}")
         self._check_room(len(ids), count or 0)
         stops = frozenset(self.text.stop_tokens if stop is None else stop)
-        return self._generate(stream or self.stream(), ids, count, sampling, stops)
+        return self._generate(stream, ids, count, sampling, stops)
 
     def _generate(
         self,
-        stream: "ModelStream",
+        given: "ModelStream | None",
         ids: Tokens,
         count: int | None,
         sampling: Sampling,
         stops: frozenset[int],
     ) -> Iterator[int]:
-        known = stream.tokens[: len(ids) - 1]
-        kept = int(np.append(known != ids[: len(known)], True).argmax())
-        stream.truncate(kept)
-        feed = Feed(stream.cache, ids[kept:], np.empty((1, self.vocabulary), np.float32))
+        stream = self.stream() if given is None else self._towards(given, ids)
+        logits = np.empty((1, self.vocabulary), np.float32)
+        feed = Feed(stream.cache, ids[stream.position :], logits)
         for position in range(len(ids), self.context + 1 if count is None else len(ids) + count):
             self._check_room(position, 1)
             if stream.position + len(feed.tokens) != position:
@@ -209,6 +212,19 @@ class Model:
                 return
             yield token
             feed = feed._replace(tokens=np.array([token], np.uint32))
+
+    def _towards(self, stream: "ModelStream", ids: Tokens) -> "ModelStream":
+        """Leaves it with some start of `ids`, short of their last."""
+        known = stream.tokens[: len(ids) - 1]
+        kept = int(np.append(known != ids[: len(known)], True).argmax())
+        stream.truncate(kept)
+        if kept < len(ids) - UNSURE_TOKENS:
+            self._feed([stream], [self._unscored(stream, ids[kept:-UNSURE_TOKENS])])
+            stream.mark()
+        return stream
+
+    def _unscored(self, stream: "ModelStream", ids: Tokens) -> Feed:
+        return Feed(stream.cache, ids, np.empty((0, self.vocabulary), np.float32))
 
     def _sequence(self, tokens: ArrayLike) -> Tokens:
         ids = as_tokens(tokens, self.vocabulary)
@@ -307,7 +323,11 @@ class ModelStream:
             return cache.tokens()
 
     def truncate(self, tokens: int) -> None:
-        """Keep the first `tokens`, exactly as if no later one had been given."""
+        """Keep the first `tokens`, exactly as if no later one had been given.
+
+        A carried state, such as Qwen3.5's, cannot be wound back. The next call first reads the
+        tokens since the last mark again, or else all of them, and marks the place.
+        """
         with self._claimed() as cache:
             if not (isinstance(tokens, Integral) and 0 <= tokens <= cache.position):
                 raise InputError(
@@ -316,6 +336,16 @@ class ModelStream:
             if tokens < cache.position:
                 cache.truncate(int(tokens))
 
+    def mark(self) -> None:
+        """Keep what it takes to go back to here quickly, in place of an earlier `mark()`."""
+        with self._claimed() as cache:
+            self._settle()
+            cache.mark()
+
+    def _settle(self) -> None:
+        """Even a call with no tokens reads again those that a truncation has left to read."""
+        self.model.engine.advance([self.model._unscored(self, np.empty(0, np.uint32))])
+
     def copy(self) -> "ModelStream":
         with self._claimed() as cache:
             return ModelStream(self.model, cache.copy())
@@ -323,6 +353,7 @@ class ModelStream:
     def save(self) -> bytes:
         """Bytes for `model.stream(saved)`, in any process and either engine. They hold its text."""
         with self._claimed() as cache:
+            self._settle()
             return cache.save()
 
     __copy__ = copy

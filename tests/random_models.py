@@ -89,6 +89,13 @@ class StageBuilder(Builder):
             given = [self.q64(size * count) for count in (heads, key_heads, key_heads)]
             factor = pick((1, 1 << 18, 1 << 22, 1 << 30))
             self.push(code, size * heads, *given, heads=heads, window=window, factor=factor)
+        elif code is Opcode.CONVOLVE:
+            taps, size = pick((2, 4, 4, 16)), 1 << pick((3, 24, 31))
+            weights = self.rng.integers(-size, size, (taps, width))
+            self.push(code, width, a, taps=taps, shift=pick((0, 0, 5)), weights=weights)
+        elif code is Opcode.BEND:
+            sides = {"below": self.curve(), "above": self.curve()}
+            self.push(code, width, a, shift=pick((20, 23, 24, 30)), **sides)
         else:
             super().draw(code)
 

@@ -124,6 +124,23 @@ class Builder:
             planes=to_planes(weights, bits),
         )
 
+    def associate(self) -> int:
+        """The shares are often of 0 to 1, and are otherwise any values."""
+        key_heads, key_width = self.pick((1, 2, 3)), self.pick((1, 2, 5, 16, 33, 128, 256))
+        heads, width = key_heads * self.pick((1, 2, 3)), self.pick((1, 3, 16, 20, 64, 70, 128))
+        given = [self.value(n) for n in (*[key_heads * key_width] * 2, heads * width)]
+        for bits in self.pick((4, 16, 23, 0)), self.pick((12, 24, 24, 0)):
+            shares = self.value(heads)
+            if bits:
+                values = self.rng.integers(0, 1 << bits, heads)
+                least = self.push(Opcode.CONSTANT, heads, shift=0, values=values)
+                more = self.push(Opcode.CLIP, heads, shares, bits=bits - 2)
+                shares = self.push(Opcode.ADD, heads, least, more)
+            given.append(shares)
+        shape = {"heads": heads, "key_heads": key_heads, "key_width": key_width}
+        root = self.pick((1, 1483, 1 << 24))
+        return self.push(Opcode.ASSOCIATE, heads * width, *given, **shape, epsilon_root=root)
+
     def draw(self, code: Opcode) -> None:
         a = self.value()
         width = self.width(a)
@@ -139,6 +156,8 @@ class Builder:
         elif code in _STATEFUL:
             length = self.pick((1, 2, 4, 24))
             self.push(code, width, self.clip(a), tokens=length, shift=length)
+        elif code is Opcode.ASSOCIATE:
+            self.associate()
         elif code is Opcode.NORMALISE:
             self.push(code, width, a, self.pick((0, self.value())))
         elif code in (Opcode.NARROW, Opcode.PROJECT):

@@ -36,8 +36,9 @@ static void enter_stage(lane *l, const hdcc_model *model, const stage *s) {
 static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint8_t *state) {
   uint8_t **inputs = rows_of(t, op->arguments[0]), *usual[TILE_ROWS];
   memcpy(usual, inputs, sizeof usual);
-  for (uint32_t first = 0; first < stream->position; first += t->count) {
-    t->count = (uint32_t)smaller(TILE_ROWS, stream->position - first);
+  memset(state + op->state_at, 0, 4 * (size_t)hdcc_rules(op->code)->state_rows(op) * op->width);
+  for (uint32_t first = 0; first < stream->settled; first += t->count) {
+    t->count = (uint32_t)smaller(TILE_ROWS, stream->settled - first);
     for (uint32_t r = 0; r < t->count; r++) {
       t->state[r] = state;
       t->position[r] = first + r;
@@ -51,11 +52,10 @@ static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint
 
 static void refresh_memories(lane *l, hdcc_stream *stream) {
   const hdcc_model *model = stream->model;
-  memset(stream->state, 0, model->state_size);
   for (const stage *s = model->entry; s < model->heads; s++) {
     enter_stage(l, model, s);
     for (const operation *op = s->program->operations; op <= last_operation(s->program); op++)
-      if (op->state_at) replay(&l->t, op, stream, stream->state + s->state_at);
+      if (op->state_at && !carried_size(op)) replay(&l->t, op, stream, stream->state + s->state_at);
   }
   stream->stale = false;
 }
@@ -104,15 +104,16 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     const hdcc_feed *feed = at->feed;
     const size_t index = first + r - at->start, unwanted = feed->count - feed->wanted;
     t->input[r] = t->output[r] = l->residuals[r];
-    t->position[r] = feed->stream->position + (uint32_t)index;
+    t->position[r] = feed->stream->settled + (uint32_t)index;
     t->pages[r] = feed->stream->pages;
     states[r] = feed->stream->state;
     logits[r] = index < unwanted
                     ? NULL
                     : (uint8_t *)(feed->logits + (index - unwanted) * model->info.vocabulary);
     any_wanted |= index >= unwanted;
-    write_u32(token_of(feed->stream, t->position[r]), feed->tokens[index]);
-    embed(model, feed->tokens[index], l->residuals[r]);
+    uint8_t *token = token_of(feed->stream, t->position[r]);
+    if (feed->tokens) write_u32(token, feed->tokens[index]);
+    embed(model, read_u32(token), l->residuals[r]);
   }
 
   t->count = count;
@@ -171,6 +172,16 @@ static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, s
   threads->run(threads->context, run_model_tiles, &call, threads->count);
 }
 
+/* Takes the tokens that a stream holds, and that its carried states lack, through the model again.
+ * Whoever went back to a place is likely to do so again, so it is marked, if there is memory. */
+static void settle(hdcc_model_workspace *workspace, hdcc_stream *stream) {
+  const hdcc_feed again = {.stream = stream, .count = stream->position - stream->settled};
+  if (!again.count) return;
+  run_feeds(workspace, &again, again.count);
+  stream->settled = stream->position;
+  hdcc_set_mark(stream, &stream->marks[MARK_GONE_BACK_TO], stream->settled, stream->state);
+}
+
 hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
   if (!workspace || (count && !feeds)) return HDCC_BAD_ARGUMENT;
   if (!count) return HDCC_OK; /* `feeds` may then be NULL */
@@ -182,14 +193,16 @@ hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size
   }
   for (size_t i = 0; i < count; i++)
     if (feeds[i].stream) feeds[i].stream->claimed = false;
-  if (status || !total) return status;
+  if (status) return status;
 
   float_environment callers;
   take_float_environment(&callers);
   for (size_t i = 0; i < count; i++)
     if (feeds[i].stream->stale) refresh_memories(workspace->lanes[0], feeds[i].stream);
   set_float_environment(&callers);
-  run_feeds(workspace, feeds, total);
-  for (size_t i = 0; i < count; i++) feeds[i].stream->position += (uint32_t)feeds[i].count;
+  for (size_t i = 0; i < count; i++) settle(workspace, feeds[i].stream);
+  if (total) run_feeds(workspace, feeds, total);
+  for (size_t i = 0; i < count; i++)
+    feeds[i].stream->settled = feeds[i].stream->position += (uint32_t)feeds[i].count;
   return HDCC_OK;
 }

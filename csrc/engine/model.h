@@ -22,14 +22,27 @@ struct hdcc_model {
   stage stages[];
 };
 
+/* A copy of a stream's state, from which it can go on again. */
+typedef struct {
+  uint32_t position; /* 0 if there is none */
+  uint8_t *state;
+} stream_mark;
+
+enum { MARK_ASKED_FOR, MARK_GONE_BACK_TO, MARKS };
+
 /* The cache only grows at its end, a page at a time, so that going back is a change of length. A
  * page has PAGE_TOKENS token ids, then the history of each operation that keeps one. A mesh's
- * memory cannot be wound back: its history is its inputs, from which it is worked out again. */
+ * memory cannot be wound back: its history is its inputs, from which it is worked out again.
+ *
+ * A carried state has no history either. Going back puts it at the last mark before, or the start,
+ * and the next call first takes the tokens since then through the model again. */
 struct hdcc_stream {
   const hdcc_model *model;
   hdcc_options options;
   uint32_t position;
-  bool stale;   /* the memories in `state` are not those of `position` */
+  uint32_t settled; /* the tokens that the carried states have taken; if there are none, all */
+  stream_mark marks[MARKS];
+  bool stale;   /* the other memories in `state` are not those of `settled` */
   bool claimed; /* by the call that is checking its sequences */
   size_t page_count;
   uint8_t **pages; /* with room for the model's context */
@@ -68,5 +81,9 @@ static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {
 
 /* Makes room for so many tokens in all. Returns whether there was memory. */
 __attribute__((visibility("hidden"))) bool hdcc_stream_reserve(hdcc_stream *stream, size_t tokens);
+/* Sets a mark to a copy of `state`. Returns whether there was memory. */
+__attribute__((visibility("hidden"))) bool hdcc_set_mark(const hdcc_stream *stream,
+                                                         stream_mark *mark, uint32_t position,
+                                                         const uint8_t *state);
 
 #endif

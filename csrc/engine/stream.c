@@ -3,15 +3,23 @@
 
 static size_t pages_for(size_t tokens) { return (tokens + PAGE_TOKENS - 1) / PAGE_TOKENS; }
 
+static size_t carried_by(const hdcc_model *model) {
+  size_t size = 0;
+  for (const stage *s = model->entry; s < model->heads; s++)
+    for (const operation *op = s->program->operations; op <= last_operation(s->program); op++)
+      size += carried_size(op);
+  return size;
+}
+
 hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **created) {
   if (!model || !created) return HDCC_BAD_ARGUMENT;
   const size_t table = pages_for(model->info.context) * sizeof(uint8_t *);
   hdcc_stream *stream = *created =
       hdcc_allocate(&model->options, sizeof *stream + table + model->state_size + ALIGNMENT);
   if (!stream) return HDCC_NO_MEMORY;
-  *stream = (hdcc_stream){
-      .model = model, .options = model->options, .stale = true, .pages = (uint8_t **)(stream + 1)};
-  stream->state = aligned((uint8_t *)stream->pages + table);
+  *stream =
+      (hdcc_stream){.model = model, .options = model->options, .pages = (uint8_t **)(stream + 1)};
+  stream->state = memset(aligned((uint8_t *)stream->pages + table), 0, model->state_size);
   return HDCC_OK;
 }
 
@@ -22,6 +30,7 @@ void hdcc_stream_free(hdcc_stream *stream) {
     memcpy(&before, slab, sizeof before);
     hdcc_release(&options, slab);
   }
+  for (int i = 0; i < MARKS; i++) hdcc_release(&options, stream->marks[i].state);
   hdcc_release(&options, stream);
 }
 
@@ -43,11 +52,28 @@ bool hdcc_stream_reserve(hdcc_stream *stream, size_t tokens) {
   return true;
 }
 
+bool hdcc_set_mark(const hdcc_stream *stream, stream_mark *mark, uint32_t position,
+                   const uint8_t *state) {
+  if (position && !mark->state)
+    mark->state = hdcc_allocate(&stream->options, stream->model->state_size);
+  if (position && !mark->state) return false;
+  if (position) memcpy(mark->state, state, stream->model->state_size);
+  mark->position = position;
+  return true;
+}
+
+hdcc_status hdcc_stream_mark(hdcc_stream *stream) {
+  if (!stream) return HDCC_BAD_ARGUMENT;
+  if (!carried_by(stream->model)) return HDCC_OK;
+  stream_mark *mark = &stream->marks[MARK_ASKED_FOR];
+  return hdcc_set_mark(stream, mark, stream->settled, stream->state) ? HDCC_OK : HDCC_NO_MEMORY;
+}
+
 /* A new stream with room for so many tokens, which it is said to hold. */
 static hdcc_status stream_of_length(const hdcc_model *model, uint32_t tokens, hdcc_stream **made) {
   hdcc_status status = hdcc_stream_create(model, made);
   if (status) return status;
-  (*made)->position = tokens;
+  (*made)->position = (*made)->settled = tokens;
   if (hdcc_stream_reserve(*made, tokens)) return HDCC_OK;
   hdcc_stream_free(*made);
   *made = NULL;
@@ -61,7 +87,11 @@ hdcc_status hdcc_stream_copy(const hdcc_stream *stream, hdcc_stream **copy) {
   for (size_t i = 0; i < pages_for(stream->position); i++)
     memcpy((*copy)->pages[i], stream->pages[i], stream->model->page_size);
   memcpy((*copy)->state, stream->state, stream->model->state_size);
-  (*copy)->stale = stream->stale;
+  (*copy)->stale = stream->stale, (*copy)->settled = stream->settled;
+  for (int i = 0; i < MARKS; i++)
+    if (!hdcc_set_mark(*copy, &(*copy)->marks[i], stream->marks[i].position,
+                       stream->marks[i].state))
+      return hdcc_stream_free(*copy), *copy = NULL, HDCC_NO_MEMORY;
   return HDCC_OK;
 }
 
@@ -73,21 +103,35 @@ void hdcc_stream_tokens(const hdcc_stream *stream, uint32_t *tokens) {
 
 hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens) {
   if (!stream || tokens > stream->position) return HDCC_BAD_ARGUMENT;
-  stream->stale |= tokens < stream->position;
   stream->position = tokens;
+  if (tokens >= stream->settled) return HDCC_OK;
+  stream->stale = true;
+  stream->settled = tokens;
+  if (!carried_by(stream->model)) return HDCC_OK;
+  stream_mark last = {0};
+  for (stream_mark *mark = stream->marks; mark < stream->marks + MARKS; mark++) {
+    if (mark->position > tokens) mark->position = 0;
+    if (mark->position > last.position) last = *mark;
+  }
+  if ((stream->settled = last.position))
+    memcpy(stream->state, last.state, stream->model->state_size);
+  else
+    memset(stream->state, 0, stream->model->state_size);
   return HDCC_OK;
 }
 
 static uint64_t saved_size(const hdcc_model *model, uint32_t tokens) {
-  return sizeof(state_header) + (uint64_t)tokens * model->saved_token_size + DIGEST_SIZE;
+  const size_t carried = carried_by(model);
+  return sizeof(state_header) + (uint64_t)tokens * model->saved_token_size +
+         (carried ? sizeof(uint32_t) + carried : 0) + DIGEST_SIZE;
 }
 
 size_t hdcc_stream_saved_size(const hdcc_stream *stream) {
   return (size_t)saved_size(stream->model, stream->position);
 }
 
-/* Moves every history between the pages and `saved`, which it reads or writes in order. Returns
- * whether all that it restored was in range. */
+/* Moves every history and carried state between the stream and `saved`, which it reads or writes in
+ * order. Returns whether all that it restored was in range. */
 static bool move_histories(const hdcc_stream *stream, uint8_t *saved, bool restoring) {
   for (const stage *s = stream->model->entry; s < stream->model->heads; s++)
     for (const operation *op = s->program->operations; op <= last_operation(s->program); op++) {
@@ -100,6 +144,12 @@ static bool move_histories(const hdcc_stream *stream, uint8_t *saved, bool resto
         else if (!history->restore(op, page, i % PAGE_TOKENS, saved))
           return false;
       }
+      if (!carried_size(op)) continue;
+      uint8_t *memory = stream->state + s->state_at + op->state_at;
+      if (restoring && !hdcc_rules(op->code)->state_is_sound(op, saved, stream->settled))
+        return false;
+      memcpy(restoring ? memory : saved, restoring ? saved : memory, carried_size(op));
+      saved += carried_size(op);
     }
   return true;
 }
@@ -109,6 +159,7 @@ void hdcc_stream_save(const hdcc_stream *stream, void *saved) {
   header.position = stream->position;
   uint8_t *at = (uint8_t *)memcpy(saved, &header, sizeof header) + sizeof header;
   for (size_t i = 0; i < stream->position; i++, at += 4) memcpy(at, token_of(stream, i), 4);
+  if (carried_by(stream->model)) write_u32(at, stream->settled), at += 4;
   move_histories(stream, at, false);
   const size_t size = hdcc_stream_saved_size(stream) - DIGEST_SIZE;
   hdcc_sha256(saved, size, (uint8_t *)saved + size);
@@ -133,6 +184,9 @@ hdcc_status hdcc_stream_restore(const hdcc_model *model, const void *saved, size
   bool sound = true;
   for (size_t i = 0; i < header.position; i++, at += 4)
     sound &= read_u32(memcpy(token_of(stream, i), at, 4)) < model->info.vocabulary;
+  if (carried_by(model)) stream->settled = read_u32(at), at += 4;
+  sound &= stream->settled <= stream->position;
+  stream->stale = true;
   if (!sound || !move_histories(stream, at, true)) return hdcc_stream_free(stream), HDCC_BAD_STATE;
   *restored = stream;
   return HDCC_OK;

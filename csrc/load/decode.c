@@ -71,8 +71,9 @@ hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, 
     if (fault) return malformed_operation(op, fault, detail);
 
     if (of->state_rows) {
-      op->state_at = state_size;
-      state_size += (size_t)of->state_rows(op) * op->width * 4;
+      /* A mesh's own state is a stored record, with no gaps. */
+      op->state_at = program->role ? round_up(state_size, ALIGNMENT) : state_size;
+      state_size = op->state_at + (size_t)of->state_rows(op) * op->width * 4;
     }
     if (of->history && program->role) {
       op->page_at = program->page_size;

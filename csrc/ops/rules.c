@@ -45,6 +45,7 @@ static size_t word_a_channel(const hdcc_program *program, const operation *op) {
 }
 
 #define RULES
+#include "families/carried.h"
 #include "families/curves.h"
 #include "families/halving.h"
 #include "families/memories.h"

@@ -11,7 +11,8 @@ typedef struct {
   int64_t below, above;
 } range;
 
-/* What an operation keeps of each token, in a model's cache and in a saved stream. */
+/* What an operation keeps of each token, in a model's cache and in a saved stream. If its state is
+ * carried, that is nothing: the sizes are zero, and it has no `save` or `restore`. */
 typedef struct {
   size_t (*page_size)(const operation *op);
   size_t (*saved_size)(const operation *op);
@@ -61,6 +62,12 @@ typedef struct {
 #define ARGUMENTS(least, most) .least_arguments = least, .most_arguments = most
 
 const rules *hdcc_rules(opcode code);
+
+/* The bytes of its state that a model's stream cannot work out again from a history. */
+static inline size_t carried_size(const operation *op) {
+  const rules *of = hdcc_rules(op->code);
+  return of->history && !of->history->save ? 4 * (size_t)of->state_rows(op) * op->width : 0;
+}
 
 /* Has `guest` write its rows into those of `home`, from byte `at` on, unless they have a place. */
 bool hdcc_place_in(operation *guest, operation *home, size_t at);

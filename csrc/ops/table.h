@@ -27,7 +27,10 @@
   X(ACTIVATE, activate)       \
   X(POSITION, position)       \
   X(TURN, turn)               \
-  X(ATTEND, attend)
+  X(ATTEND, attend)           \
+  X(ASSOCIATE, associate)     \
+  X(CONVOLVE, convolve)       \
+  X(BEND, bend)
 #endif
 
 #ifdef WITH_OPERATIONS
@@ -53,4 +56,7 @@
 #include "position.h"
 #include "turn.h"
 #include "attend.h"
+#include "associate.h"
+#include "convolve.h"
+#include "bend.h"
 #endif

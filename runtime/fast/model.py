@@ -36,6 +36,10 @@ class FastCache:
     def truncate(self, tokens: int) -> None:
         lib.hdcc_stream_truncate(self.handle, tokens)
 
+    def mark(self) -> None:
+        if lib.hdcc_stream_mark(self.handle):
+            raise MemoryError("there is no room for the stream's mark")
+
     def copy(self) -> "FastCache":
         return FastCache(self._model, lib.hdcc_stream_copy, self.handle)
 

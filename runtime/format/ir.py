@@ -16,6 +16,7 @@ FRACTION_BITS = 24
 MAX_WIDTH = 1 << 16
 MAX_ARGUMENTS = 8
 MAX_GAIN = 15
+MAX_KEY_WIDTH, MAX_TAPS = 256, 16
 MUTED = 255
 """In place of a gain: the channel counts as zero."""
 NO_ESCAPE = -1
@@ -47,6 +48,9 @@ class Opcode(IntEnum):
     POSITION = 19
     TURN = 20
     ATTEND = 21
+    ASSOCIATE = 22
+    CONVOLVE = 23
+    BEND = 24
 
 
 class Type(Enum):
@@ -74,7 +78,8 @@ class Description(NamedTuple):
     tables: tuple[Table, ...] = ()
     state_rows: Callable[["Operation"], int] | None = None
     history: Callable[["Operation", Sequence["Operation"]], tuple[str, int]] | None = None
-    """In a model, the type and the number of the words that it keeps of each token."""
+    """In a model, the type and the number of the words that it keeps of each token. A state with
+    no history is carried."""
     needs_model: bool = False
 
 
@@ -147,6 +152,25 @@ DESCRIPTIONS = {
     ),
     Opcode.ATTEND: Description(
         Type.Q64, ("heads", "window", "factor"), history=_keys_and_values, needs_model=True
+    ),
+    Opcode.ASSOCIATE: Description(
+        Type.Q64,
+        ("heads", "key_heads", "key_width", "epsilon_root"),
+        state_rows=lambda op: 1 + op.parameters["key_width"],
+    ),
+    Opcode.CONVOLVE: Description(
+        Type.Q64,
+        ("taps", "shift"),
+        (
+            Table(
+                "weights", "<i4", lambda op, _: {"tap": op.parameters["taps"], "channel": op.width}
+            ),
+        ),
+        state_rows=lambda op: op.parameters["taps"] - 1,
+        needs_model=True,
+    ),
+    Opcode.BEND: _in_model(
+        Type.Q64, ("shift",), CURVE._replace(name="below"), CURVE._replace(name="above")
     ),
 }
 

@@ -67,3 +67,12 @@ def add_floats(x: Words, change: Words) -> Words:
         total = (a << max(a_power - power, 0)) + (b << max(b_power - power, 0))
         y[i] = pack_float(total, power) if b else (x[i] if a else 0)
     return y
+
+
+def as_integers(words: Words) -> Integers:
+    """The q64 values that a state holds as float32."""
+    return from_floats(words.flatten(), 24).reshape(words.shape)
+
+
+def as_floats(values: Integers) -> Words:
+    return to_floats(values.flatten(), 24).reshape(values.shape)

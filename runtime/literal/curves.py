@@ -24,6 +24,11 @@ def curve_at(curve: Integers, places: Integers, shift: int) -> Integers:
     return np.asarray(total)
 
 
+def curve_of_size(curve: Integers, a: Integers, shift: int) -> Integers:
+    """The curve at the magnitude of `a`, or at its own end if that comes first."""
+    return curve_at(curve, np.minimum(np.abs(a), (16 << shift) - (1 << shift - 20)), shift)
+
+
 def power(distance: Integers) -> Integers:
     """About 2^24 times 2^-x, where x is the fraction of `distance`, in units of 2^-12."""
     piece = distance >> 8 & 15

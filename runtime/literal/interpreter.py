@@ -27,6 +27,10 @@ class Interpreter:
             if op.description.history
         }
         """The type and the number of the words that each keeps of a token, in a model."""
+        self.carried = [
+            i for i, op in enumerate(operations) if op.state_rows and i not in self.histories
+        ]
+        """Those whose state has no history."""
         self._types = infer_types(operations)
         self._files = [import_module(f"{__package__}.ops.{op.name}") for op in operations]
         self._tables = [
@@ -46,7 +50,7 @@ class Interpreter:
         histories: Histories | None = None,
     ) -> list[Integers]:
         """Every operation's value. `state` and, in a model, the `histories` are advanced."""
-        u, memories = flat(u).reshape(u.shape), self._memories(state)
+        u, memories = flat(u).reshape(u.shape), self.memories(state)
         values: list[Integers] = []
         operands: dict[int, Operand] = {}
         for index, op in enumerate(self.operations):
@@ -65,17 +69,16 @@ class Interpreter:
                 step.note("state", memory[None].astype(np.int64), ("row", "channel"), 32)
         return values
 
-    def replay(self, histories: Histories, position: int) -> Words:
-        """The state after `position` tokens. A memory's history is its argument's rows."""
-        state = np.zeros(self.state_words, np.int32)
-        for index, memory in enumerate(self._memories(state)):
-            if memory.size and position:
+    def replay(self, histories: Histories, position: int, state: Words) -> None:
+        """Puts each memory that has a history, its argument's rows, after `position` tokens."""
+        for index, memory in enumerate(self.memories(state)):
+            if memory.size and index in histories:
+                memory[...] = 0
                 op, rows = self.operations[index], histories[index][:position].astype(np.int64)
                 step = Step(index, op, Type.Q32, {}, rows, 0, [rows], {}, memory, None, None)
                 self._files[index].run(step)
-        return state
 
-    def _memories(self, state: Words) -> list[Words]:
+    def memories(self, state: Words) -> list[Words]:
         return [
             state[end - op.state_rows * op.width : end].reshape(-1, op.width)
             for op, end in zip(self.operations, self._state_ends, strict=True)

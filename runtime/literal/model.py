@@ -23,19 +23,26 @@ CHUNK_TOKENS = 64
 
 
 class LiteralCache:
-    """Everything that a saved stream holds, in its order, and the memories that follow from it."""
+    """Everything that a saved stream holds, and the memories that follow from it.
+
+    It keeps no marks, which change only the time: a carried state goes back to the start.
+    """
 
     def __init__(self, engine: "LiteralModel") -> None:
-        self._start = engine.saved_start
-        self.position = 0
+        self._engine = engine
+        self.position = self.settled = 0
         self.ids = np.zeros(0, "<u4")
         self.histories: dict[tuple[int, int], NDArray[Any]] = {
             (stage, index): np.zeros((0, count), dtype)
             for stage in engine.running
             for index, (dtype, count) in engine.interpreter(stage).histories.items()
         }
-        self.memories: dict[int, Words] = {}
-        """By stage. Empty when they are to be worked out again."""
+        self.states = {
+            stage: np.zeros(engine.interpreter(stage).state_words, np.int32)
+            for stage in engine.running
+        }
+        self.stale: set[int] = set()
+        """The stages whose memories are to be worked out again from their histories."""
 
     def reserve(self, tokens: int) -> None:
         if (missing := tokens - len(self.ids)) > 0:
@@ -47,26 +54,49 @@ class LiteralCache:
         return self.ids[: self.position].copy()
 
     def truncate(self, tokens: int) -> None:
-        self.position, self.memories = tokens, {}
+        carried = self._carried()
+        self.position, self.settled, self.stale = tokens, 0 if carried else tokens, set(self.states)
+        for memory in carried.values():
+            memory[...] = 0
+
+    def mark(self) -> None:
+        pass
 
     def copy(self) -> "LiteralCache":
-        return deepcopy(self)
+        return deepcopy(self, {id(self._engine): self._engine})
+
+    def _carried(self) -> dict[tuple[int, int], Words]:
+        interpreters = {stage: self._engine.interpreter(stage) for stage in self.states}
+        return {
+            (stage, index): interpreter.memories(self.states[stage])[index]
+            for stage, interpreter in interpreters.items()
+            for index in interpreter.carried
+        }
+
+    def _saved(self, settled: Tokens) -> list[NDArray[Any]]:
+        """Views of the arrays of a saved stream, in its order."""
+        carried = self._carried()
+        kept = {key: rows[: self.position] for key, rows in self.histories.items()} | carried
+        return [
+            self.ids[: self.position],
+            settled[: bool(carried)],
+            *map(kept.__getitem__, sorted(kept)),
+        ]
 
     def save(self) -> bytes:
-        arrays = (
-            array[: self.position].tobytes() for array in (self.ids, *self.histories.values())
-        )
-        body = b"".join([self._start, self.position.to_bytes(4, "little"), *arrays])
+        arrays = (array.tobytes() for array in self._saved(np.array([self.settled], "<u4")))
+        body = b"".join([self._engine.saved_start, self.position.to_bytes(4, "little"), *arrays])
         return body + hashlib.sha256(body).digest()
 
     def restore(self, saved: bytes) -> None:
         """From bytes that the C library has accepted."""
-        at = len(self._start) + 4
+        at = len(self._engine.saved_start) + 4
         self.position = int.from_bytes(saved[at - 4 : at], "little")
         self.reserve(self.position)
-        for array in (self.ids, *self.histories.values()):
+        for array in self._saved(settled := np.array([self.position], "<u4")):
             array[...] = np.frombuffer(saved, array.dtype, array.size, at).reshape(array.shape)
             at += array.nbytes
+        self.settled, self.stale = int(settled[0]), set(self.states)
 
 
 class LiteralModel:
@@ -88,7 +118,8 @@ class LiteralModel:
         return made
 
     def advance(self, feeds: Sequence[Feed]) -> None:
-        for held, tokens, logits in feeds:
+        for held, given, logits in feeds:
+            tokens = np.concatenate([held.ids[held.settled : held.position], given])
             unwanted = len(tokens) - len(logits)
             for first in range(0, len(tokens), CHUNK_TOKENS):
                 chunk = tokens[first : first + CHUNK_TOKENS]
@@ -105,14 +136,18 @@ class LiteralModel:
         logits: Logits,
         notes: dict[int, Notes] | None = None,
     ) -> None:
-        """`logits` is filled for the last of the tokens. `notes` are those wanted, by stage."""
-        notes, end = notes or {}, held.position + len(tokens)
+        """Takes the tokens after the settled ones, and fills `logits` for the last of them.
+
+        `notes` are those wanted, by stage.
+        """
+        notes, end = notes or {}, held.settled + len(tokens)
         held.reserve(end)
-        held.ids[held.position : end] = tokens
+        held.ids[held.settled : end] = tokens
         x = np.stack([self._embedding(token) for token in tokens.tolist()])
         for stage in self.running:
-            x = self._run_stage(stage, self._held(stage, x), held, held.position, notes.get(stage))
-        held.position, x, at = end, x[len(x) - len(logits) :], 0
+            x = self._run_stage(stage, self._held(stage, x), held, held.settled, notes.get(stage))
+        held.position, held.settled = max(held.position, end), end
+        x, at = x[len(x) - len(logits) :], 0
         for stage in self._heads if len(logits) else ():
             x = self._held(stage, x)
             y = self._run_stage(stage, x, held, end - len(x), notes.get(stage))
@@ -141,10 +176,12 @@ class LiteralModel:
     ) -> Words:
         interpreter, exponent = self.interpreter(stage), self.artifact(stage).exponent
         histories = {index: held.histories[stage, index] for index in interpreter.histories}
-        if stage not in held.memories:
-            held.memories[stage] = interpreter.replay(histories, position)
+        state = held.states.get(stage, np.zeros(0, np.int32))
+        if stage in held.stale:
+            interpreter.replay(histories, position, state)
+            held.stale.remove(stage)
         u = boundary.from_floats(x.ravel(), exponent).reshape(x.shape)
-        last = interpreter.run(u, position, held.memories[stage], notes, histories)[-1]
+        last = interpreter.run(u, position, state, notes, histories)[-1]
         y = boundary.to_floats(last.ravel(), exponent)
         if self.roles[stage] is Role.BLOCK:
             y = boundary.add_floats(x.ravel(), y)

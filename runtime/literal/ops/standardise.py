@@ -22,7 +22,7 @@ def run(step: Step) -> Integers:
     groups = trimmed(step.given[0]).reshape(-1, given["group"])
     if given["centred"]:
         groups = trimmed(groups - _means(groups))
-    return _standardise(groups, given["epsilon_root"]).reshape(-1, step.op.width)
+    return standardised(groups, given["epsilon_root"]).reshape(-1, step.op.width)
 
 
 @jit
@@ -37,7 +37,7 @@ def _means(groups: Integers) -> Integers:
 
 
 @jit
-def _standardise(groups: Integers, epsilon_root: int) -> Integers:
+def standardised(groups: Integers, epsilon_root: int) -> Integers:
     result = np.empty_like(groups)
     for index in range(len(groups)):
         group = groups[index]

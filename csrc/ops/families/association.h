@@ -1,0 +1,157 @@
+/* The work of `associate` for one head. Each lane is a column, and no column depends on another,
+ * so no result depends on how many of them a kernel set takes at once. */
+enum {
+  CUED_TOKENS = 8,
+  STRIP_VECTORS = 4, /* columns that go down the rows together: enough sums to hide their delay */
+  ERROR_BITS = 40,
+  CHANGE_FRACTION = 16, /* a change has so many bits more than Q24 */
+  WRITE_SHIFT = STEP_BITS - UNIT_BITS - CHANGE_FRACTION
+};
+
+/* A key or a query of unit length. */
+typedef struct {
+  uint8_t elements[4 * MAX_KEY_WIDTH]; /* each in a word's top half, to meet that of a cell */
+  uint32_t half_sum;                   /* which makes up for the cells' lower halves */
+  uint32_t peak;                       /* float32 bits */
+} unit;
+
+typedef struct {
+  unit key, query;
+} cue;
+
+KERNEL void make_unit(unit *to, const tile *t, const operation *op, const operation *source,
+                      size_t row, size_t head) {
+  const size_t width = (size_t)GIVEN(associate, op).key_width;
+  const int64_t epsilon_root = GIVEN(associate, op).epsilon_root;
+  const floats zero = {0};
+  uint8_t *elements = to->elements;
+  const uint32_t peak = write_group(elements, rows_of(t, source)[row] + 4 * head * width, width,
+                                    source->held, to_q24_factor(t), zero);
+  const int exponent = (int)larger(length_of(peak), bit_length((uint64_t)epsilon_root)) - 12;
+  const int64_t added =
+      exponent > 11 ? rounding_shift(epsilon_root, exponent - 11) : epsilon_root << (11 - exponent);
+  const uint64_t squares = sum_of_squares(elements, width, HELD_Q64, zero, exponent);
+  const floats factor = (floats)splat(reciprocal_root(squares, width, added * added, exponent));
+  const int64_t root = floor_square_root(((int64_t)1 << 46) / (int64_t)width);
+  const floats shorter = (floats)splat(float_bits(root, UNIT_BITS - 23 - 24));
+  ints sums = {0}, largest = (ints)power_of_two(0);
+  EACH_VECTOR(width, {
+    const floats v = round_even(round_even((floats)load(elements, c, n) * factor) * shorter);
+    largest = larger_magnitude(largest, v);
+    sums += CONVERT(v, ints);
+    store(elements, c, n, (ints)((words)CONVERT(v, ints) << 16));
+  });
+  to->half_sum = (uint32_t)((int32_t)sum_of_lanes((words)sums) >> 1);
+  to->peak = largest_lane(largest);
+}
+
+/* Some columns of one run, and what one token asks of them. */
+typedef struct {
+  uint8_t *sizes; /* the rows of cells follow */
+  size_t stride, rows;
+  const cue *cue;
+  floats kept, written, values[STRIP_VECTORS];
+  uint8_t *out;
+} strip;
+
+typedef struct {
+  floats size;
+  ints shift, change; /* for the doubled cells; and for each unit of the key */
+} rewrite;
+
+/* From what the key read, and the largest cell, to how the cells change. The size doubles or halves
+ * until the old cells and the change fit together. */
+INLINE rewrite correct(const strip *s, floats size, floats value, ints read, ints peak) {
+  const floats most = power_of_two(ERROR_BITS), key_peak = (floats)splat(s->cue->key.peak);
+  size = (floats)larger_ints((ints)round_even(size * s->kept), (ints)power_of_two(0));
+  const floats held = round_even(CONVERT(read, floats) * power_of_two(-READ_SHIFT) * size);
+  const floats change = round_even(clamp(value - held, -most, most) * s->written);
+  const floats needed =
+      round_even(CONVERT(peak, floats) * power_of_two(-CELL_BITS) * size) +
+      round_even((floats)unsigned_bits(change) * power_of_two(WRITE_SHIFT - CELL_BITS) * key_peak);
+  const ints least = larger_ints((ints)needed, (ints)power_of_two(LEAST_SIZE_BITS));
+  const ints doublings = larger_ints((least - (ints)size + ((1 << 23) - 1)) >> 23, splat(~0u));
+  size = (floats)((words)size + ((words)doublings << 23));
+  return (rewrite){(floats)smaller_ints((ints)size, (ints)power_of_two(MOST_SIZE_BITS)),
+                   smaller_ints(doublings + 1, splat(31)),
+                   CONVERT(round_even(change * (power_of_two(WRITE_SHIFT) / size)), ints)};
+}
+
+/* One token, on so many vectors of `n` columns each. */
+INLINE void walk_strip(const strip *s, int vectors, size_t n) {
+  const size_t stride = s->stride, rows = s->rows;
+  const uint8_t *keys = s->cue->key.elements, *queries = s->cue->query.elements;
+  ints sums[STRIP_VECTORS], highs[STRIP_VECTORS], lows[STRIP_VECTORS];
+  rewrite by[STRIP_VECTORS];
+  UNROLLED(v, vectors) sums[v] = splat(s->cue->key.half_sum), highs[v] = lows[v] = splat(0);
+  uint8_t *row = s->sizes;
+  for (size_t i = 0; row += stride, i < rows; i++) {
+    const ints key = splat(read_u32(keys + 4 * i));
+    UNROLLED(v, vectors) {
+      const ints cells = in_register(load(row, (size_t)v * LANES, n));
+      sums[v] = dot_halves(sums[v], key, cells);
+      highs[v] = larger_ints(highs[v], cells), lows[v] = smaller_ints(lows[v], cells);
+    }
+  }
+  UNROLLED(v, vectors) {
+    by[v] = correct(s, (floats)load(s->sizes, (size_t)v * LANES, n), s->values[v], sums[v],
+                    larger_ints(highs[v], -lows[v]));
+    store(s->sizes, (size_t)v * LANES, n, (ints)by[v].size);
+    sums[v] = splat(s->cue->query.half_sum);
+  }
+  row = s->sizes;
+  for (size_t i = 0; row += stride, i < rows; i++) {
+    const ints key = splat(read_u32(keys + 4 * i)) >> 16, query = splat(read_u32(queries + 4 * i));
+    UNROLLED(v, vectors) {
+      ints cells = in_register(load(row, (size_t)v * LANES, n));
+      cells = ((cells + cells) >> by[v].shift) + key * by[v].change;
+      store(row, (size_t)v * LANES, n, cells);
+      sums[v] = dot_halves(sums[v], query, cells);
+    }
+  }
+  UNROLLED(v, vectors) {
+    const floats read = CONVERT(sums[v], floats) * power_of_two(-READ_SHIFT) * by[v].size;
+    store(s->out, (size_t)v * LANES, n, (ints)(round_even(read) + 0.0f));
+  }
+}
+
+KERNEL void walk_whole_strip(const strip *s) { walk_strip(s, STRIP_VECTORS, LANES); }
+KERNEL void walk_one_vector(const strip *s, size_t lanes) { walk_strip(s, 1, lanes); }
+
+KERNEL floats argument_at(const tile *t, const operation *source, size_t row, size_t c,
+                          size_t lanes) {
+  return load_q64(rows_of(t, source)[row], c, lanes, source->held, to_q24_factor(t));
+}
+
+/* A head's share to forget or to write, in every lane. */
+INLINE floats share_of(const tile *t, const operation *source, size_t row, size_t head) {
+  const floats given = (floats)splat((uint32_t)((ints)argument_at(t, source, row, head, 1))[0]);
+  return clamp(given, (floats){0}, power_of_two(24));
+}
+
+/* Takes `count` tokens of one sequence through a head, a strip of columns at a time. */
+KERNEL void associate_head(const tile *t, const operation *op, size_t head, const cue *cues,
+                           size_t first, size_t count) {
+  const size_t width = op->width / (size_t)GIVEN(associate, op).heads;
+  strip s = {.rows = (size_t)GIVEN(associate, op).key_width};
+  for (size_t at = 0, columns; at < width; at += columns) {
+    const size_t run = at - at % RUN_COLUMNS, c = head * width + at;
+    const bool whole = width - at >= STRIP_VECTORS * LANES;
+    columns = whole ? STRIP_VECTORS * LANES : smaller(LANES, width - at);
+    s.stride = 4 * smaller(RUN_COLUMNS, width - run);
+    s.sizes = t->state[first] + op->state_at + 4 * ((head * width + run) * (1 + s.rows) + at - run);
+    for (size_t r = first; r < first + count; r++) {
+      s.cue = &cues[r - first];
+      s.kept = 1.0f - share_of(t, op->arguments[FORGETS], r, head) * power_of_two(-24);
+      s.written = share_of(t, op->arguments[WRITES], r, head) * power_of_two(CHANGE_FRACTION - 24);
+      for (size_t v = 0; v * LANES < columns; v++)
+        s.values[v] =
+            argument_at(t, op->arguments[VALUES], r, c + v * LANES, smaller(LANES, columns));
+      s.out = rows_of(t, op)[r] + 4 * c;
+      if (whole)
+        walk_whole_strip(&s);
+      else
+        walk_one_vector(&s, columns);
+    }
+  }
+}

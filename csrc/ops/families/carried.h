@@ -1,0 +1,12 @@
+/* For operations whose state is carried: a model's stream keeps no history of it, so that it costs
+ * nothing for each token, and cannot be worked out again without running the whole model. */
+static size_t no_bytes(const operation *op) { return (void)op, 0; }
+
+static const history_rules CARRIED = {.page_size = no_bytes, .saved_size = no_bytes};
+
+/* Whether a word is the float32 of a whole number within `bound`, with no sign if it is zero. */
+static bool holds_q64(const uint8_t *word, int64_t bound) {
+  const uint32_t bits = read_u32(word);
+  return (bits & INT32_MAX) <= float_bits(bound, 0) &&
+         float_bits(nearest_integer(bits, 0), 0) == bits;
+}

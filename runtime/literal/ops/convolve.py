@@ -1,0 +1,21 @@
+"""`convolve`: each channel's last few values, weighed by its own taps and summed.
+
+Its state has the latest values, newest first, as float32 bit patterns.
+"""
+
+import numpy as np
+
+from ...format.ir import Integers
+from ..arithmetic import scaled, trimmed
+from ..boundary import as_floats, as_integers
+from ..step import Step
+
+
+def run(step: Step) -> Integers:
+    rows, total = len(step.memory), np.zeros_like(step.given[0])
+    values = np.concatenate([as_integers(step.memory)[::-1], step.given[0]])
+    for back, weights in enumerate(step.tables["weights"]):
+        earlier = values[rows - back : len(values) - back]
+        total = trimmed(total + scaled(earlier, weights, step.op.parameters["shift"] - 24))
+    step.memory[...] = as_floats(values[: -rows - 1 : -1])
+    return total
