@@ -215,10 +215,7 @@ class Model:
 
     def _towards(self, stream: "ModelStream", ids: Tokens) -> "ModelStream":
         """Leaves it with some start of `ids`, short of their last."""
-        known = stream.tokens[: len(ids) - 1]
-        kept = int(np.append(known != ids[: len(known)], True).argmax())
-        stream.truncate(kept)
-        if kept < len(ids) - UNSURE_TOKENS:
+        if (kept := stream.rewind_to(ids[:-1])) < len(ids) - UNSURE_TOKENS:
             self._feed([stream], [self._unscored(stream, ids[kept:-UNSURE_TOKENS])])
             stream.mark()
         return stream
@@ -336,6 +333,13 @@ class ModelStream:
             if tokens < cache.position:
                 cache.truncate(int(tokens))
 
+    def rewind_to(self, tokens: ArrayLike) -> int:
+        """Keep as much as agrees with the start of `tokens`, and say how many tokens that is."""
+        ids = as_tokens(tokens, self.model.vocabulary).ravel()
+        known = self.tokens[: len(ids)]
+        self.truncate(kept := int(np.append(known != ids[: len(known)], True).argmax()))
+        return kept
+
     def mark(self) -> None:
         """Keep what it takes to go back to here quickly, in place of an earlier `mark()`."""
         with self._claimed() as cache:
@@ -344,7 +348,11 @@ class ModelStream:
 
     def _settle(self) -> None:
         """Even a call with no tokens reads again those that a truncation has left to read."""
-        self.model.engine.advance([self.model._unscored(self, np.empty(0, np.uint32))])
+        try:
+            self.model.engine.advance([self.model._unscored(self, np.empty(0, np.uint32))])
+        except BaseException:
+            self.cache.truncate(self.position)
+            raise
 
     def copy(self) -> "ModelStream":
         with self._claimed() as cache:

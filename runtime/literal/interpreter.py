@@ -27,10 +27,12 @@ class Interpreter:
             if op.description.history
         }
         """The type and the number of the words that each keeps of a token, in a model."""
-        self.carried = [
-            i for i, op in enumerate(operations) if op.state_rows and i not in self.histories
-        ]
-        """Those whose state has no history."""
+        self.carried = {
+            index: slice(end - op.state_rows * op.width, end)
+            for index, (op, end) in enumerate(zip(operations, self._state_ends, strict=True))
+            if op.state_rows and index not in self.histories
+        }
+        """Where each state that has no history lies."""
         self._types = infer_types(operations)
         self._files = [import_module(f"{__package__}.ops.{op.name}") for op in operations]
         self._tables = [
@@ -50,7 +52,7 @@ class Interpreter:
         histories: Histories | None = None,
     ) -> list[Integers]:
         """Every operation's value. `state` and, in a model, the `histories` are advanced."""
-        u, memories = flat(u).reshape(u.shape), self.memories(state)
+        u, memories = flat(u).reshape(u.shape), self._memories(state)
         values: list[Integers] = []
         operands: dict[int, Operand] = {}
         for index, op in enumerate(self.operations):
@@ -71,14 +73,14 @@ class Interpreter:
 
     def replay(self, histories: Histories, position: int, state: Words) -> None:
         """Puts each memory that has a history, its argument's rows, after `position` tokens."""
-        for index, memory in enumerate(self.memories(state)):
+        for index, memory in enumerate(self._memories(state)):
             if memory.size and index in histories:
                 memory[...] = 0
                 op, rows = self.operations[index], histories[index][:position].astype(np.int64)
                 step = Step(index, op, Type.Q32, {}, rows, 0, [rows], {}, memory, None, None)
                 self._files[index].run(step)
 
-    def memories(self, state: Words) -> list[Words]:
+    def _memories(self, state: Words) -> list[Words]:
         return [
             state[end - op.state_rows * op.width : end].reshape(-1, op.width)
             for op, end in zip(self.operations, self._state_ends, strict=True)

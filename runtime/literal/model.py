@@ -3,14 +3,14 @@
 import hashlib
 from collections.abc import Callable, Sequence
 from copy import deepcopy
-from functools import cache
-from typing import Any
+from functools import cache, lru_cache
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..feeds import Feed, Logits, Sampling, Tokens
-from ..format.artifact import Artifact, decode
+from ..format.artifact import decode
 from ..format.ir import from_planes
 from ..format.model_file import VERSION, ModelFile, Role
 from . import boundary
@@ -20,6 +20,10 @@ from .sampling import sample
 from .step import Notes
 
 CHUNK_TOKENS = 64
+KEPT_BYTES = 1 << 29
+"""A block that lies further into its file is read again for each chunk, so memory stays bounded."""
+
+Made = TypeVar("Made")
 
 
 class LiteralCache:
@@ -29,18 +33,18 @@ class LiteralCache:
     """
 
     def __init__(self, engine: "LiteralModel") -> None:
-        self._engine = engine
+        self._start = engine.saved_start
         self.position = self.settled = 0
         self.ids = np.zeros(0, "<u4")
-        self.histories: dict[tuple[int, int], NDArray[Any]] = {
-            (stage, index): np.zeros((0, count), dtype)
-            for stage in engine.running
-            for index, (dtype, count) in engine.interpreter(stage).histories.items()
-        }
-        self.states = {
-            stage: np.zeros(engine.interpreter(stage).state_words, np.int32)
-            for stage in engine.running
-        }
+        self.histories: dict[tuple[int, int], NDArray[Any]] = {}
+        self.states: dict[int, Words] = {}
+        self._places: dict[tuple[int, int], slice] = {}
+        for stage in engine.running:
+            interpreter = engine.interpreter(stage)
+            for index, (dtype, count) in interpreter.histories.items():
+                self.histories[stage, index] = np.zeros((0, count), dtype)
+            self.states[stage] = np.zeros(interpreter.state_words, np.int32)
+            self._places |= {(stage, i): place for i, place in interpreter.carried.items()}
         self.stale: set[int] = set()
         """The stages whose memories are to be worked out again from their histories."""
 
@@ -63,15 +67,10 @@ class LiteralCache:
         pass
 
     def copy(self) -> "LiteralCache":
-        return deepcopy(self, {id(self._engine): self._engine})
+        return deepcopy(self)
 
     def _carried(self) -> dict[tuple[int, int], Words]:
-        interpreters = {stage: self._engine.interpreter(stage) for stage in self.states}
-        return {
-            (stage, index): interpreter.memories(self.states[stage])[index]
-            for stage, interpreter in interpreters.items()
-            for index in interpreter.carried
-        }
+        return {key: self.states[key[0]][place] for key, place in self._places.items()}
 
     def _saved(self, settled: Tokens) -> list[NDArray[Any]]:
         """Views of the arrays of a saved stream, in its order."""
@@ -85,12 +84,12 @@ class LiteralCache:
 
     def save(self) -> bytes:
         arrays = (array.tobytes() for array in self._saved(np.array([self.settled], "<u4")))
-        body = b"".join([self._engine.saved_start, self.position.to_bytes(4, "little"), *arrays])
+        body = b"".join([self._start, self.position.to_bytes(4, "little"), *arrays])
         return body + hashlib.sha256(body).digest()
 
     def restore(self, saved: bytes) -> None:
         """From bytes that the C library has accepted."""
-        at = len(self._engine.saved_start) + 4
+        at = len(self._start) + 4
         self.position = int.from_bytes(saved[at - 4 : at], "little")
         self.reserve(self.position)
         for array in self._saved(settled := np.array([self.position], "<u4")):
@@ -99,12 +98,18 @@ class LiteralCache:
         self.settled, self.stale = int(settled[0]), set(self.states)
 
 
+def _by_stage(file: ModelFile, make: Callable[[int], Made]) -> Callable[[int], Made]:
+    kept, latest = cache(make), lru_cache(1)(make)
+    passing = {i for i, s in enumerate(file.listed) if s.role is Role.BLOCK and s.at > KEPT_BYTES}
+    return lambda stage: latest(stage) if stage in passing else kept(stage)
+
+
 class LiteralModel:
     def __init__(self, file: ModelFile, check: Callable[[bytes], object]) -> None:
         """`check` raises if a saved stream is not sound: the C library is the one validator."""
         self.saved_start, self._check = b"HDS" + bytes([VERSION]) + file.digest[:16], check
-        self.artifact: Callable[[int], Artifact] = cache(lambda i: decode(file.stage(i).data))
-        self.interpreter = cache(lambda i: Interpreter(self.artifact(i).operations))
+        self.artifact = artifact = _by_stage(file, lambda i: decode(file.stage(i).data))
+        self.interpreter = _by_stage(file, lambda i: Interpreter(artifact(i).operations))
         self.roles = [listed.role for listed in file.listed]
         self.running = [i for i, role in enumerate(self.roles) if role in (Role.ENTRY, Role.BLOCK)]
         self._heads = [i for i, role in enumerate(self.roles) if role is Role.HEAD]

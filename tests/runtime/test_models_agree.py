@@ -17,6 +17,7 @@ from ..random_models import OF_BLOCKS, StageBuilder, random_model
 from ..random_programs import random_program
 
 REMEMBERING = [Opcode.ATTEND, Opcode.DECAY, Opcode.LAG, Opcode.PREFIX_MEAN, Opcode.ATTEND]
+CARRYING = [Opcode.CONVOLVE, Opcode.ASSOCIATE, Opcode.DECAY, Opcode.ATTEND]
 
 
 def tokens(count, seed=0):
@@ -52,9 +53,10 @@ def test_a_random_model_agrees_and_stays_within_its_proof(seed):
             assert proof.low <= value.min() <= value.max() <= proof.high
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", range(14))
 def test_chunks_batches_threads_truncation_and_saving_change_nothing(seed):
-    rng, data = np.random.default_rng(seed), random_model(seed, REMEMBERING, mesh=True)
+    codes = REMEMBERING if seed < 10 else CARRYING
+    rng, data = np.random.default_rng(seed), random_model(seed, codes, mesh=True)
     sequences = [tokens(n, seed + n) for n in (1, 47, 64, 65, 200)]
     literal = load(data, "literal")
     expected = [literal(ids) for ids in sequences]
@@ -71,6 +73,8 @@ def test_chunks_batches_threads_truncation_and_saving_change_nothing(seed):
         chosen = rng.integers(5)
         stream, position = streams[chosen], streams[chosen].position
         if position < 190:
+            if rng.random() < 0.5:
+                stream.mark()
             stream(tokens(9, chosen))
             stream.truncate(max(position - rng.choice([0, 0, 7]), 0))
         other = literal if model is fast else fast
@@ -81,7 +85,7 @@ def test_chunks_batches_threads_truncation_and_saving_change_nothing(seed):
 
 @pytest.fixture(scope="module", params=ENGINES)
 def model(request):
-    return load(random_model(1, REMEMBERING, context=100), request.param)
+    return load(random_model(1, [*REMEMBERING, *CARRYING[:2]], context=100), request.param)
 
 
 def test_last_batches_and_single_steps_are_rows_of_the_whole(model):
