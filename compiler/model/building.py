@@ -15,6 +15,7 @@ from ..graph.ops import Array
 from ..mesh.placement import Placement
 from ..precision.projection import Widths
 from ..precision.rotation import (
+    Grid,
     Rotation,
     Rounded,
     Singles,
@@ -26,9 +27,13 @@ from ..progress import track
 from . import decoder
 from .lowering import Lowered, Lowering
 from .native import Ids, NativeModel
+from .shelf import Shelf
 
 TIED_GAINS = 4.0
 """A tied head's columns are also the embedding's, so none may be shrunk or grown much."""
+BAND_ROWS = 2000
+"""Rounding makes several copies of what it is given, so it is given so many rows at a time. A power
+of two would be slower: the columns of a band would collide in the cache."""
 
 
 class Map(NamedTuple):
@@ -48,13 +53,13 @@ HEAD, EMBEDDING = Map("head"), Map("embedding")
 class Recipe:
     weight_bits: int = 8
     operand_bits: int | None = None
-    feedback: bool = True
+    feedback: bool = False
     """Whether each weight's rounding makes up for that of those before it."""
 
 
 @dataclass
 class Built:
-    stages: list[Stage] = field(default_factory=list)
+    stages: Shelf
     rotations: dict[Map, Rotation] = field(default_factory=dict)
     projections: dict[Map, list[tuple[int, int]]] = field(default_factory=dict)
     """The stage and the operation of each slice of each map."""
@@ -75,14 +80,14 @@ class Watcher(BlockArrays):
         return super().affine(name, x, weight, bias)
 
 
-def build(native: NativeModel, ids: Ids, recipe: Recipe, title: str) -> Built:
-    """`ids` are the passages to calibrate on."""
-    return _Builder(native, recipe).build(ids, title)
+def build(native: NativeModel, ids: Ids, recipe: Recipe, title: str, stages: Shelf) -> Built:
+    """`ids` are the passages to calibrate on, and `stages` is empty."""
+    return _Builder(native, recipe, Built(stages)).build(ids, title)
 
 
 class _Builder:
-    def __init__(self, native: NativeModel, recipe: Recipe) -> None:
-        self._native, self._recipe, self._built = native, recipe, Built()
+    def __init__(self, native: NativeModel, recipe: Recipe, built: Built) -> None:
+        self._native, self._recipe, self._built = native, recipe, built
         self._lowering = Lowering(native, recipe.operand_bits)
 
     def build(self, ids: Ids, title: str) -> Built:
@@ -99,6 +104,7 @@ class _Builder:
                 built.stages.append(Stage(Role.BLOCK, step.program.data))
             else:
                 self._block(step, parts, watcher.seen)
+            del parts, watcher  # before the next block is read
         self._head(native.leave(x))
 
         rotation = built.rotations[HEAD if native.tied else EMBEDDING]
@@ -107,15 +113,14 @@ class _Builder:
 
     def _rounder(self, rotation: Rotation, feedback: Sequence[Singles] = ()) -> Rounder:
         bits = self._recipe.weight_bits
-        return lambda _, weight: (rotation, round_weights(weight, rotation, bits, feedback))
+        return lambda _, weight: (rotation, _rounded_in_bands(weight, rotation, bits, feedback))
 
     def _calibrated(
         self, which: Map, seen: Singles, squares: Array, spread_of_gains: float = np.inf
     ) -> Rounder:
         rotation, rotated = choose_rotation(seen, np.sqrt(squares), spread_of_gains)
         self._built.rotations[which] = rotation
-        wanted = self._recipe.feedback and self._recipe.weight_bits <= 8
-        return self._rounder(rotation, feedback_from(rotated) if wanted else ())
+        return self._rounder(rotation, feedback_from(rotated) if self._recipe.feedback else ())
 
     def _add(self, lowered: Lowered, block: int | None = None) -> None:
         for name, at in lowered.projections.items():
@@ -148,6 +153,19 @@ def table_rotation(native: NativeModel) -> Rotation:
     return Rotation(0 * signs, signs / 8)
 
 
+def _rounded_in_bands(
+    weight: Singles, rotation: Rotation, bits: int, feedback: Sequence[Singles] = ()
+) -> Rounded:
+    rows = np.split(weight, range(BAND_ROWS, len(weight) - BAND_ROWS // 2, BAND_ROWS))
+    bands = [round_weights(own, rotation, bits, feedback) for own in rows]
+    grids = (
+        band.grid._replace(integers=np.ascontiguousarray(band.grid.integers)) for band in bands
+    )
+    grid = Grid(*map(np.concatenate, zip(*grids, strict=True)))
+    errors = [band.first_error for band in bands if band.first_error is not None]
+    return Rounded(grid, np.concatenate(errors) if errors else None)
+
+
 def _squares(weight: Array) -> Array:
     return np.einsum("rc,rc->c", weight, weight).astype(np.float64)
 
@@ -159,16 +177,16 @@ def weights_of(native: NativeModel, which: Map) -> Iterator[Singles]:
     return map(native.head if which == HEAD else native.embedding, native.slices)
 
 
-def with_widths(native: NativeModel, built: Built, widths: Mapping[Map, Widths]) -> list[Stage]:
+def with_widths(native: NativeModel, built: Built, widths: Mapping[Map, Widths]) -> Shelf:
     """The stages, with more bits for some maps. Their rotations and all else stay as they are."""
-    stages = list(built.stages)
+    stages = built.stages.copy()
     for which, wanted in widths.items():
         slices = zip(built.projections[which], weights_of(native, which), strict=True)
         for (stage, at), weight in slices:
             artifact = decode(stages[stage].data)
             operations, old = artifact.operations, artifact.operations[at]
             if wanted.weights != old.parameters["bits"]:
-                rounded = round_weights(weight, built.rotations[which], wanted.weights)
+                rounded = _rounded_in_bands(weight, built.rotations[which], wanted.weights)
                 [(_, new)] = rounded.projections()
                 operand_at, addend = old.arguments
                 if operations[addend].code is Opcode.FIRST:  # which made up for the old rounding

@@ -1,13 +1,16 @@
 """From a model's stages to its file."""
 
-from collections.abc import Sequence
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from ...runtime import ArtifactError, HdccError, Model, load
-from ...runtime.format.model_file import Stage, encode_model
+from ...runtime import ArtifactError, HdccError, Model, load_whole
+from ...runtime.files import PathLike
+from ...runtime.format.model_file import Stages, encode_model, write_model
 from ...runtime.format.tokens import PackedTokens
 from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
@@ -25,9 +28,13 @@ class Packer:
     about: dict[str, Any]
     """What the record says, whatever the stages are."""
     tokens: PackedTokens
+    scratch: PathLike | None
+    """The folder for temporary files, or None for the system's."""
 
     @classmethod
-    def of(cls, native: NativeModel, folder: Path, name: str) -> "Packer":
+    def of(
+        cls, native: NativeModel, folder: Path, name: str, scratch: PathLike | None = None
+    ) -> "Packer":
         companions, tokens = read_companions(folder, native.architecture.vocabulary)
         about = {
             "model": name,
@@ -39,38 +46,49 @@ class Packer:
             "meshes": [_fit_of(mesh.program) for mesh in native.placements],
             "versions": versions(),
         }
-        return cls(native, about, tokens)
+        return cls(native, about, tokens, scratch)
 
     @cached_property
-    def _text(self) -> Text | None:
+    def text(self) -> Text | None:
         read = partial(self.tokens.unpack_tokenizer, self.native.architecture.vocabulary)
         return Text(read, self.about) if self.tokens.tokenizer else None
 
     def openings(self, openings: Openings, seed: int) -> list[list[int]]:
-        return openings_as_tokens(self._text, openings, self.native.architecture.vocabulary, seed)
+        return openings_as_tokens(self.text, openings, self.native.architecture.vocabulary, seed)
 
-    def pack(self, stages: Sequence[Stage], record: dict[str, Any] | None = None) -> bytes:
-        a = self.native.architecture
-        whole = self.about | {"fingerprint": self.native.fingerprint} | (record or {})
-        return encode_model(stages, a.vocabulary, a.context, whole, self.tokens)
+    def pack(self, stages: Stages, record: dict[str, Any] | None = None) -> bytes:
+        return encode_model(stages, *self._front(record or {}))
 
-    def run(self, stages: Sequence[Stage]) -> Model:
-        try:
-            model: Model = load(self.pack(stages))
-        except ArtifactError as error:
-            raise HdccError(f"the model does not fit the integer arithmetic: {error}") from None
-        return model
+    def run(self, stages: Stages) -> Model:
+        with self._written(stages, {}) as path:
+            return load_whole(path)
 
-    def finish(self, stages: Sequence[Stage], record: dict[str, Any], ids: Ids) -> Compiled:
+    def finish(self, stages: Stages, record: dict[str, Any], ids: Ids) -> Compiled:
         """Probe the model on the passages `ids`, and add what that found to the record."""
-        fast = load(draft := self.pack(stages))
-        probes = record["probes"] | probe(draft, fast, ids)
-        record = record | {"probes": probes, "known_answer": known_logits(fast)}
-        del draft, fast
-        final = load(data := self.pack(stages, record))
-        if known_logits(final) != record["known_answer"]:
+        with self._written(stages, {}) as path:
+            probes, known_answer = probe(path, ids)
+        record = record | {"probes": record["probes"] | probes, "known_answer": known_answer}
+        with self._written(stages, record) as path:
+            final = load_whole(path)
+        if known_logits(final) != known_answer:
             raise HdccError("the artifact changed when it was reloaded, which is a fault in hdcc")
-        return Compiled(data, final.provenance | {"bytes": len(data), "sha256": final.digest})
+        report = final.provenance | {"bytes": final.size, "sha256": final.digest}
+        return Compiled(final.file, report)
+
+    def _front(self, record: dict[str, Any]) -> tuple[int, int, dict[str, Any], PackedTokens]:
+        a, about = self.native.architecture, self.about | {"fingerprint": self.native.fingerprint}
+        return a.vocabulary, a.context, about | record, self.tokens
+
+    @contextmanager
+    def _written(self, stages: Stages, record: dict[str, Any]) -> Iterator[Path]:
+        """A model that is loaded from the file can still read it afterwards."""
+        with tempfile.NamedTemporaryFile(dir=self.scratch, prefix=".hdcc-") as file:
+            write_model(file, stages, *self._front(record))
+            try:
+                yield Path(file.name)
+            except ArtifactError as error:
+                why = str(error).removeprefix(f"{file.name}: ")
+                raise HdccError(f"the model does not fit the integer arithmetic: {why}") from None
 
 
 def _fit_of(program: Any) -> dict[str, Any]:

@@ -9,6 +9,7 @@ import numpy as np
 from ...runtime import HdccError, Model
 from ...runtime.text.vocabulary import Text
 from ..openings import Openings, mixed
+from ..progress import track
 from .native import Ids
 
 OPENINGS = 96
@@ -47,7 +48,7 @@ def written_by(model: Model, openings: list[list[int]], count: int, length: int,
     due = [deque(next(following)) for _ in range(count)]
     streams, stops = [model.stream() for _ in due], set(model.text.stop_tokens)
     columns = [[row.popleft() for row in due]]
-    while len(columns) < length:
+    for _ in track(range(1, length), "Writing text"):
         logits = model.advance(streams, columns[-1])
         for index, row in enumerate(due):
             if not row:

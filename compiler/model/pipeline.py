@@ -29,12 +29,15 @@ from .native import NativeModel, compilable_checkpoint
 from .packing import Packer
 from .passages import laid_end_to_end, written_by
 from .probes import Distance, Reference
+from .shelf import Shelf
 from .widening import Side, fewest, rank
 
 DEFAULT_MAX_KL = 0.005
 """At 8 bits: about where agreement falls to 95%. Each bit fewer has four times the error."""
 PASSAGE_TOKENS = 128
-DRAFT_PASSAGES, CALIBRATION_PASSAGES, PROBE_PASSAGES = 6, 24, 8
+DRAFT_PASSAGES, PROBE_PASSAGES = 6, 8
+CALIBRATION_PASSAGES, FEEDBACK_PASSAGES = 8, 24
+"""Feedback needs the moments of every pair of channels, and so more text."""
 WIDER_WEIGHTS = (12, 16)
 
 
@@ -46,11 +49,13 @@ def compile_model(
     operand_bits: int | None = None,
     max_kl: float | None = None,
     name: str | None = None,
+    scratch: PathLike | None = None,
 ) -> Compiled:
     """Compile and probe a model, from its name on the Hub or its folder.
 
     `meshes` go in their windows: each is a path, a mesh or a compiled one. A folder from `compress`
     or `save_model` brings its own. `name` is what to call a model whose folder does not say.
+    The work takes twice the result's size in the folder `scratch`, by default the temporary one.
     """
     check_widths(weight_bits, operand_bits)
     limit = DEFAULT_MAX_KL * 4 ** max(8 - (weight_bits or 8), 0) if max_kl is None else max_kl
@@ -61,9 +66,9 @@ def compile_model(
     name = public_name(name or saved.get("model") or str(model))
     own = [mesh.opened(folder) for mesh in saved_meshes(saved, folder)] if saved else []
     _place_meshes(native, own, meshes, name)
-    packer = Packer.of(native, folder, name)
+    packer = Packer.of(native, folder, name, scratch)
 
-    recipe = Recipe(weight_bits or 8, operand_bits)
+    recipe = Recipe(weight_bits or 8, operand_bits, feedback=(weight_bits or 8) <= 8)
     built, reference, calibrated = _calibrate(native, packer, recipe)
     widening = _Widening(native, built, packer, reference, recipe, weight_bits is None)
     widths, distance = widening.within(limit)
@@ -118,16 +123,18 @@ def drafted(packer: Packer, openings: list[list[int]]) -> Model:
     """
     length = min(PASSAGE_TOKENS, packer.native.architecture.context)
     ids = laid_end_to_end(openings, DRAFT_PASSAGES, length)
-    return packer.run(build(packer.native, ids, Recipe(feedback=False), "Drafting").stages)
+    return packer.run(build(packer.native, ids, Recipe(), "Drafting", Shelf(packer.scratch)).stages)
 
 
 def _calibrate(native: NativeModel, packer: Packer, recipe: Recipe) -> tuple[Built, Reference, int]:
     fitting, scoring = packer.openings(FITTING, 0), packer.openings(SCORING, 1)
     draft, length = drafted(packer, fitting), min(PASSAGE_TOKENS, native.architecture.context)
-    ids = written_by(draft, fitting, CALIBRATION_PASSAGES, length, 0)
+    count = FEEDBACK_PASSAGES if recipe.feedback else CALIBRATION_PASSAGES
+    ids = written_by(draft, fitting, count, length, 0)
     probes = written_by(draft, scoring, PROBE_PASSAGES, length, 1)
     del draft
-    return build(native, ids, recipe, "Rounding"), Reference(native, probes), ids.size
+    built = build(native, ids, recipe, "Rounding", Shelf(packer.scratch))
+    return built, Reference(native, probes), ids.size
 
 
 @dataclass

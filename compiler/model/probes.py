@@ -1,13 +1,15 @@
 """The checks that every compile of a model runs before its artifact may be saved."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime import HdccError, Model, load
-from ...runtime.verify.models import LiteralRun
+from ...runtime import HdccError, Model, load_whole
+from ...runtime.verify.models import LiteralRun, known_logits
 from ..precision.rotation import Singles
+from ..progress import track
 from .native import Ids, NativeModel
 
 AGREED_TOKENS = 12
@@ -37,7 +39,7 @@ class Reference:
     def by_passage(self, model: Model) -> NDArray[np.float64]:
         """[passage, the KL and the agreement], as means over every position."""
         found = []
-        for row, ids in enumerate(self.ids):
+        for row, ids in enumerate(track(self.ids, "Measuring")):
             wanted, logits = self._logs(row), model(ids)
             agreed = wanted.argmax(axis=1) == logits.argmax(axis=1)
             found.append((max(float(divergences(wanted, logits).mean()), 0.0), agreed.mean()))
@@ -74,14 +76,18 @@ def _to_log_probabilities(logits: Singles) -> Singles:
     return logits
 
 
-def probe(data: bytes, fast: Model, ids: Ids) -> dict[str, Any]:
-    """Check that the engines agree, and that no logit depends on a later token."""
+def probe(path: Path, ids: Ids) -> tuple[dict[str, Any], str]:
+    """Check that the engines agree, and that no logit depends on a later token.
+
+    Gives that for the record, and the known answer. One engine is loaded at a time.
+    """
     tokens = ids[0, :AGREED_TOKENS]
-    if difference := LiteralRun(load(data, "literal"), tokens).differs(fast):
+    literal = LiteralRun(load_whole(path, "literal"), tokens)
+    if difference := literal.differs(fast := load_whole(path)):
         raise HdccError(f"the engines disagree, which is a fault in hdcc: {difference}")
     half, stream = (len(tokens) + 1) // 2, fast.stream()
     one_by_one = np.concatenate([stream(tokens[i : i + 1]) for i in range(half)])
     for future in ids[0, half:], ids[-1, half:][::-1]:
         if fast(np.concatenate([tokens[:half], future]))[:half].tobytes() != one_by_one.tobytes():
             raise HdccError("a logit depends on later tokens, which is a fault in hdcc")
-    return {"engines_agree_on_tokens": len(tokens), "causal_on_tokens": half}
+    return {"engines_agree_on_tokens": len(tokens), "causal_on_tokens": half}, known_logits(fast)

@@ -1,12 +1,13 @@
 """A whole model's `.hdc` file: a front, then each stage as a program. See docs/spec/format.md."""
 
 import hashlib
+import io
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple, Protocol
 
 import msgpack
 
@@ -40,22 +41,44 @@ class Stage(NamedTuple):
     """A program, as `artifact.encode` writes it."""
 
 
+class Stages(Protocol):
+    """A list of them, or something that reads each in its turn."""
+
+    def __len__(self) -> int: ...
+    def __iter__(self) -> Iterator[Stage]: ...
+
+
+def write_model(
+    file: IO[bytes],
+    stages: Stages,
+    vocabulary: int,
+    context: int,
+    record: dict[str, Any],
+    tokens: PackedTokens = NO_TOKENS,
+) -> None:
+    """Into an empty file. The front comes last, since it lists the stages' hashes."""
+    stops = record.get("stop_tokens", [])
+    packed = msgpack.packb({key: value for key, value in record.items() if key != "stop_tokens"})
+    rest = packed + tokens.tokenizer + struct.pack(f"<{len(stops)}I", *stops) + tokens.token_bytes
+    file.seek(HEADER.size + len(stages) * STAGE.size + len(rest) + DIGEST_SIZE)
+    listed = [STAGE.pack(role, file.write(data), data[-DIGEST_SIZE:]) for role, data in stages]
+    sizes = len(packed), len(tokens.tokenizer), len(stops), len(tokens.token_bytes)
+    header = HEADER.pack(START, len(stages), file.tell(), vocabulary, context, *sizes)
+    front = b"".join([header, *listed, rest])
+    file.seek(0)
+    file.write(front + hashlib.sha256(front).digest())
+    file.flush()
+
+
 def encode_model(
-    stages: Sequence[Stage],
+    stages: Stages,
     vocabulary: int,
     context: int,
     record: dict[str, Any],
     tokens: PackedTokens = NO_TOKENS,
 ) -> bytes:
-    directory = b"".join(STAGE.pack(r, len(data), data[-DIGEST_SIZE:]) for r, data in stages)
-    stops = record.get("stop_tokens", [])
-    packed = msgpack.packb({key: value for key, value in record.items() if key != "stop_tokens"})
-    rest = directory + packed + tokens.tokenizer
-    rest += struct.pack(f"<{len(stops)}I", *stops) + tokens.token_bytes
-    size = HEADER.size + len(rest) + DIGEST_SIZE + sum(len(data) for _, data in stages)
-    sizes = len(packed), len(tokens.tokenizer), len(stops), len(tokens.token_bytes)
-    front = HEADER.pack(START, len(stages), size, vocabulary, context, *sizes) + rest
-    return b"".join([front, hashlib.sha256(front).digest(), *(data for _, data in stages)])
+    write_model(file := io.BytesIO(), stages, vocabulary, context, record, tokens)
+    return file.getvalue()
 
 
 class Listed(NamedTuple):

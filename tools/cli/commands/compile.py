@@ -8,6 +8,7 @@ from ....runtime.files import WHOLE_MODEL, check_output
 from ....runtime.format.artifact import COMPILED_MESH
 from ....runtime.format.model_file import COMPILED_MODEL
 from ..options.artifacts import refuse_options
+from ..options.fitting import keep_freed_memory
 from ..terminal import JsonOption, print_json, say
 
 MESH_SUFFIXES = (".npz", ".safetensors", ".npy", ".hdc")
@@ -78,7 +79,11 @@ def command(
     if whole:
         output = output or Path(WHOLE_MODEL)
         check_output(output, COMPILED_MODEL, *(mesh or ()))
-        compiled = compile_model(source, mesh or (), max_kl=max_kl, name=name, **widths)
+        keep_freed_memory()
+        beside = output.resolve().parent  # the temporary folder is often in memory
+        compiled = compile_model(
+            source, mesh or (), max_kl=max_kl, name=name, scratch=beside, **widths
+        )
     else:
         if bad := [pair for pair in key or () if "=" not in pair]:
             raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
