@@ -19,11 +19,14 @@ TEMPLATE = (
 )
 SHAPE = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2}
+HYBRID = GROUPED | {"head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 2}
+HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 16}
+SHAPES = {"gpt2": {"n_embd": 48, "n_head": 4}, "gpt_neox": SHAPE, "qwen3_5_text": HYBRID}
 
 
 def tiny_model(family="llama", depth=2, context=96, **settings):
     """With every norm and bias away from its starting value, so that dropping one would show."""
-    shape = {"gpt2": {"n_embd": 48, "n_head": 4}, "gpt_neox": SHAPE}.get(family, GROUPED)
+    shape = SHAPES.get(family, GROUPED)
     shape = shape | {"vocab_size": VOCABULARY, "num_hidden_layers": depth, "initializer_range": 0.1}
     shape |= {"max_position_embeddings": context, "bos_token_id": 0, "eos_token_id": 1}
     torch.manual_seed(0)
@@ -32,6 +35,9 @@ def tiny_model(family="llama", depth=2, context=96, **settings):
     with torch.no_grad():
         for parameter in model.parameters():
             parameter += 0.3 * torch.randn_like(parameter) * (parameter.ndim == 1)
+        for name, parameter in model.named_parameters():
+            if name.endswith("dt_bias"):  # from a head that forgets at once to one that never does
+                parameter.copy_(torch.linspace(1, -14, len(parameter)))
     return model
 
 

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
 
+from .association import associated
 from .ops import CLIP, EPSILON, NORMALISED_CLIP, Array
 
 DECAY_BLOCK = 64
@@ -83,6 +85,22 @@ class ArrayOps:
             blocks.append(mixing[:n, :n] @ block + fading[:n] * blocks[-1][..., -1:, :])
         self._remember(blocks[-1], 1)
         return self._in_time(blocks[1:])
+
+    def associate(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        forgets: Array,
+        writes: Array,
+        key_heads: int,
+    ) -> Array:
+        lost, written = (self.xp.clip(shares, 0.0, 1.0) for shares in (forgets, writes))
+        given, rows = [queries, keys, values, 1 - lost, written], keys.shape[-1] // key_heads
+        like, state = partial(self._like, values), self._recall(values, rows)
+        results, state = associated(self.xp, like, given, key_heads, state)
+        self._remember(state, rows)
+        return results
 
     def normalise(self, x: Array, reference: Array) -> Array:
         rms = self.xp.sqrt((reference * reference).mean(-1)[..., None] + EPSILON)

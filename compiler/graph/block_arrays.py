@@ -6,7 +6,7 @@ from functools import lru_cache
 import numpy as np
 
 from .arrays import ArrayOps
-from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels
+from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
 from .ops import Array
 
 
@@ -34,6 +34,32 @@ class BlockArrays:
     def activate(self, x: Array, activation: Activation, times: Array | None = None) -> Array:
         y = x * activation.gate(x)
         return y if times is None else np.multiply(y, times, out=y)
+
+    def sigmoid(self, x: Array, times: Array | None = None) -> Array:
+        return sigmoid(x) if times is None else sigmoid(x) * times
+
+    def softplus(self, x: Array) -> Array:
+        return np.logaddexp(0, x)
+
+    def convolve(self, x: Array, taps: Array) -> Array:
+        y = x * taps[0]
+        for back, weights in enumerate(taps[1:], 1):
+            y[:, back:] += x[:, :-back] * weights
+        return y
+
+    def associate(
+        self,
+        queries: Array,
+        keys: Array,
+        values: Array,
+        rates: Array,
+        writes: Array,
+        key_heads: int,
+    ) -> Array:
+        sequences = zip(queries, keys, values, -np.expm1(-rates), writes, strict=True)
+        return np.stack(
+            [ArrayOps().associate(q, k, v, f, w, key_heads) for q, k, v, f, w in sequences]
+        )
 
     def remember(self, x: Array) -> Array:
         ops = ArrayOps()

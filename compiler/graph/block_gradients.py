@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from .association import association_gradients
 from .block_arrays import BlockArrays, attention_weights, by_head, by_token
 from .block_ops import Activation, Rotary
 from .ops import Array
@@ -79,10 +80,44 @@ class BlockGradients:
             above, below = (self._ops.activate(x.value + n, activation) for n in (NUDGE, -NUDGE))
             return [g * (above - below) / (2 * NUDGE)]
 
-        y = self._note(self._ops.activate(x.value, activation), back, x)
+        return self._times(self._note(self._ops.activate(x.value, activation), back, x), times)
+
+    def _times(self, y: Taped, times: Taped | None) -> Taped:
         if times is None:
             return y
         return self._note(y.value * times.value, lambda g: [g * times.value, g * y.value], y, times)
+
+    def sigmoid(self, x: Taped, times: Taped | None = None) -> Taped:
+        y = self._ops.sigmoid(x.value)
+        return self._times(self._note(y, lambda g: [g * y * (1 - y)], x), times)
+
+    def softplus(self, x: Taped) -> Taped:
+        y = self._ops.softplus(x.value)
+        return self._note(y, lambda g: [g * self._ops.sigmoid(x.value)], x)
+
+    def convolve(self, x: Taped, taps: Array) -> Taped:
+        y = self._ops.convolve(x.value, taps)
+        return self._note(y, lambda g: [self._ops.convolve(g[:, ::-1], taps)[:, ::-1]], x)
+
+    def associate(
+        self,
+        queries: Taped,
+        keys: Taped,
+        values: Taped,
+        rates: Taped,
+        writes: Taped,
+        key_heads: int,
+    ) -> Taped:
+        q, k, v, r, w = (x.value for x in (queries, keys, values, rates, writes))
+
+        def back(gradient: Array) -> list[Array]:
+            sequences = zip(q, k, v, np.exp(-r), w, gradient, strict=True)
+            found = [association_gradients(given, key_heads, g) for *given, g in sequences]
+            *vectors, of_logs, of_writes = map(np.stack, zip(*found, strict=True))
+            return [*vectors, -of_logs, of_writes]
+
+        y = self._ops.associate(q, k, v, r, w, key_heads)
+        return self._note(y, back, queries, keys, values, rates, writes)
 
     def remember(self, x: Taped) -> Taped:
         raise AssertionError("only native blocks are taped, and they have no mesh")

@@ -9,15 +9,25 @@ import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
 from ..precision.rotation import Grid, Rotation, Rounded
-from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels
-from .listing import CLIP_BITS, Listing, as_shifted
+from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
+from .listing import CLIP_BITS, Listing, as_shifted, epsilon_root
 from .ops import Array
 
 PIECES = 16
 PRODUCT_BITS = 57
 """What a projection's results are proven to stay within. Later operations add at most 3 bits."""
 MOST_ROTATED_BITS = 52
+SOFTPLUS_REACH = 20
+"""Past this, its curve is under a Q24 step. More would be left as a leak in a slow head."""
 
+
+def _lost_for_each_rate(x: Array) -> Array:
+    share = -np.expm1(-np.abs(x)) / np.abs(x)
+    return np.where(x > 0, share, 1 - share)
+
+
+FORGETTING = Activation(_lost_for_each_rate, 16)
+"""`1 - exp(-x)` for a positive `x`. As `x` times a gate, it is precise for the smallest rates."""
 
 Rounder = Callable[[str, Array], tuple[Rotation, Rounded]]
 """From an affine map's name and weights."""
@@ -113,7 +123,7 @@ class BlockTracer:
         return Traced(x.at, gain if x.gain is None else gain * x.gain, offset, x.order)
 
     def standardise(self, x: Traced, group: int, epsilon: float, centred: bool) -> Traced:
-        root = max(1, round(math.sqrt(epsilon) * 2**FRACTION_BITS))
+        root = epsilon_root(epsilon)
         return self._apply(Opcode.STANDARDISE, x, group=group, centred=centred, epsilon_root=root)
 
     def activate(self, x: Traced, activation: Activation, times: Traced | None = None) -> Traced:
@@ -121,6 +131,41 @@ class BlockTracer:
         shift = FRACTION_BITS + int(math.log2(activation.reach / PIECES))
         given = (x,) if times is None else (x, times)
         return self._apply(Opcode.ACTIVATE, *given, tables={"curve": curve}, shift=shift)
+
+    def sigmoid(self, x: Traced, times: Traced | None = None) -> Traced:
+        y = self._bent(x, sigmoid)
+        return y if times is None else self._apply(Opcode.BIND, y, times)
+
+    def softplus(self, x: Traced) -> Traced:
+        x, stretch = Traced(self.settled(x)), SOFTPLUS_REACH / PIECES
+        nearer = self.rescale(x, np.full(self.listing.width(x.at), 1 / stretch))
+        corner = self._bent(nearer, lambda near: np.logaddexp(0, -stretch * np.abs(near)))
+        return self.add(self._apply(Opcode.RELU, x), corner)
+
+    def _bent(self, x: Traced, function: Callable[[Array], Array]) -> Traced:
+        """In pieces of length 1."""
+        below = fitted_curve(lambda size: function(-size), PIECES)
+        tables = {"below": below, "above": fitted_curve(function, PIECES)}
+        return self._apply(Opcode.BEND, x, tables=tables, shift=FRACTION_BITS)
+
+    def convolve(self, x: Traced, taps: Array) -> Traced:
+        if len(taps) == 1:
+            return self.rescale(x, taps[0])
+        shift, weights = as_shifted(taps, 31)
+        tables = {"weights": weights}
+        return self._apply(Opcode.CONVOLVE, x, tables=tables, taps=len(taps), shift=shift)
+
+    def associate(
+        self,
+        queries: Traced,
+        keys: Traced,
+        values: Traced,
+        rates: Traced,
+        writes: Traced,
+        key_heads: int,
+    ) -> Traced:
+        given = queries, keys, values, self.activate(rates, FORGETTING), writes
+        return Traced(self.listing.associate(*map(self.settled, given), key_heads=key_heads))
 
     def remember(self, x: Traced) -> Traced:
         listing, parts = self.listing, []

@@ -20,7 +20,7 @@ class Activation(NamedTuple):
     """A power of two, past which the gate is 1."""
 
 
-def _sigmoid(x: Array) -> Array:
+def sigmoid(x: Array) -> Array:
     return 0.5 + 0.5 * np.tanh(0.5 * x)
 
 
@@ -33,13 +33,13 @@ def _normal_share(x: Array) -> Array:
     return 0.5 + np.copysign(0.5 - 0.5 * t * series * np.exp(-0.5 * x * x), x)
 
 
-_SILU = Activation(_sigmoid, 16)
-_TANH_GELU = Activation(lambda x: _sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)), 8)
+SILU = Activation(sigmoid, 16)
+_TANH_GELU = Activation(lambda x: sigmoid(math.sqrt(8 / math.pi) * x * (1 + 0.044715 * x * x)), 8)
 ACTIVATIONS = {
-    **dict.fromkeys(("silu", "swish"), _SILU),
+    **dict.fromkeys(("silu", "swish"), SILU),
     **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), _TANH_GELU),
     "gelu": Activation(_normal_share, 8),
-    "quick_gelu": Activation(lambda x: _sigmoid(1.702 * x), 8),
+    "quick_gelu": Activation(lambda x: sigmoid(1.702 * x), 8),
     "relu": Activation(lambda x: (x > 0).astype(x.dtype), 1),
 }
 """By the names that a checkpoint's settings use."""
@@ -78,6 +78,26 @@ class BlockOps(Protocol):
 
     def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
         """The activation of `x`, and times another value if one is given."""
+
+    def sigmoid(self, x: Value, times: Value | None = None) -> Value:
+        """`1 / (1 + exp(-x))`, and times another value if one is given."""
+
+    def softplus(self, x: Value) -> Value:
+        """`log(1 + exp(x))`."""
+
+    def convolve(self, x: Value, taps: Array) -> Value:
+        """The sum of `taps[j] * x[t - j]`, channel by channel. `x` is zero before the start."""
+
+    def associate(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        rates: Value,
+        writes: Value,
+        key_heads: int,
+    ) -> Value:
+        """As in `Ops`, where a head keeps `exp(-rate)` of what it holds."""
 
     def remember(self, x: Value) -> Value:
         """Zero for the first token. The `memory_channels` are clipped, and then decay."""

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation
-from .ops import CLIP, Array
+from .ops import CLIP, UNIT_EPSILON, Array
 
 CLIP_BITS = FRACTION_BITS + int(math.log2(CLIP))
 
@@ -37,11 +37,21 @@ class Listing:
             return x
         return self.append(Operation(Opcode.GATHER, len(indices), (x,), {}, {"indices": indices}))
 
+    def associate(self, *arguments: int, key_heads: int) -> int:
+        _, keys, width, heads, _ = map(self.width, arguments)
+        shape = {"heads": heads, "key_heads": key_heads, "key_width": keys // key_heads}
+        shape["epsilon_root"] = epsilon_root(UNIT_EPSILON / shape["key_width"])
+        return self.append(Operation(Opcode.ASSOCIATE, width, arguments, shape, {}))
+
     def constant(self, vector: Array) -> int:
         shift, values = as_shifted(vector, 31)
         return self.append(
             Operation(Opcode.CONSTANT, len(vector), (), {"shift": shift}, {"values": values})
         )
+
+
+def epsilon_root(epsilon: float) -> int:
+    return max(1, round(math.sqrt(epsilon) * (1 << FRACTION_BITS)))
 
 
 def as_shifted(values: Array, bits: int) -> tuple[int, Array]:

@@ -10,6 +10,8 @@ CLIP = 16.0
 NORMALISED_CLIP = 65536.0
 EPSILON = 2.0**-48
 """Added to the mean square in `normalise`: one Q24 step, squared."""
+UNIT_EPSILON = 1e-6
+"""Added to the squared length of a key or a query, in `associate`."""
 
 Array = Any
 """A NumPy, torch or MLX array."""
@@ -55,6 +57,22 @@ class Ops(Protocol):
 
     def decay(self, x: Value, shift: int) -> Value:
         """`e[t] = k e[t-1] + (1 - k) x[t]` with `k = 1 - 2^-shift`."""
+
+    def associate(
+        self,
+        queries: Value,
+        keys: Value,
+        values: Value,
+        forgets: Value,
+        writes: Value,
+        key_heads: int,
+    ) -> Value:
+        """A memory that binds values to keys, by the gated delta rule; what it holds for the query.
+
+        `forgets` and `writes` have a share for each head, held to 0 to 1. The head loses the first
+        of all that it holds, and then what it holds for the key goes the second of the way to the
+        value. Keys and queries count at unit length, and heads may share them.
+        """
 
     def normalise(self, x: Value, reference: Value) -> Value:
         """`x` over the root mean square of the same token's `reference`, held to +-65536."""

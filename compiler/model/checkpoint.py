@@ -1,12 +1,11 @@
-"""A checkpoint's settings and tensors. It notes what is used, so that nothing is ignored unseen."""
+"""A checkpoint's folder, and its tensors."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import safetensors
@@ -15,21 +14,11 @@ from numpy.typing import NDArray
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
 from ..array_files import bfloat16
+from .mlx import ONLY, Quantisation, Scheme
 
 FETCHED = ("*.json", "model*.safetensors", "*.jinja", "README.md", "tokenizer.model")
 DERIVED = ("*inv_freq", "*position_ids", "*.attn.bias", "*attention.bias", "*.masked_bias")
 """Tensors that old checkpoints store, and that a model computes from its settings."""
-NO_EFFECT = (
-    "_*", "*_version", "*_fixed", "architectures", "model_type", "*dtype", "use_cache", "task*",
-    "*_token_id", "*token_ids", "*dropout*", "*pdrop", "initializer_range", "*label*", "summary_*",
-    "output_*", "transformers*", "is_llama_config", "pretraining_tp", "gradient_checkpointing",
-    "n_ctx", "*_implementation", "return_dict*", "is_decoder", "tokenizer_class",
-    "reorder_and_upcast_attn", "do_sample", "max_length", "min_length", "temperature", "top_[kp]",
-    "typical_p", "num_beam*", "*_penalty", "*ngram_size", "num_return_sequences",
-    "chunk_size_feed_forward", "use_bfloat16", "predict_special_tokens",
-    "attention_softmax_in_fp32", "*name_or_path", "problem_type",
-)  # fmt: skip
-"""Settings that concern training, generation or bookkeeping, and change no logit."""
 FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -62,80 +51,82 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
-class Settings:
-    """Each is taken with the value that transformers gives it where the checkpoint is silent."""
-
-    def __init__(self, given: Mapping[str, Any], within: str = "") -> None:
-        self.given, self._within = dict(given), within
-        self._taken: set[str] = set()
-
-    def take(self, key: str, default: Any = None, kind: Any = None) -> Any:
-        """A null counts as absent. The kind is the default's; an int or a float is above zero."""
-        self._taken.add(key)
-        if (value := self.given.get(key)) is None:
-            return default
-        kind = kind or type(default)
-        number = kind in (int, float)
-        right = type(value) in (kind, int) if number else isinstance(value, kind)
-        if not right or (number and not 0 < value < math.inf):
-            wanted = {int: "a whole number above zero", float: "a number above zero"}
-            raise self.refusal(key, f"it must be {wanted.get(kind, f'a {kind.__name__}')}")
-        return value
-
-    def need(self, key: str, kind: Any = int) -> Any:
-        if (value := self.take(key, None, kind)) is None:
-            raise HdccError(f"the setting {self._within}{key} is missing from config.json")
-        return value
-
-    def ignore(self, *keys: str) -> None:
-        self._taken.update(keys)
-
-    def refusal(self, key: str, why: str) -> HdccError:
-        return HdccError(f"the setting {self._within}{key} is {self.given.get(key)!r:.100}: {why}")
-
-    def finish(self) -> None:
-        """Refuse any setting that is switched on, and that nothing has taken."""
-        for key, value in self.given.items():
-            if value and key not in self._taken and not any(fnmatch(key, p) for p in NO_EFFECT):
-                raise self.refusal(
-                    key,
-                    "hdcc does not implement it. If it changes no logit, take it out of the file",
-                )
+class _Place(NamedTuple):
+    path: Path
+    stored: str
+    dtype: str
 
 
 class Tensors:
-    """By their names without the wrappers that some checkpoints put in front."""
+    """By their names without the wrappers that some checkpoints put in front.
 
-    def __init__(self, folder: Path, wrappers: Iterable[str]) -> None:
+    A quantised matrix is read as the floating one that it stands for.
+    """
+
+    def __init__(
+        self,
+        folder: Path,
+        wrappers: Iterable[str],
+        unread: Mapping[str, str],
+        quantisation: Quantisation | None,
+    ) -> None:
+        """`unread` says what the tensors are whose names begin with each of its keys."""
         bfloat16()
-        self._where: dict[str, tuple[Path, str]] = {}
+        self._where: dict[str, _Place] = {}
         self.shapes: dict[str, tuple[int, ...]] = {}
+        self.left_out: set[str] = set()
+        self.saved_by_mlx = False
         for path in _weight_files(folder):
             with self._open(path) as file:
+                self.saved_by_mlx |= (file.metadata() or {}).get("format") == "mlx"
                 for stored in file.keys():  # noqa: SIM118  (it is no mapping)
                     part, name = file.get_slice(stored), stored
                     for wrapper in wrappers:
                         name = name.removeprefix(wrapper)
-                    if any(fnmatch(name, p) for p in DERIVED):
-                        continue
-                    if part.get_dtype() not in FLOATS:
-                        raise HdccError(
-                            f"the tensor {stored} holds {part.get_dtype()}: "
-                            "hdcc compiles a floating checkpoint, and not a quantised one"
-                        )
                     if name in self._where:
                         raise HdccError(f"the checkpoint holds the tensor {name} twice")
-                    self._where[name], self.shapes[name] = (path, stored), tuple(part.get_shape())
+                    if (what := unread.get(name.partition(".")[0])) is not None:
+                        self.left_out.add(what)
+                    elif not any(fnmatch(name, p) for p in DERIVED):
+                        self._where[name] = _Place(path, stored, part.get_dtype())
+                        self.shapes[name] = tuple(part.get_shape())
+        self.schemes = {
+            name: self._scheme(name, quantisation)
+            for name, place in self._where.items()
+            if place.dtype not in FLOATS
+        }
+
+    def _scheme(self, name: str, quantisation: Quantisation | None) -> Scheme:
+        """Of a tensor that is not floating. Its scales and its biases become part of it."""
+        _, stored, dtype = self._where[name]
+        if not quantisation or dtype != "U32" or not name.endswith(".weight"):
+            raise HdccError(
+                f"the tensor {stored} holds {dtype}, and is no matrix that config.json says is "
+                f"quantised: {ONLY}"
+            )
+        if missing := [other for other in _scales_and_biases(name) if other not in self.shapes]:
+            raise HdccError(f"the checkpoint lacks the tensor {missing[0]}")
+        scheme, words = quantisation.of(stored.removesuffix(".weight")), self.shapes[name]
+        columns = scheme.columns(stored, words, *map(self.shapes.pop, _scales_and_biases(name)))
+        self.shapes[name] = words[0], columns
+        return scheme
 
     def read(self, name: str, rows: slice | None = None) -> NDArray[np.float32]:
-        path, stored = self._where[name]
-        with self._open(path) as file:
-            found = file.get_tensor(stored) if rows is None else file.get_slice(stored)[rows]
-        values = np.array(found, np.float32)
+        found = self._stored(name, rows)
         with np.errstate(all="ignore"):
+            if name in self.schemes:
+                others = (self.read(other, rows) for other in _scales_and_biases(name))
+                found = self.schemes[name].unpacked(found, *others)
+            values = np.require(found, np.float32, ["WRITEABLE"])
             if not np.isfinite(values.sum()):
+                stored = self._where[name].stored
                 raise HdccError(f"the tensor {stored} holds values that are not finite")
         return values
+
+    def _stored(self, name: str, rows: slice | None) -> Any:
+        path, stored, _ = self._where[name]
+        with self._open(path) as file:
+            return file.get_tensor(stored) if rows is None else file.get_slice(stored)[rows]
 
     @staticmethod
     def _open(path: Path) -> Any:
@@ -143,6 +134,10 @@ class Tensors:
             return safetensors.safe_open(path, framework="numpy")
         except safetensors.SafetensorError as error:
             raise HdccError(f"{path} is damaged, or is not safetensors: {error}") from None
+
+
+def _scales_and_biases(weight: str) -> list[str]:
+    return [weight.removesuffix("weight") + kind for kind in ("scales", "biases")]
 
 
 def _weight_files(folder: Path) -> list[Path]:

@@ -28,8 +28,9 @@ def read_companions(folder: Path, vocabulary: int) -> tuple[dict[str, Any], Pack
     tokenizer, template = _tokenizer(folder, settings, special), _template(folder, settings)
 
     stops: set[Any] = set()
-    for name in "generation_config.json", "config.json":
-        given = read_json(folder / name).get("eos_token_id")
+    config = read_json(folder / "config.json")
+    for source in read_json(folder / "generation_config.json"), config, config.get("text_config"):
+        given = (source or {}).get("eos_token_id")
         stops.update(given if isinstance(given, list) else [given])
     if tokenizer and "eos_token" in special:
         stops.add(tokenizer.token_to_id(special["eos_token"]))

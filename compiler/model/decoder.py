@@ -1,12 +1,13 @@
 """The native model, written once against `BlockOps`. Families differ by its switches."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
 
-from ..graph.block_ops import Activation, BlockOps, Rotary
+from ..graph.block_ops import SILU, Activation, BlockOps, Rotary
 from ..graph.ops import Array, Value
 
 
@@ -19,6 +20,24 @@ class Attention(NamedTuple):
     rotary: Rotary | None
 
 
+class Association(NamedTuple):
+    """Of a block that has the gated delta rule in the place of attention."""
+
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    taps: int
+
+    @property
+    def keys(self) -> int:
+        return self.key_heads * self.key_width
+
+    @property
+    def values(self) -> int:
+        return self.heads * self.value_width
+
+
 @dataclass(frozen=True)
 class Architecture:
     vocabulary: int
@@ -28,14 +47,16 @@ class Architecture:
     heads: int
     key_heads: int
     head_width: int
-    attention: list[Attention]
+    attention: Sequence[Attention | Association]
     activation: Activation
     epsilon: float
     gated: bool = True
     centred: bool = False
     """Whether a norm takes the mean out, as LayerNorm does."""
     norm_offset: float = 0.0
-    """Added to every norm's stored weights."""
+    """Added to every norm's stored weights, but for that of an association's result."""
+    attention_gated: bool = False
+    """Whether attention's result is multiplied by a gate, which follows the values."""
     parallel: bool = False
     """Whether the MLP reads the block's input, and not the result of its attention."""
     embedding_scale: float = 1.0
@@ -64,22 +85,24 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
     def affine(name: str, x: Value) -> Value:
         return ops.affine(name, x, *parts[name])
 
-    def attention(seen: Value) -> Value:
-        scale, window, rotary = a.attention[index]
+    def attention(seen: Value, scale: float, window: int, rotary: Rotary | None) -> Value:
         queries, keys = a.heads * a.head_width, a.key_heads * a.head_width
-        all_three = affine("qkv", seen)
-        q = norm("query_norm", ops.channels(all_three, 0, queries), a.heads)
-        k = norm("key_norm", ops.channels(all_three, queries, queries + keys), a.key_heads)
-        v = ops.channels(all_three, queries + keys, queries + 2 * keys)
+        widths = queries, keys, keys, *[queries] * a.attention_gated
+        q, k, v, *gate = _split(ops, affine("qkv", seen), *widths)
+        q, k = norm("query_norm", q, a.heads), norm("key_norm", k, a.key_heads)
         if rotary is not None:
             q, k = ops.turn(q, a.head_width, rotary), ops.turn(k, a.head_width, rotary)
-        return affine("out", ops.attend(q, k, v, a.heads, scale, window))
+        mixed = ops.attend(q, k, v, a.heads, scale, window)
+        return ops.sigmoid(gate[0], mixed) if gate else mixed
 
-    def mesh(seen: Value) -> Value:
-        return affine("decoder", ops.remember(affine("encoder", seen)))
-
-    mixing = mesh if "encoder" in parts else attention
-    attended = norm("attended_norm", mixing(norm("attention_norm", x)))
+    seen, own = norm("attention_norm", x), a.attention[index]
+    if "encoder" in parts:
+        mixed = affine("decoder", ops.remember(affine("encoder", seen)))
+    elif isinstance(own, Association):
+        mixed = affine("out", _association(ops, a, own, parts, affine("qkv", seen)))
+    else:
+        mixed = affine("out", attention(seen, *own))
+    attended = norm("attended_norm", mixed)
     if "up" not in parts:
         return attended
 
@@ -88,6 +111,25 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
     times = ops.channels(up, neurons, 2 * neurons) if a.gated else None
     hidden = ops.activate(ops.channels(up, 0, neurons), a.activation, times)
     return ops.add(attended, norm("down_norm", affine("down", hidden)))
+
+
+def _association(ops: BlockOps, a: Architecture, own: Association, parts: Parts, x: Value) -> Value:
+    """Qwen3.5's gated delta rule, between its two affine maps."""
+    three = own.keys, own.keys, own.values
+    together, gate, writes, rates = _split(ops, x, sum(three), own.values, own.heads, own.heads)
+    taps = parts["convolution"].weight.reshape(-1, own.taps).T[::-1]
+    q, k, v = _split(ops, ops.activate(ops.convolve(together, taps), a.activation), *three)
+    rates = ops.rescale(rates, np.ones(own.heads, np.float32), parts["rate_bias"].weight)
+    rates = ops.rescale(ops.softplus(rates), np.exp(parts["log_rates"].weight))
+    recalled = ops.associate(q, k, v, rates, ops.sigmoid(writes), own.key_heads)
+    # The queries should be shorter, by the root of their width. Only the norm's epsilon sees that.
+    recalled = ops.standardise(recalled, own.value_width, a.epsilon * own.key_width, False)
+    gains = np.tile(parts["recalled_norm"].weight, own.heads)
+    return ops.activate(gate, SILU, ops.rescale(recalled, gains))
+
+
+def _split(ops: BlockOps, x: Value, *widths: int) -> list[Value]:
+    return [ops.channels(x, *ends) for ends in pairwise(accumulate(widths, initial=0))]
 
 
 def normed(ops: BlockOps, a: Architecture, norm: Part, x: Value, groups: int = 1) -> Value:

@@ -2,16 +2,16 @@
 
 import math
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ..graph.block_ops import ACTIVATIONS, Activation, Rotary
-from .checkpoint import Settings
-from .decoder import Architecture, Attention
+from .decoder import Architecture, Association, Attention
 from .rotary import read_rotary
+from .settings import Settings
 
-SLIDING, FULL = "sliding_attention", "full_attention"
+SLIDING, FULL, LINEAR = "sliding_attention", "full_attention", "linear_attention"
 
 
 class Stored(NamedTuple):
@@ -20,8 +20,10 @@ class Stored(NamedTuple):
     shapes: Mapping[str, tuple[int, ...]]
     """By the names of its modules, whose weights are stacked in this order."""
     bias: bool = False
-    layout: Literal["plain", "transposed", "by head"] = "plain"
-    """"By head" has each head's queries, keys and values together."""
+    layout: Literal["plain", "transposed", "by head", "gated"] = "plain"
+    """"By head" has each head's queries, keys and values together, and "gated" its queries and
+    their gates."""
+    suffix: str = ".weight"
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,15 @@ class Family:
     embedding: str
     head: str
     tied: bool
+    associating: Mapping[str, Stored] = field(default_factory=dict)
+    """In the place of `block`, for one that has an association."""
+    in_mlx: Mapping[str, Any] = field(default_factory=dict)
+    """The fields that differ where MLX saved it."""
+
+    def stored(self, index: int) -> tuple[Mapping[str, Stored], str]:
+        """A block's parts, and what their names begin with."""
+        associates = isinstance(self.architecture.attention[index], Association)
+        return self.associating if associates else self.block, f"{self.blocks}.{index}."
 
 
 def _activation(settings: Settings, key: str, default: str) -> Activation:
@@ -49,10 +60,10 @@ def _rope(settings: Settings, base: float, key: str = "rope_theta") -> Any:
     return {"rope_theta": settings.take(key, base)} | (older or newer)
 
 
-def _kinds(settings: Settings, default: list[str]) -> list[str]:
+def _kinds(settings: Settings, default: list[str], other: str = SLIDING) -> list[str]:
     kinds: list[str] = settings.take("layer_types", default)
-    if len(kinds) != len(default) or any(kind not in (SLIDING, FULL) for kind in kinds):
-        raise settings.refusal("layer_types", f"each block's must be {SLIDING} or {FULL}")
+    if len(kinds) != len(default) or any(kind not in (other, FULL) for kind in kinds):
+        raise settings.refusal("layer_types", f"each block's must be {other} or {FULL}")
     return kinds
 
 
@@ -87,6 +98,7 @@ def _llama(
     biases: tuple[str | bool, str | bool, str | bool] = (False, False, False),
     head_norms: bool = False,
     gemma: bool = False,
+    read_rope: Callable[[Settings, Any, int, int], Rotary] | None = None,
 ) -> Family:
     """The keywords are what differs among its relatives. `biases` are those of the queries, keys
     and values, of attention's output, and of the MLP: each fixed, or the name of a setting."""
@@ -100,7 +112,7 @@ def _llama(
         attention = _gemma_attention(settings, depth, size, context)
         activation = _activation(settings, "hidden_activation", "gelu_pytorch_tanh")
     else:
-        rotary = _whole_heads(settings, _rope(settings, 10_000.0), size, context)
+        rotary = (read_rope or _whole_heads)(settings, _rope(settings, 10_000.0), size, context)
         attention = [Attention(size**-0.5, window, rotary) for window in windows(settings, depth)]
         activation = _activation(settings, "hidden_act", "silu")
     vocabulary, epsilon = settings.need("vocab_size"), settings.take("rms_norm_eps", 1e-6)
@@ -154,6 +166,48 @@ def _gemma_attention(settings: Settings, depth: int, size: int, context: int) ->
     return [Attention(scale, windows[kind], rotaries[kind]) for kind in kinds]
 
 
+def _text_positions(settings: Settings, rope: Any, size: int, context: int) -> Rotary:
+    """Qwen3.5 shares its pairs among three axes, on all of which text has the same position."""
+    share = {"partial_rotary_factor": settings.take("partial_rotary_factor", 0.25)}
+    own = {key: rope[key] for key in rope if key not in ("mrope_section", "mrope_interleaved")}
+    return read_rotary(share | own, size, context)
+
+
+def _qwen3_5(settings: Settings) -> Family:
+    """Qwen3, with gated attention in one block of four, and an association in the others."""
+    family = _llama(
+        settings, context=32_768, key_heads=4, biases=_SET,
+        head_width=256, head_norms=True, read_rope=_text_positions,
+    )  # fmt: skip
+    sizes = {"num_value_heads": 32, "num_key_heads": 16, "key_head_dim": 128}
+    sizes |= {"value_head_dim": 128, "conv_kernel_dim": 4}
+    own = Association(*(settings.take(f"linear_{key}", usual) for key, usual in sizes.items()))
+    a, every = family.architecture, settings.take("full_attention_interval", 4)
+    usual = [LINEAR if (i + 1) % every else FULL for i in range(len(a.attention))]
+    kinds = [own if kind == LINEAR else a.attention[0] for kind in _kinds(settings, usual, LINEAR)]
+    a = replace(a, attention=kinds, attention_gated=True)
+    for key, only in ("attn_output_gate", (True,)), ("output_gate_type", ("silu", "swish")):
+        if settings.take(key, only[0]) not in only:
+            raise settings.refusal(key, f"hdcc implements {only[0]}")
+    settings.ignore("mtp_num_hidden_layers", "mtp_use_dedicated_embeddings")
+
+    qkv, queries = family.block["qkv"], {"self_attn.q_proj": (2 * a.heads * a.head_width, a.width)}
+    block = {**family.block, "qkv": Stored({**qkv.shapes, **queries}, qkv.bias, "gated")}
+    rows = {"qkv": 2 * own.keys + own.values, "z": own.values, "b": own.heads, "a": own.heads}
+    associating = {part: block[part] for part in ("attention_norm", "mlp_norm", "up", "down")} | {
+        "qkv": Stored({f"linear_attn.in_proj_{n}": (rows[n], a.width) for n in rows}),
+        "convolution": Stored({"linear_attn.conv1d": (rows["qkv"], 1, own.taps)}),
+        "log_rates": Stored({"linear_attn.A_log": (own.heads,)}, suffix=""),
+        "rate_bias": Stored({"linear_attn.dt_bias": (own.heads,)}, suffix=""),
+        "recalled_norm": Stored({"linear_attn.norm": (own.value_width,)}),
+        "out": Stored({"linear_attn.out_proj": (a.width, own.values)}),
+    }
+    turned = {"convolution": Stored({"linear_attn.conv1d": (rows["qkv"], own.taps, 1)})}
+    in_mlx = {"architecture": a, "associating": associating | turned}  # with 1 added to its norms
+    a = replace(a, norm_offset=1.0)
+    return replace(family, architecture=a, block=block, associating=associating, in_mlx=in_mlx)
+
+
 def _plain_block(names: str, a: Architecture, attention_bias: bool, *layouts: Any) -> Any:
     """A block of two LayerNorms and an MLP with no gate, from the names of its six modules."""
     shapes = {
@@ -192,7 +246,8 @@ def _gpt2(settings: Settings) -> Family:
         "positions": Stored({"wpe": (context, width)}),
     }
     tied = settings.take("tie_word_embeddings", True)
-    return Family(architecture, "h", block, outer, "wte", "lm_head", tied)
+    in_mlx = {"block": _plain_block(names, architecture, True, "plain", "plain")}
+    return Family(architecture, "h", block, outer, "wte", "lm_head", tied, in_mlx=in_mlx)
 
 
 def _neox(settings: Settings) -> Family:
@@ -219,7 +274,10 @@ def _neox(settings: Settings) -> Family:
     block = _plain_block(names, architecture, bias, "by head", "plain")
     outer = {"norm": Stored({"final_layer_norm": (width,)}, True)}
     tied = settings.take("tie_word_embeddings", False)
-    return Family(architecture, "layers", block, outer, "embed_in", "embed_out", tied)
+    in_mlx = {"blocks": "h"}
+    return Family(
+        architecture, "layers", block, outer, "embed_in", "embed_out", tied, in_mlx=in_mlx
+    )
 
 
 _SET = "attention_bias", "attention_bias", False
@@ -233,6 +291,7 @@ FAMILIES: dict[str, Callable[[Settings], Family]] = {
         _llama, context=32_768, key_heads=32, windows=_later_windows, biases=_SET,
         head_width=128, head_norms=True,
     ),
+    "qwen3_5_text": _qwen3_5,
     "gemma3_text": partial(
         _llama, context=131_072, key_heads=4, biases=_SET,
         head_width=256, head_norms=True, gemma=True,
@@ -242,4 +301,32 @@ FAMILIES: dict[str, Callable[[Settings], Family]] = {
 }  # fmt: skip
 """By `model_type`."""
 
-WRAPPERS = ("model.", "transformer.", "gpt_neox.")
+
+class Multimodal(NamedTuple):
+    """A checkpoint whose text model is described under `text_config`."""
+
+    family: str
+    unread: tuple[str, ...]
+    """Its own settings for the other parts."""
+    defaults: Mapping[str, int] = {}
+    """Those that its `text_config` may leave out."""
+
+
+MULTIMODAL = {
+    "qwen3_5": Multimodal("qwen3_5_text", ("vision_config", "language_model_only")),
+    "gemma3": Multimodal(
+        "gemma3_text",
+        (
+            "vision_config",
+            "mm_tokens_per_image",
+            *(f"{n}_token_index" for n in ("boi", "eoi", "image")),
+        ),
+        {"vocab_size": 262_208, "num_attention_heads": 8},
+    ),
+}
+
+_VISION = dict.fromkeys(("visual", "vision_tower", "multi_modal_projector"), "the vision tower")
+UNREAD = {"qwen3_5_text": _VISION | {"mtp": "the multi-token predictor"}, "gemma3_text": _VISION}
+"""For each family, the tensors that are no part of its text model, by how their names begin."""
+
+WRAPPERS = ("language_model.", "model.", "language_model.", "transformer.", "gpt_neox.")

@@ -4,23 +4,27 @@ It holds one block, or one slice of the head, at a time.
 """
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
-from ...runtime.format.ir import MAX_WIDTH
+from ...runtime.format.ir import MAX_KEY_WIDTH, MAX_TAPS, MAX_WIDTH
 from ...runtime.format.model_file import MAX_CONTEXT
 from ..graph.block_arrays import BlockArrays
 from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
 from ..precision.rotation import Singles
 from . import decoder
-from .checkpoint import Settings, Tensors, find_checkpoint, read_json
-from .decoder import Part, Parts
-from .families import FAMILIES, WRAPPERS, Family, Stored
+from .checkpoint import Tensors, find_checkpoint, read_json
+from .decoder import Association, Part, Parts
+from .families import FAMILIES, MULTIMODAL, UNREAD, WRAPPERS, Family, Multimodal, Stored
+from .mlx import Quantisation, read_quantisation
+from .settings import Settings
 
 Ids = NDArray[np.int64]
 
@@ -28,23 +32,37 @@ SLICE_ROWS = 8192
 MAX_BLOCKS, MAX_HEAD_WIDTH = 512, 1024
 
 
-def read_family(folder: Path) -> tuple[str, Family]:
+def read_family(folder: Path) -> tuple[str, Family, Quantisation | None]:
     """Its name, and the family as the settings have it. It refuses what cannot be compiled."""
     if not (folder / "config.json").is_file():
         raise HdccError(f"{folder} is not a checkpoint: it has no config.json")
     settings = Settings(read_json(folder / "config.json"))
-    if (kind := settings.take("model_type", "")) not in FAMILIES:
+    if (kind := settings.take("model_type", "")) not in FAMILIES | MULTIMODAL:
         raise HdccError(
             f"hdcc cannot compile the family {kind or '(config.json names none)'}: "
-            f"it compiles {', '.join(FAMILIES)}"
+            f"it compiles {', '.join(FAMILIES | MULTIMODAL)}"
         )
+    quantisation = read_quantisation(settings)
+    if kind in MULTIMODAL:
+        kind, settings = MULTIMODAL[kind].family, _text_settings(settings, MULTIMODAL[kind])
     for key in "num_hidden_layers", "n_layer":
         if isinstance(depth := settings.given.get(key), int) and depth > MAX_BLOCKS:
             raise settings.refusal(key, f"the limit is {MAX_BLOCKS}")
     family = FAMILIES[kind](settings)
     settings.finish()
     _check_sizes(family.architecture)
-    return kind, family
+    return kind, family, quantisation
+
+
+def _text_settings(settings: Settings, whole: Multimodal) -> Settings:
+    """MLX also takes a text model's own settings under the name of the multimodal one."""
+    settings.ignore(*whole.unread)
+    if (text := settings.take("text_config", None, dict)) is None:
+        return settings
+    tied = {"tie_word_embeddings": True} if settings.take("tie_word_embeddings", False) else {}
+    settings.ignore(*(key for key, value in text.items() if settings.given.get(key) == value))
+    settings.finish()
+    return Settings({**whole.defaults, **text, **tied}, "text_config.")
 
 
 def compilable_checkpoint(model: PathLike) -> Path:
@@ -55,16 +73,23 @@ def compilable_checkpoint(model: PathLike) -> Path:
 
 class NativeModel:
     def __init__(self, folder: Path) -> None:
-        self.kind, family = read_family(folder)
-        self._family = family
+        self.kind, family, quantisation = read_family(folder)
+        self._tensors = Tensors(folder, WRAPPERS, UNREAD.get(self.kind, {}), quantisation)
+        self._family = family = _as_saved(family, self._tensors)
         self.architecture = family.architecture
         self.depth = len(self.architecture.attention)
-        self._tensors = Tensors(folder, WRAPPERS)
         self.placements: Sequence[Placement] = ()
 
         names = [f"{name}.weight" for name in (family.embedding, family.head)]
         present = [name for name in names if name in self._tensors.shapes]
         self._embedding, self._head = present * 2 if family.tied and len(present) == 1 else names
+
+    @property
+    def source(self) -> dict[str, Any]:
+        """For the record: what is left out of the checkpoint, and any bits that MLX gave it."""
+        bits = {scheme.bits for scheme in self._tensors.schemes.values()}
+        found = {"left_out": sorted(self._tensors.left_out), "checkpoint_bits": sorted(bits)}
+        return {key: value for key, value in found.items() if value}
 
     def check_tensors(self) -> None:
         """Every tensor that is needed is there, in its shape, and there is no other."""
@@ -73,7 +98,7 @@ class NativeModel:
         needed |= dict.fromkeys((self._embedding, self._head), (a.vocabulary, a.width))
         known = dict(needed)
         for index in range(self.depth):
-            known |= (own := _shapes(self._family.block, f"{self._family.blocks}.{index}."))
+            known |= (own := _shapes(*self._family.stored(index)))
             needed |= own if index in self.steps() else {}
         for name in [*needed, *found]:
             if name not in found:
@@ -113,11 +138,15 @@ class NativeModel:
         return self._parts(self._family.outer, "")
 
     def block(self, index: int) -> Parts:
-        return self._parts(self._family.block, f"{self._family.blocks}.{index}.")
+        return self._parts(*self._family.stored(index))
 
     def _parts(self, stored: Mapping[str, Stored], prefix: str) -> Parts:
         def stacked(part: Stored, kind: str) -> Singles:
-            pieces = [self._tensors.read(f"{prefix}{name}.{kind}") for name in part.shapes]
+            pieces = [self._tensors.read(f"{prefix}{name}{kind}") for name in part.shapes]
+            if part.layout == "gated":
+                both = pieces[0].reshape(self.architecture.heads, 2, -1).swapaxes(0, 1)
+                queries, gates = both.reshape(2, -1, *pieces[0].shape[1:])
+                pieces = [queries, *pieces[1:], gates]
             whole = np.concatenate([p.T if part.layout == "transposed" else p for p in pieces])
             if part.layout == "by head":
                 by_head = whole.reshape(self.architecture.heads, 3, -1)
@@ -125,7 +154,7 @@ class NativeModel:
             return np.ascontiguousarray(whole)
 
         return {
-            name: Part(stacked(part, "weight"), stacked(part, "bias") if part.bias else None)
+            name: Part(stacked(part, part.suffix), stacked(part, ".bias") if part.bias else None)
             for name, part in stored.items()
         }
 
@@ -187,24 +216,47 @@ class NativeModel:
         return self.logits_from(self.last(ids))
 
 
+def _as_saved(family: Family, tensors: Tensors) -> Family:
+    """In transformers' form or in MLX's, whichever more tensors fit; or else as the files say."""
+
+    def fitting(form: Family) -> int:
+        blocks = (_shapes(*form.stored(i)) for i in range(len(form.architecture.attention)))
+        return sum(len(block.items() & tensors.shapes.items()) for block in blocks)
+
+    forms = [family, replace(family, **family.in_mlx)]
+    return max(forms[::-1] if tensors.saved_by_mlx else forms, key=fitting)
+
+
 def _shapes(stored: Mapping[str, Stored], prefix: str) -> dict[str, tuple[int, ...]]:
     shapes = {}
     for part in stored.values():
         for name, shape in part.shapes.items():
-            shapes[f"{prefix}{name}.weight"] = shape[::-1] if part.layout == "transposed" else shape
+            shapes[prefix + name + part.suffix] = (
+                shape[::-1] if part.layout == "transposed" else shape
+            )
             shapes |= {f"{prefix}{name}.bias": shape[:1]} if part.bias else {}
     return shapes
 
 
 def _check_sizes(a: decoder.Architecture) -> None:
-    widest = max(a.width, a.hidden * (1 + a.gated), (a.heads + 2 * a.key_heads) * a.head_width)
-    for what, size, most in (
+    heads = (1 + a.attention_gated) * a.heads + 2 * a.key_heads
+    sides, shared = (
+        [a.width, a.hidden * (1 + a.gated), heads * a.head_width],
+        [(a.heads, a.key_heads)],
+    )
+    limits = [
         ("the context", a.context, MAX_CONTEXT),
-        ("the widest matrix's side", widest, MAX_WIDTH),
         ("the width of a head", a.head_width, MAX_HEAD_WIDTH),
         ("the norms' epsilon", a.epsilon, 1),
-    ):
+    ]
+    for own in {own for own in a.attention if isinstance(own, Association)}:
+        sides.append(2 * (own.keys + own.values + own.heads))
+        shared.append((own.heads, own.key_heads))
+        limits.append(("the width of a key of linear attention", own.key_width, MAX_KEY_WIDTH))
+        limits.append(("the length of the convolution", own.taps, MAX_TAPS))
+    for what, size, most in *limits, ("the widest matrix's side", max(sides), MAX_WIDTH):
         if not 0 < size <= most:
             raise HdccError(f"{what} is {size:,}, and hdcc takes at most {most:,}")
-    if a.heads % a.key_heads:
-        raise HdccError(f"{a.heads} heads cannot share {a.key_heads} heads of keys evenly")
+    for heads, key_heads in shared:
+        if heads % key_heads:
+            raise HdccError(f"{heads} heads cannot share {key_heads} heads of keys evenly")

@@ -39,6 +39,7 @@ class Packer:
         about = {
             "model": name,
             "family": native.kind,
+            **native.source,
             **companions,
             "blocks": native.depth,
             "width": native.architecture.width,

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..graph.block_ops import Rotary
 from ..graph.ops import Array
-from .checkpoint import Settings
+from .settings import Settings
 
 
 def read_rotary(given: Mapping[str, Any], head_width: int, context: int) -> Rotary:

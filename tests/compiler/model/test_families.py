@@ -47,6 +47,15 @@ CASES = {
         {"head_dim": 16, "attention_bias": True,
          **rope(**YARN, beta_fast=4, truncate=False, mscale=2.0, mscale_all_dim=0.5)},
     ),
+    "qwen3.5": ("qwen3_5_text", {"depth": 4, "full_attention_interval": 4}),
+    "qwen3.5-switches": (
+        "qwen3_5_text",
+        {"layer_types": ["full_attention", "linear_attention"], "attention_bias": True,
+         "tie_word_embeddings": True, "linear_conv_kernel_dim": 2, "linear_num_key_heads": 4,
+         "linear_key_head_dim": 7, "linear_value_head_dim": 70, "hidden_act": "gelu",
+         **rope(**YARN, partial_rotary_factor=0.5, mrope_section=[2, 1, 1])},
+    ),
+    "qwen3.5-one-tap": ("qwen3_5_text", {"linear_conv_kernel_dim": 1}),
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR}),
     "gpt2": ("gpt2", {}),
     "gpt2-switches": (

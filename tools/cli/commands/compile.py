@@ -102,6 +102,9 @@ def command(
 def _summarise_model(output: Path, report: dict[str, Any]) -> None:
     probes, precision = report["probes"], report["precision"]
     say(f"{output}: {report['bytes']:,} bytes, {report['model']}, {_bits(precision)}")
+    say(*(f"  left out: {what}" for what in report.get("left_out", ())))
+    if bits := report.get("checkpoint_bits"):
+        say(f"  the floating model is MLX's, at {' and '.join(map(str, bits))} bits")
     say(*(f"  blocks {first}-{last}: a mesh" for first, last in report["windows"]))
     say(*(f"  {name}: {_bits(widths)}" for name, widths in precision["widened"].items()))
     say(

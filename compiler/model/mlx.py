@@ -1,0 +1,89 @@
+"""Checkpoints as MLX saves them: its quantised matrices, and the tensors that it rearranges."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ...runtime.errors import HdccError
+from .settings import Settings
+
+BITS = (2, 3, 4, 5, 6, 8)
+ONLY = "of quantised checkpoints, hdcc reads only MLX's affine ones"
+
+
+class Scheme(NamedTuple):
+    """A weight is its group's scale times an unsigned number of `bits`, plus the group's bias."""
+
+    bits: int
+    group: int
+
+    def columns(self, name: str, words: tuple[int, ...], *others: tuple[int, ...]) -> int:
+        """From the shapes of a matrix's words, its scales and its biases."""
+        columns = words[-1] * 32 // self.bits if len(words) == 2 else 0
+        if not columns or any(
+            len(shape) != 2
+            or (shape[0], shape[1] * self.group * self.bits) != (words[0], words[1] * 32)
+            for shape in others
+        ):
+            raise HdccError(
+                f"the tensor {name} has shape {list(words)}, and its scales and biases "
+                f"{' and '.join(str(list(shape)) for shape in others)}: that is not "
+                f"{self.bits} bits in groups of {self.group}, as config.json says"
+            )
+        return columns
+
+    def unpacked(self, words: NDArray[np.uint32], scales: Any, biases: Any) -> NDArray[np.float32]:
+        """A row's numbers follow each other from its lowest bit, so 8 of them fill `bits` bytes."""
+        eights = np.zeros((words.nbytes // self.bits, 8), np.uint8)
+        eights[:, : self.bits] = words.view(np.uint8).reshape(-1, self.bits)
+        joined, weights = eights.view("<u8")[:, 0], np.empty(eights.shape, np.float32)
+        for place in range(8):
+            weights[:, place] = (joined >> place * self.bits).astype(np.uint8) & 2**self.bits - 1
+        groups = weights.reshape(*scales.shape, self.group)
+        groups *= scales[..., None]
+        groups += biases[..., None]
+        return weights.reshape(len(words), -1)
+
+
+@dataclass(frozen=True)
+class Quantisation:
+    usual: Scheme
+    own: Mapping[str, Scheme]
+    """By the stored names of the modules that differ."""
+
+    def of(self, module: str) -> Scheme:
+        return self.own.get(module, self.usual)
+
+
+def read_quantisation(settings: Settings) -> Quantisation | None:
+    """Any other scheme is refused by name. MLX writes its own twice, and reads `quantization`."""
+    given, other = settings.take("quantization", {}), settings.take("quantization_config", {})
+    if other and not given:
+        method = other.get("quant_method", "a method that it does not name")
+        raise HdccError(f"quantization_config says that it is quantised by {method!s:.40}: {ONLY}")
+    if not given:
+        return None
+    modules = {key: value for key, value in given.items() if isinstance(value, dict | bool)}
+    own = {
+        key: _scheme(value, f"quantization.{key}.")
+        for key, value in modules.items()
+        if isinstance(value, dict)
+    }
+    usual = {key: value for key, value in given.items() if key not in modules}
+    return Quantisation(_scheme(usual, "quantization."), own)
+
+
+def _scheme(given: Mapping[str, Any], within: str) -> Scheme:
+    settings = Settings(given, within)
+    if settings.take("mode", "affine") != "affine":
+        raise settings.refusal("mode", ONLY)
+    scheme = Scheme(settings.take("bits", 4), settings.take("group_size", 64))
+    if scheme.bits not in BITS:
+        raise settings.refusal("bits", f"MLX has {', '.join(map(str, BITS))}")
+    if scheme.group % 32:
+        raise settings.refusal("group_size", "it must be a multiple of 32")
+    settings.finish()
+    return scheme
