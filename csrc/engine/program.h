@@ -56,7 +56,7 @@ typedef struct operation {
   uint32_t ceiling; /* float32 bits of the bound of a clip that it applies, or 0 */
   bool rectifies;   /* it applies the relu after that clip, too */
   bool idle;        /* admitting a tile leaves nothing for it to do */
-  bool absorbed;    /* a clip or relu that an earlier operation applies */
+  bool absorbed;    /* another operation does its work, unless every value is wanted */
 
   struct {
     uint32_t bits; /* 8 or 16; 0 if the value is no operand */
@@ -71,6 +71,8 @@ typedef struct operation {
     holding held;
     uint32_t depth; /* the operand's padded width */
     uint32_t run;   /* at 16 bits, so many products always fit in 32 bits */
+    /* Pieces of one matrix run together, as the last of them, so that threads meet only once. */
+    const struct operation *first_piece, *next_piece;
   } weights;
 } operation;
 

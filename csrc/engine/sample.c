@@ -1,15 +1,78 @@
 /* Picks a token from logits, in integers, as docs/spec/sampling.md has it. The specification sorts
- * the tokens; this finds the same ones by halving the range of their ranks. */
-#include "../ops/families/halving.h"
+ * all the tokens. This lists only those near the top, where nearly every draw falls, and finds the
+ * same ones among them by halving the range of their ranks. */
+#include "../platform/float_environment.h"
 #include "model.h"
 
-enum { TOKEN_BITS = 22, FARTHEST_BITS = 38, WEIGHT_BITS = 28 };
+enum { TOKEN_BITS = 22, RUN = LOGITS_IN_A_RUN };
 _Static_assert(MAX_VOCABULARY <= 1 << TOKEN_BITS, "a rank has room for every token");
+/* A token is near the top if it has this much weight. The top one has about 2^28. */
+enum { NEAR_WEIGHT = 1 << 14 };
+static const float MOST_LOGIT = (float)((int64_t)1 << LOGIT_BITS);
 
-/* Exact for a model's logits, in any float environment. NaN counts as the lowest. */
+/* Exact for a model's logits. NaN counts as the lowest. */
 static inline int64_t as_q24(float logit) {
-  const float most = 0x1p37f;
-  return (int64_t)((logit > -most ? (logit < most ? logit : most) : -most) * 0x1p24f);
+  const float above = logit > -MOST_LOGIT ? logit : -MOST_LOGIT;
+  return (int64_t)((above < MOST_LOGIT ? above : MOST_LOGIT) * 0x1p24f);
+}
+
+typedef struct {
+  const kernel_set *kernels;
+  const float *logits;
+  uint32_t vocabulary;
+  int64_t top;
+  uint64_t rate;
+  candidate *near;
+  size_t count;       /* of the near tokens */
+  uint64_t elsewhere; /* the weight of the others */
+} choice;
+
+static inline uint64_t rank_of(const choice *c, float logit, uint32_t token) {
+  const uint64_t gap = (uint64_t)(c->top - as_q24(logit));
+  return (gap >> GAP_BITS ? (uint64_t)1 << GAP_BITS : gap) << TOKEN_BITS | token;
+}
+
+/* The highest logit of the run that begins at `first`. */
+static inline float peak_of_run(const choice *c, uint32_t first) {
+  enum { APART = 16 };
+  const float *run = c->logits + first;
+  float peaks[APART], peak = -MOST_LOGIT;
+  size_t left = c->vocabulary - first;
+  if (left >= RUN) {
+    for (int i = 0; i < APART; i++) { /* so written that compilers use vectors */
+      float own = -MOST_LOGIT;
+#pragma GCC unroll 8
+      for (int at = 0; at < RUN; at += APART) own = run[at + i] > own ? run[at + i] : own;
+      peaks[i] = own;
+    }
+    for (int i = 0; i < 4; i++) {
+      float own = peaks[i];
+#pragma GCC unroll 4
+      for (int at = 4; at < APART; at += 4) own = peaks[at + i] > own ? peaks[at + i] : own;
+      peaks[i] = own;
+    }
+    run = peaks, left = 4;
+  }
+  while (left--) peak = run[left] > peak ? run[left] : peak;
+  return peak;
+}
+
+/* Lists the tokens with at least this weight. No token outweighs one of a better rank. */
+static void list_near(choice *c, uint32_t least) {
+  size_t count = 0;
+  uint64_t elsewhere = 0;
+  for (uint32_t first = 0; first < c->vocabulary; first += RUN) {
+    uint32_t weights[RUN];
+    const uint32_t own = (uint32_t)smaller(RUN, c->vocabulary - first);
+    uint64_t left = c->kernels->weigh_logits(weights, c->logits + first, own, c->top, c->rate);
+    for (uint32_t i = 0; left >= least && i < own; i++) {
+      if (weights[i] < least) continue;
+      c->near[count++] = (candidate){rank_of(c, c->logits[first + i], first + i), weights[i]};
+      left -= weights[i];
+    }
+    elsewhere += left;
+  }
+  c->count = count, c->elsewhere = elsewhere;
 }
 
 /* Moves the fewest best-ranked candidates whose measure reaches `target` to the front, with the
@@ -55,35 +118,60 @@ static uint64_t split_mix(uint64_t seed, uint64_t index) {
   return z ^ z >> 31;
 }
 
+/* A weight that the best `tokens` all have, if they have any: that of so many runs' peaks. */
+static uint32_t weight_of_best(const choice *c, size_t tokens) {
+  size_t runs = 0;
+  for (uint32_t first = 0; first < c->vocabulary; first += RUN)
+    c->near[runs++] = (candidate){rank_of(c, peak_of_run(c, first), first), first};
+  if (tokens > runs) return 1;
+  const candidate last = c->near[keep_best(c->near, runs, tokens, false) - 1];
+  const float peak = peak_of_run(c, (uint32_t)last.weight);
+  uint32_t weight;
+  return c->kernels->weigh_logits(&weight, &peak, 1, c->top, c->rate) ? weight : 1;
+}
+
+/* Keeps the fewest best tokens whose weights reach `target`, and lists more if it needs them. */
+static void keep_weight(choice *c, uint64_t target) {
+  if (target > total_weight(c->near, c->count)) list_near(c, 1);
+  c->count = keep_best(c->near, c->count, target, true);
+  c->elsewhere = 0;
+}
+
+static uint32_t likeliest(const choice *c) {
+  uint32_t best = 0;
+  float highest = -MOST_LOGIT;
+  for (uint32_t first = 0; first < c->vocabulary; first += RUN) {
+    if (peak_of_run(c, first) <= highest) continue;
+    for (uint32_t i = first; i < smaller(first + RUN, c->vocabulary); i++)
+      if (c->logits[i] > highest && highest < MOST_LOGIT) highest = c->logits[best = i];
+  }
+  return best;
+}
+
+static uint32_t drawn(choice *c, const hdcc_sampling *sampling, uint32_t position) {
+  c->rate = UINT64_C(6196328019) / sampling->temperature; /* log2(e) * 2^32 */
+  list_near(c, sampling->top_k ? weight_of_best(c, sampling->top_k) : NEAR_WEIGHT);
+  if (sampling->top_k) {
+    c->count = keep_best(c->near, c->count, smaller(sampling->top_k, c->count), false);
+    c->elsewhere = 0;
+  }
+  if (sampling->top_p && sampling->top_p < 1 << 16)
+    keep_weight(c, ((total_weight(c->near, c->count) + c->elsewhere) >> 8) * sampling->top_p >> 8);
+  const uint64_t number = split_mix(sampling->seed, (uint64_t)position + 1);
+  keep_weight(c, number % (total_weight(c->near, c->count) + c->elsewhere) + 1);
+  return (uint32_t)c->near[c->count - 1].rank & ((1 << TOKEN_BITS) - 1);
+}
+
 uint32_t hdcc_sample(hdcc_model_workspace *workspace, const float *logits,
                      const hdcc_sampling *sampling, uint32_t position) {
-  const uint32_t vocabulary = workspace->model->info.vocabulary;
-  uint32_t best = 0;
-  float highest = -0x1p37f;
-  for (uint32_t i = 0; i < vocabulary; i++)
-    if (logits[i] > highest && highest < 0x1p37f) highest = logits[best = i];
-  if (!sampling || !sampling->temperature) return best;
-
-  const int64_t top = as_q24(highest), farthest = (int64_t)1 << FARTHEST_BITS;
-  const uint64_t rate = UINT64_C(6196328019) / sampling->temperature; /* log2(e) * 2^32 */
-  candidate *all = workspace->candidates;
-  size_t count = 0;
-  for (uint32_t i = 0; i < vocabulary; i++) {
-    const int64_t gap = top - as_q24(logits[i]);
-    const uint64_t below = (uint64_t)(gap < farthest ? gap : farthest);
-    const uint64_t distance = (below >> 8) * rate >> 20, piece = distance >> 8 & 15;
-    const uint64_t power = HALVING_STARTS[piece] - HALVING_SLOPES[piece] * (distance & 255);
-    const uint64_t halvings = distance >> HALVING_BITS;
-    const uint64_t weight = power << (WEIGHT_BITS - 24) >> (halvings < 63 ? halvings : 63);
-    all[count] = (candidate){below << TOKEN_BITS | i, weight};
-    count += weight != 0;
-  }
-
-  if (sampling->top_k && sampling->top_k < count)
-    count = keep_best(all, count, sampling->top_k, false);
-  if (sampling->top_p && sampling->top_p < 1 << 16)
-    count = keep_best(all, count, (total_weight(all, count) >> 8) * sampling->top_p >> 8, true);
-  const uint64_t drawn =
-      split_mix(sampling->seed, (uint64_t)position + 1) % total_weight(all, count);
-  return (uint32_t)all[keep_best(all, count, drawn + 1, true) - 1].rank & ((1 << TOKEN_BITS) - 1);
+  const hdcc_model *model = workspace->model;
+  choice c = {model->entry->program->kernels, logits, model->info.vocabulary,
+              .near = workspace->candidates};
+  float_environment callers;
+  take_float_environment(&callers);
+  uint32_t token = likeliest(&c);
+  c.top = as_q24(logits[token]);
+  if (sampling && sampling->temperature) token = drawn(&c, sampling, position);
+  set_float_environment(&callers);
+  return token;
 }

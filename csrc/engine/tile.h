@@ -36,6 +36,9 @@ typedef struct {
   uint8_t *const *scratch;          /* for each part of a shared operation */
 } tile;
 
+/* Sampling holds a logit to 2^LOGIT_BITS, and its gap below the top one, in Q24, to 2^GAP_BITS. */
+enum { LOGITS_IN_A_RUN = 128, LOGIT_BITS = 37, GAP_BITS = 38 };
+
 typedef void kernel(tile *t, const operation *op);
 
 struct kernel_set {
@@ -45,6 +48,9 @@ struct kernel_set {
   /* Sets the rows of the input and their peaks, and runs the program's `input_narrow`. */
   void (*admit)(tile *t);
   void (*emit)(const tile *t);
+  /* Writes the sampling weights of up to LOGITS_IN_A_RUN logits, and returns their sum. */
+  uint64_t (*weigh_logits)(uint32_t *weights, const float *logits, size_t count, int64_t top,
+                           uint64_t rate);
   kernel *run[OPCODES];
 };
 

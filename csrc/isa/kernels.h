@@ -17,8 +17,10 @@
 #include "../ops/table.h"
 
 #include "../engine/boundary.h"
+#include "../engine/logits.h"
 
 #define KERNEL_OF(NAME, name) run_##name,
 __attribute__((visibility("hidden")))
-const kernel_set KERNEL_SET = {KERNEL_NAME,   LANES, PANEL_WIDTH, OPERAND_OFFSET,
-                               HAS_7_BIT_DOT, admit, emit,        {EACH_OPERATION(KERNEL_OF)}};
+const kernel_set KERNEL_SET = {KERNEL_NAME,    LANES,         PANEL_WIDTH,
+                               OPERAND_OFFSET, HAS_7_BIT_DOT, admit,
+                               emit,           weigh_logits,  {EACH_OPERATION(KERNEL_OF)}};

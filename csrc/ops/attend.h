@@ -130,6 +130,7 @@ DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
 
 #else
 #include "families/attention.h"
+#include "families/attention_by_pages.h"
 
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_ATTENDING_APART = 1 << 14 };
@@ -165,6 +166,13 @@ KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsig
 KERNEL void run_attend(tile *t, const operation *op) {
   const head_layout h = layout_of_heads(op);
   append_to_cache(t, op, &h);
+  if (t->threads && t->count == 1) {
+    const page_split split = split_by_pages(t, op);
+    if (is_better_by_pages(&split, t)) {
+      attend_by_pages(&split, t, op);
+      return;
+    }
+  }
   if (t->threads && (uint64_t)op->width * t->count * (t->position[0] + 1) >= WORTH_ATTENDING_APART)
     hdcc_share(t, op, attend_part, t->threads->count);
   else

@@ -9,11 +9,33 @@ static const char *concatenate_type(operation *op) {
 
 static range concatenate_range(operation *op) { return of_arguments(op); }
 
+/* A projection that nothing else reads, whose addend is a constant, or one of two. */
+static bool is_piece(const operation *part, const operation *whole) {
+  if (part->code != OP_PROJECT || part->home != whole || part->readers != 1) return false;
+  const operation *addend = part->arguments[1];
+  if (addend->code != OP_FIRST) return addend->code == OP_CONSTANT;
+  return addend->borrows && addend->arguments[0]->code == OP_CONSTANT &&
+         addend->arguments[addend->count - 1]->code == OP_CONSTANT;
+}
+
+/* Has the last of these pieces run them all. The operand that they share lasts until then. */
+static void join_pieces(operation *op) {
+  for (uint32_t i = 1; i < op->count; i++) {
+    operation *before = op->arguments[i - 1], *own = op->arguments[i];
+    if (!is_piece(before, op) || !is_piece(own, op) || before->index > own->index ||
+        before->arguments[0] != own->arguments[0])
+      continue;
+    own->weights.first_piece = before->weights.first_piece ? before->weights.first_piece : before;
+    before->weights.next_piece = own;
+    before->absorbed = true;
+  }
+}
+
 /* Parts are written straight into their places, so that there is nothing left to copy. */
 static void concatenate_plan(hdcc_program *program, operation *op) {
-  (void)program;
   for (size_t i = 0, at = 0; i < op->count; at += 4 * op->arguments[i++]->width)
     if (op->arguments[i]->held == op->held) hdcc_place_in(op->arguments[i], op, at);
+  if (program->role) join_pieces(op);
 }
 
 DESCRIBE(concatenate, ARGUMENTS(1, MAX_ARGUMENTS), .plan = concatenate_plan);

@@ -136,19 +136,38 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
   }
 }
 
+static inline size_t panels_of(const operation *op) {
+  return (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
+}
+
+#define EACH_PIECE(piece)                                                                      \
+  for (const operation *piece = op->weights.first_piece ? op->weights.first_piece : op; piece; \
+       piece = piece->weights.next_piece)
+
+/* Each part takes about as many bytes of weights: the panels whose middles lie in its share. */
 KERNEL void project_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
-  const size_t panels = (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
-  project_outputs(t, op, panels * part / parts * PANEL_WIDTH,
-                  smaller(panels * (part + 1) / parts * PANEL_WIDTH, op->width), part);
+  uint64_t total = 0;
+  EACH_PIECE(piece) total += panels_of(piece) * bytes_per_output(piece);
+  int64_t from = (int64_t)(total * part / parts), to = (int64_t)(total * (part + 1) / parts);
+  EACH_PIECE(piece) {
+    const int64_t size = (int64_t)bytes_per_output(piece), whole = size * (int64_t)panels_of(piece);
+    const size_t begin = (size_t)((larger(from, 0) + size / 2) / size) * PANEL_WIDTH;
+    const size_t end = (size_t)((larger(to, 0) + size / 2) / size) * PANEL_WIDTH;
+    if (begin < smaller(end, piece->width))
+      project_outputs(t, piece, begin, smaller(end, piece->width), part);
+    from -= whole, to -= whole;
+  }
 }
 
 KERNEL void run_project(tile *t, const operation *op) {
+  size_t width = 0;
+  EACH_PIECE(piece) width += piece->width;
   /* Below four tokens, the time goes on fetching weights. */
-  const uint64_t work = (uint64_t)op->width * op->weights.depth * (t->count < 4 ? 4 : t->count);
+  const uint64_t work = (uint64_t)width * op->weights.depth * (t->count < 4 ? 4 : t->count);
   const uint64_t worth = t->program->role ? WORTH_SPLITTING_IN_A_MODEL : WORTH_SPLITTING;
-  const size_t panels = (op->width + PANEL_WIDTH - 1) / PANEL_WIDTH;
+  const size_t panels = (width + PANEL_WIDTH - 1) / PANEL_WIDTH;
   if (!t->threads || work < worth || panels < 2) {
-    project_outputs(t, op, 0, op->width, 0);
+    EACH_PIECE(piece) project_outputs(t, piece, 0, piece->width, 0);
     return;
   }
   /* In a model a part has a thread's scratch, and fetches ahead, which short parts would waste. */

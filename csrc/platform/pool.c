@@ -32,9 +32,11 @@ typedef struct {
   hdcc_threads threads;
   _Atomic pid_t owner; /* the process whose threads these are */
   atomic_uint busy;    /* a whole word: on RISC-V, exchanging a byte would need libatomic */
-  atomic_bool closing;
-  atomic_uint sleepers, unfinished;
-  atomic_uint unclaimed; /* a successful decrement claims a task, and makes the job safe to read */
+  atomic_uint sleepers;
+  /* Idle workers watch the job and the caller watches the count, so each has its own cache line. */
+  _Alignas(2 * ALIGNMENT) atomic_uint unfinished;
+  _Alignas(2 * ALIGNMENT) atomic_bool closing;
+  atomic_int unclaimed; /* a decrement from above 0 claims a task, and makes the job safe to read */
   hdcc_task *task;
   void *argument;
   unsigned tasks, started;
@@ -59,12 +61,8 @@ void hdcc_relax(unsigned *spins) {
 }
 
 static void work(pool *p) {
-  for (unsigned left = p->unclaimed; left;) {
-    if (!atomic_compare_exchange_weak(&p->unclaimed, &left, left - 1)) continue;
-    p->task(p->argument, p->tasks - left);
-    p->unfinished--;
-    left = p->unclaimed;
-  }
+  for (int left; p->unclaimed > 0 && (left = p->unclaimed--) > 0; p->unfinished--)
+    p->task(p->argument, p->tasks - (unsigned)left);
 }
 
 static int64_t now(void) {
@@ -73,7 +71,7 @@ static int64_t now(void) {
   return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
 }
 
-static bool idle(const pool *p) { return !p->unclaimed && !p->closing; }
+static bool idle(const pool *p) { return p->unclaimed <= 0 && !p->closing; }
 
 static void *serve(void *argument) {
   pool *p = argument;
@@ -99,7 +97,8 @@ static void wake_all(pool *p) {
 
 /* Also runs in the child of a fork, where the workers are gone and the rest is in any state. */
 static void start_workers(pool *p) {
-  p->sleepers = p->unfinished = p->unclaimed = p->started = 0;
+  p->sleepers = p->unfinished = p->started = 0;
+  p->unclaimed = 0;
   p->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
   p->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
   sigset_t all, callers;
@@ -122,8 +121,9 @@ static void run(void *context, hdcc_task *task, void *argument, unsigned count) 
   p->task = task;
   p->argument = argument;
   p->unfinished = p->tasks = count;
-  p->unclaimed = count;
+  p->unclaimed = (int)count - 1;
   if (p->sleepers) wake_all(p);
+  if (count) task(argument, 0), p->unfinished--;
   work(p);
   for (unsigned spins = 0; p->unfinished;) hdcc_relax(&spins);
   p->busy = false;
@@ -132,8 +132,10 @@ static void run(void *context, hdcc_task *task, void *argument, unsigned count) 
 hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **created) {
   if (!created || count < 1 || count > MAX_THREADS) return HDCC_BAD_ARGUMENT;
   *created = NULL;
-  pool *p = calloc(1, sizeof *p + count * sizeof(pthread_t));
+  const size_t size = round_up(sizeof(pool) + count * sizeof(pthread_t), _Alignof(pool));
+  pool *p = aligned_alloc(_Alignof(pool), size);
   if (!p) return HDCC_NO_MEMORY;
+  memset(p, 0, size);
   p->threads = (hdcc_threads){count, run, p};
   p->owner = getpid();
   start_workers(p);

@@ -67,11 +67,21 @@ INLINE void score_keys(const reach *keys, const head_layout *h, const uint8_t *q
  * that one's last sums and division overlap the next one's loop. */
 typedef struct {
   uint8_t *row;
-  size_t begin, end; /* the keys that it sees */
-  uint32_t factor;   /* float32 bits: first for its dot products, and at last for its sums */
-  int32_t top, unit; /* its best score, and the exponent of its weights */
-  uint64_t total;    /* of its weights */
+  uint8_t *output;
+  size_t begin, end;      /* the keys that it sees */
+  uint32_t factor;        /* float32 bits, for its dot products */
+  int32_t top, heaviest;  /* its best score, without and with a value's exponent */
+  uint64_t shares, total; /* the sums of its exponentials, and of its weights */
 } query;
+
+typedef struct {
+  reach keys;
+  size_t rows;
+  query queries[BLOCK_ROWS];
+} query_block;
+
+/* The exponent of a query's weights. */
+static inline int32_t unit_of(const query *q) { return -((q->top - q->heaviest) >> HALVING_BITS); }
 
 /* A value's exponent joins its weight, so that all values are summed in one unit. */
 INLINE void find_scores(query *q, const reach *keys, const head_layout *h) {
@@ -99,12 +109,12 @@ INLINE void find_scores(query *q, const reach *keys, const head_layout *h) {
     }
   }
   q->top = (int32_t)largest_lane(best);
-  q->unit = -((q->top - (int32_t)largest_lane(heaviest)) >> HALVING_BITS);
+  q->heaviest = (int32_t)largest_lane(heaviest);
 }
 
 /* The weights overwrite the scores. */
 INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
-  const ints top = splat((uint32_t)q->top), unit = splat((uint32_t)q->unit << HALVING_BITS);
+  const ints top = splat((uint32_t)q->top), unit = splat((uint32_t)unit_of(q) << HALVING_BITS);
   const size_t count = keys->count;
   uint8_t *const row = q->row;
   uint64_t shares = 0, total = 0;
@@ -116,10 +126,8 @@ INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
       UNROLLED(v, PAGE_TOKENS / LANES) {
         const size_t slot = (size_t)v * LANES, j = first + slot;
         if (j >= count) break;
-        const ints distance = top - load(row, j, LANES), piece = distance >> 8;
-        const words power =
-            (words)(pick((const uint8_t *)HALVING_STARTS, piece) -
-                    pick((const uint8_t *)HALVING_SLOPES, piece) * (distance & 255));
+        const ints distance = top - load(row, j, LANES);
+        const words power = power_at(distance);
         const ints halvings = (distance + unit - load(exponents, slot, LANES)) >> HALVING_BITS;
         /* Rounding up by turns keeps the many small weights of a long context from vanishing. */
         const words dither = (((words)lane_numbers() + (uint32_t)slot) & 15) << 5 | 16;
@@ -131,16 +139,13 @@ INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
     }
     shares += sum_of_lanes(share_sums), total += sum_of_lanes(weight_sums);
   }
-  const floats all = (floats)splat(float_bits((int64_t)shares, 0));
-  q->factor = (uint32_t)((ints)(power_of_two(q->unit + WEIGHT_SHIFT) / all))[0];
-  q->total = total;
+  q->shares = shares, q->total = total;
 }
 
-KERNEL void weigh(query *queries, size_t rows, const reach *given, const head_layout *layout) {
-  const reach keys = *given; /* copies, which no store can be taken to change */
+KERNEL void weigh_block(query_block *b, const head_layout *layout) {
+  const reach keys = b->keys; /* copies, which no store can be taken to change */
   const head_layout h = *layout;
-  for (size_t r = 0; r < rows; r++) find_scores(&queries[r], &keys, &h);
-  for (size_t r = 0; r < rows; r++) find_weights(&queries[r], &keys, &h);
+  for (size_t r = 0; r < b->rows; r++) find_weights(&b->queries[r], &keys, &h);
 }
 
 /* Sums one panel of channels over pages `page` to `end - 1`. */
@@ -185,63 +190,108 @@ static const struct {
 } ATTENTION_FOR[BLOCK_ROWS] = {EACH_COUNT(BOTH)};
 
 /* One page's sums always fit in 32 bits, and doubles join them exactly. */
-KERNEL void sum_page_by_page(trimmed_block out, const reach *keys, size_t at, size_t rows) {
+KERNEL void sum_page_by_page(double *out, const query_block *b, size_t at) {
   doubles totals[BLOCK_ROWS][BLOCK_VECTORS];
-  memset(totals, 0, sizeof totals);
-  for (size_t page = 0; page * PAGE_TOKENS < keys->count; page++) {
+  memset(totals, 0, b->rows * sizeof *totals);
+  for (size_t page = 0; page * PAGE_TOKENS < b->keys.count; page++) {
     block sums;
-    ATTENTION_FOR[rows - 1].sum(sums, keys, at, page, page + 1);
-    for (size_t r = 0; r < rows; r++)
+    ATTENTION_FOR[b->rows - 1].sum(sums, &b->keys, at, page, page + 1);
+    for (size_t r = 0; r < b->rows; r++)
       UNROLLED(v, BLOCK_VECTORS) totals[r][v] += CONVERT(sums[r][v], doubles);
   }
-  for (size_t r = 0; r < rows; r++)
-    UNROLLED(v, BLOCK_VECTORS) out[r][v] = CONVERT(totals[r][v], floats);
+  memcpy(out, totals, b->rows * sizeof *totals);
 }
 
-/* Query `i` of a head of keys is that of row i / queries_per_key. The block begins at `first`. */
+typedef struct {
+  size_t first, end;
+} page_range;
+
+static inline size_t window_of(const operation *op) {
+  return GIVEN(attend, op).window ? (size_t)GIVEN(attend, op).window : MAX_CONTEXT;
+}
+
+/* By a tile's rows `first` to `last`, which are of one sequence. */
+static inline page_range pages_seen(const tile *t, const operation *op, size_t first, size_t last) {
+  const size_t end = t->position[first] + 1;
+  return (page_range){(end - smaller(end, window_of(op))) / PAGE_TOKENS,
+                      t->position[last] / PAGE_TOKENS + 1};
+}
+
+/* Scores `b->rows` queries from `first` on, against some pages, into `b->keys.scores`. Query `i` of
+ * a head of keys is that of row i / queries_per_key. */
+KERNEL void score_block(query_block *b, const tile *t, const operation *op,
+                        const head_layout *layout, size_t head, size_t first, page_range pages,
+                        uint8_t *scratch) {
+  const head_layout h = *layout;
+  const int query_bits = (int)smaller(16, (size_t)(33 - KEY_BITS - bit_length(h.width - 1)));
+  const size_t rows = b->rows, skipped = pages.first * PAGE_TOKENS, stop = pages.end * PAGE_TOKENS;
+  size_t row = first / h.queries_per_key;
+  const size_t count =
+      smaller(t->position[(first + rows - 1) / h.queries_per_key] + 1, stop) - skipped;
+  const reach keys = b->keys =
+      (reach){t->pages[row] + pages.first, t->page_at + op->page_at + head * h.size, count,
+              b->keys.scores, score_stride(count)};
+  for (size_t r = 0, own = first % h.queries_per_key; r < rows; r++) {
+    const size_t at = 4 * h.width * (head * h.queries_per_key + own), end = t->position[row] + 1;
+    const size_t begin = end - smaller(end, window_of(op));
+    const int exponent = round_head(scratch + r * QUERY_STRIDE,
+                                    rows_of(t, op->arguments[0])[row] + at, h.width, query_bits);
+    b->queries[r] = (query){.row = keys.scores + r * keys.stride,
+                            .output = rows_of(t, op)[row] + at,
+                            .begin = begin - smaller(begin, skipped),
+                            .end = smaller(end, stop) - skipped,
+                            .factor = float_bits(GIVEN(attend, op).factor, exponent - 60)};
+    if (++own == h.queries_per_key) own = 0, row++;
+  }
+  ATTENTION_FOR[rows - 1].score(&keys, layout, scratch);
+  for (size_t r = 0; r < rows; r++) find_scores(&b->queries[r], &keys, &h);
+}
+
+static inline size_t values_from(const query_block *b, const head_layout *h, size_t channel) {
+  return b->keys.head_at + h->values_at + value_at(0, channel);
+}
+
+/* What turns a query's sums into its result. */
+INLINE floats last_factor(const query *q) {
+  return power_of_two(unit_of(q) + WEIGHT_SHIFT) / (floats)splat(float_bits((int64_t)q->shares, 0));
+}
+
+INLINE ints attended(floats sums, floats factor) {
+  const floats most = power_of_two(SATURATION_BITS);
+  return (ints)clamp(round_even(sums * factor), -most, most);
+}
+
+INLINE void load_doubles(doubles *to, const double *from) { memcpy(to, from, sizeof *to); }
+
 KERNEL void attend_block(const tile *t, const operation *op, const head_layout *h, size_t head,
                          size_t first, size_t rows, uint8_t *scratch) {
-  const size_t window = GIVEN(attend, op).window ? (size_t)GIVEN(attend, op).window : MAX_CONTEXT;
-  const int query_bits = (int)smaller(16, (size_t)(33 - KEY_BITS - bit_length(h->width - 1)));
-  const size_t first_row = first / h->queries_per_key, first_end = t->position[first_row] + 1;
-  const size_t page = (first_end - smaller(first_end, window)) / PAGE_TOKENS;
-  const size_t skipped = page * PAGE_TOKENS;
-  reach keys = {t->pages[first_row] + page, t->page_at + op->page_at + head * h->size,
-                t->position[(first + rows - 1) / h->queries_per_key] + 1 - skipped,
-                scratch + ATTENTION_ROWS * QUERY_STRIDE, 0};
-  keys.stride = score_stride(keys.count);
-  query queries[BLOCK_ROWS];
-  uint8_t *outputs[BLOCK_ROWS];
-  for (size_t r = 0, row = first_row, own = first % h->queries_per_key; r < rows; r++) {
-    const size_t at = 4 * h->width * (head * h->queries_per_key + own), end = t->position[row] + 1;
-    const int exponent = round_head(scratch + r * QUERY_STRIDE,
-                                    rows_of(t, op->arguments[0])[row] + at, h->width, query_bits);
-    queries[r] = (query){.row = keys.scores + r * keys.stride,
-                         .begin = end - smaller(end, window) - skipped,
-                         .end = end - skipped,
-                         .factor = float_bits(GIVEN(attend, op).factor, exponent - 60)};
-    outputs[r] = rows_of(t, op)[row] + at;
-    if (++own == h->queries_per_key) own = 0, row++;
-  }
-  ATTENTION_FOR[rows - 1].score(&keys, h, scratch);
-  weigh(queries, rows, &keys, h);
+  query_block b;
+  b.rows = rows, b.keys.scores = scratch + ATTENTION_ROWS * QUERY_STRIDE;
+  const page_range pages =
+      pages_seen(t, op, first / h->queries_per_key, (first + rows - 1) / h->queries_per_key);
+  score_block(&b, t, op, h, head, first, pages, scratch);
+  weigh_block(&b, h);
   bool fits = true;
-  for (size_t r = 0; r < rows; r++) fits &= queries[r].total <= SAFE_TOTAL;
+  floats factors[BLOCK_ROWS];
+  for (size_t r = 0; r < rows; r++) {
+    fits &= b.queries[r].total <= SAFE_TOTAL;
+    factors[r] = last_factor(&b.queries[r]);
+  }
 
-  const floats most = power_of_two(SATURATION_BITS);
   for (size_t start = 0; start < h->width; start += PANEL_WIDTH) {
-    const size_t at = keys.head_at + h->values_at + value_at(0, start);
     block sums;
-    trimmed_block totals;
+    double totals[BLOCK_ROWS * PANEL_WIDTH];
     if (fits)
-      ATTENTION_FOR[rows - 1].sum(sums, &keys, at, 0, (keys.count + PAGE_TOKENS - 1) / PAGE_TOKENS);
+      ATTENTION_FOR[rows - 1].sum(sums, &b.keys, values_from(&b, h, start), 0,
+                                  pages.end - pages.first);
     else
-      sum_page_by_page(totals, &keys, at, rows);
+      sum_page_by_page(totals, &b, values_from(&b, h, start));
     for (size_t r = 0; r < rows; r++)
       EACH_VECTOR(smaller(PANEL_WIDTH, h->width - start), {
-        floats v = fits ? CONVERT(sums[r][c / LANES], floats) : totals[r][c / LANES];
-        v = clamp(round_even(v * (floats)splat(queries[r].factor)), -most, most);
-        store(outputs[r], start + c, n, (ints)v);
+        doubles total = {0};
+        if (!fits) load_doubles(&total, totals + r * PANEL_WIDTH + c);
+        const floats v = fits ? CONVERT(sums[r][c / LANES], floats) : CONVERT(total, floats);
+        store(b.queries[r].output, start + c, n, attended(v, factors[r]));
       });
   }
 }
