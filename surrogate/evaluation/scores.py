@@ -30,8 +30,8 @@ class Replacement(NamedTuple):
 
 
 Rows = Mapping[str, Sequence[Replacement]]
-Logits = Callable[[Tokens], Iterable[NDArray[np.float32]]]
-"""From one passage to the logits of each of its positions: an array, or its rows as they come."""
+Logits = Callable[[Tokens, int], Iterable[NDArray[np.float32]]]
+"""From one passage to the logits of so many of its last positions, as an array or as they come."""
 
 
 @dataclass(frozen=True)
@@ -149,7 +149,7 @@ def _score_logits(
 
     def scored_logits(row: Logits) -> Iterator[NDArray[np.float32]]:
         for tokens in passages.tokens:
-            yield from islice(row(tokens), len(tokens) - scored, None)
+            yield from row(tokens, scored)
 
     coming = {name: scored_logits(row) for name, row in rows.items() if row}
 

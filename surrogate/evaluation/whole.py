@@ -20,7 +20,7 @@ from .decoding import Decoder, in_host
 from .given import Opened
 from .scores import RowScores, Scores, score_logits
 
-POSITIONS_AT_ONCE = 128
+POSITIONS_AT_ONCE = 192
 """A long passage's logits would not fit in memory together."""
 
 
@@ -65,7 +65,7 @@ class WholeComparison(Comparison):
         }
 
     def _score(self, passages: Passages, scored: int, keys: Collection[str]) -> Scores:
-        rows = {key: partial(_logits, model.program) for key, model in self._models.items()}
+        rows = {key: partial(last_logits, model.program) for key, model in self._models.items()}
         return score_logits(self.host, passages, {key: rows.get(key) for key in keys}, scored)
 
 
@@ -118,9 +118,12 @@ def _check_origin(host: Host, name: str, opened: Opened) -> None:
         )
 
 
-def _logits(model: Model, tokens: Tokens) -> Iterator[NDArray[np.float32]]:
-    stream = model.stream()
-    for start in range(0, len(tokens), POSITIONS_AT_ONCE):
+def last_logits(model: Model, tokens: Tokens, scored: int) -> Iterator[NDArray[np.float32]]:
+    """Those of the last `scored` positions. The head does not run for the others."""
+    stream, unscored = model.stream(), len(tokens) - scored
+    if unscored:
+        stream(tokens[:unscored], last=True)
+    for start in range(unscored, len(tokens), POSITIONS_AT_ONCE):
         yield from stream(tokens[start : start + POSITIONS_AT_ONCE])
 
 
