@@ -1,4 +1,3 @@
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from ..terminal import JsonOption, say
 
 Report = dict[str, Any]
 """With its `mismatches`, and as `summary` the lines to say if there are none."""
+Cases = list[tuple[str, Rows]]
 DRAWN_TOKENS = 72
 """Enough to reach a second page of a model's cache."""
 
@@ -33,6 +33,10 @@ def command(
     export_inputs: Annotated[
         Path | None, typer.Option(help="Write the inputs that it checks (.npy), as one sequence.")
     ] = None,
+    tokens: Annotated[
+        int | None,
+        typer.Option(min=1, help=f"For a model: how many tokens to draw. Default: {DRAWN_TOKENS}."),
+    ] = None,
     q24: Q24Option = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -49,14 +53,19 @@ def command(
         x = None if inputs is None else read_inputs(inputs, target, q24)
         if isinstance(target, Model):
             refuse_options("is for a mesh: a whole model takes token ids", q24=q24)
+        else:
+            refuse_options("is for a whole model: a mesh takes its worst cases", tokens=tokens)
         if export_inputs:
             check_output(export_inputs, ARRAY, path, inputs, outputs)
-            _export(target, export_inputs, q24)
+            _export(target, export_inputs, q24, tokens or DRAWN_TOKENS)
         if x is not None and (outputs or trace):
             report = _check_theirs(target, x, outputs, trace, stage)
+        elif isinstance(target, Model):
+            cases, record = _sequences(target, tokens or DRAWN_TOKENS, x, inputs), target.provenance
+            del target  # so that memory holds one engine's weights at a time
+            report = _check_model(path, record, cases, inputs)
         else:
-            check = partial(_check_model, path) if isinstance(target, Model) else _check_mesh
-            report = check(target, x, inputs)
+            report = _check_mesh(target, x, inputs)
         report["summary"] += [f"those inputs are in {export_inputs}"] if export_inputs else []
         return {"agree": not report["mismatches"], **report}
 
@@ -67,7 +76,7 @@ def command(
         raise typer.Exit(1)
 
 
-def _export(target: Program | Model, path: Path, q24: bool) -> None:
+def _export(target: Program | Model, path: Path, q24: bool, tokens: int) -> None:
     import numpy as np
 
     from ....compiler.array_files import write_array
@@ -77,7 +86,7 @@ def _export(target: Program | Model, path: Path, q24: bool) -> None:
 
     x: Rows
     if isinstance(target, Model):
-        x = drawn_tokens(target, DRAWN_TOKENS)
+        x = drawn_tokens(target, tokens)
     else:
         x = np.concatenate([rows for _, rows in worst_cases(target)])
         x = to_q24(x, target.artifact.exponent) if q24 else x
@@ -88,7 +97,7 @@ def _export(target: Program | Model, path: Path, q24: bool) -> None:
 def _check_mesh(program: Program, x: Rows | None, inputs: Path | None) -> Report:
     from ....runtime.verify.differences import Verifier, known_answer, worst_cases
 
-    cases: list[tuple[str, Rows]] = list(worst_cases(program))
+    cases: Cases = list(worst_cases(program))
     if x is not None:
         program.q24(x) if x.dtype.kind == "i" else program(x)  # names the place of a bad value
         cases += [(f"{inputs}, sequence {i}", rows) for i, rows in enumerate(as_sequences(x))]
@@ -96,37 +105,45 @@ def _check_mesh(program: Program, x: Rows | None, inputs: Path | None) -> Report
     mismatches = [f"{name}: {found}" for name, rows in cases if (found := verifier.check(rows))]
     engines = {"literal": verifier.literal} | {fast.isa: fast for fast in verifier.fast}
     answers = {name: known_answer(engine) for name, engine in engines.items()}
-    return _ours(program, cases, mismatches, answers, "worst cases", inputs)
+    return _ours(program.provenance, cases, mismatches, answers, "worst cases", inputs)
 
 
-def _check_model(path: Path, model: Model, x: Rows | None, inputs: Path | None) -> Report:
-    from ....runtime.verify.models import LiteralRun, drawn_tokens, known_logits
+def _sequences(model: Model, drawn: int, x: Rows | None, inputs: Path | None) -> Cases:
+    from ....runtime.verify.models import drawn_tokens
 
-    cases: list[tuple[str, Rows]] = [("drawn tokens", drawn_tokens(model, DRAWN_TOKENS))]
+    cases: Cases = [("drawn tokens", drawn_tokens(model, drawn))]
     if x is not None:
         model(x, last=True)  # refuses what the model cannot take
         cases += [
             (f"{inputs}, sequence {i}", ids) for i, ids in enumerate(x.reshape(-1, x.shape[-1]))
         ]
+    return cases
+
+
+def _check_model(path: Path, record: dict[str, Any], cases: Cases, inputs: Path | None) -> Report:
+    from ....runtime.verify.models import LiteralRun, known_logits
+
     literal, mismatches = load(path, "literal"), []
     runs = {name: LiteralRun(literal, ids) for name, ids in cases}
     answers = {"literal": known_logits(literal)}
+    del literal
     for isa in kernel_sets():
         fast = load(path, isa=isa)
         answers[isa] = known_logits(fast)
         mismatches += [f"{name}: {why}" for name, run in runs.items() if (why := run.differs(fast))]
-    return _ours(model, cases, mismatches, answers, "drawn ones", inputs)
+        del fast
+    return _ours(record, cases, mismatches, answers, "drawn ones", inputs)
 
 
 def _ours(
-    target: Program | Model,
-    cases: list[tuple[str, Rows]],
+    record: dict[str, Any],
+    cases: Cases,
     mismatches: list[str],
     answers: dict[str, str],
     kind: str,
     inputs: Path | None,
 ) -> Report:
-    recorded = target.provenance.get("known_answer")
+    recorded = record.get("known_answer")
     mismatches += [
         f"{name} does not give the known answer in the artifact's record"
         for name, answer in answers.items()
