@@ -119,11 +119,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         return [found[index] for index in sorted(found)]
 
     def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
-        known = self._stream.tokens[: len(context) - 1]
-        kept = int(np.append(known != context[: len(known)], True).argmax())
-        self._stream.truncate(kept)
-        if rest := context[kept:-1]:
+        if rest := context[self._stream.rewind_to(context[:-1]) : -1]:
             self._stream(rest, last=True)
+        self._stream.mark()
         total, greedy, fed = 0.0, True, [context[-1], *continuation]
         for start in range(0, len(continuation), POSITIONS_AT_ONCE):
             wanted = continuation[start : start + POSITIONS_AT_ONCE]
