@@ -37,8 +37,9 @@ def assert_every_way_agrees(data, ids):
 
 @pytest.mark.parametrize("seed", range(16))
 def test_threads_that_share_a_lone_tokens_keys_give_what_one_thread_does(seed):
+    """The tokens change along the way, so that each part has another best score."""
     data = random_model(seed, [Opcode.ATTEND] * 2, context=4096)
-    ids = np.random.default_rng(seed).integers(24, size=1090)
+    ids = np.random.default_rng(seed).integers(3, size=1090) + np.arange(1090) // 50
     expected = load(data, threads=1)(ids)
     for isa, threads in zip(itertools.cycle(kernel_sets()), (2, 3, 4, 7)):
         stream = load(data, isa=isa, threads=threads).stream()

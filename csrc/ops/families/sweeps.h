@@ -36,6 +36,15 @@ typedef struct {
   token_rows tokens[TILE_ROWS];
 } projection;
 
+/* As one token begins a panel: what it will end with, and what the loop's own fetches step over. */
+INLINE void fetch_around(const projection *p, size_t row, const uint8_t *panel, size_t first) {
+  UNROLLED(line, (4 * PANEL_WIDTH + ALIGNMENT - 1) / ALIGNMENT) {
+    const size_t at = (size_t)line * ALIGNMENT;
+    fetch(p->tokens[row].addend, 4 * first + at), fetch(p->tokens[row].output, 4 * first + at);
+    fetch(panel, FETCH_AHEAD + at), fetch(panel, FETCH_AHEAD + 4 * PANEL_WIDTH + at);
+  }
+}
+
 typedef ints block[BLOCK_ROWS][BLOCK_VECTORS];
 typedef floats trimmed_block[BLOCK_ROWS][BLOCK_VECTORS];
 
@@ -133,9 +142,10 @@ INLINE void multiply_bytes(block sums, const projection *p, int rows, int vector
   const int lines = (vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2) + 63) / ALIGNMENT;
   const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
   if (rows == 1 && vectors == BLOCK_VECTORS && p->far)
-    for (; operand + 8 < end; operand += 8, step += step_size) {
-      multiply_step(sums, rows, vectors, held, operand, stride, step);
+    for (;; operand += 8, step += step_size) {
       UNROLLED(line, lines) fetch(step, FETCH_AHEAD + (size_t)line * ALIGNMENT);
+      if (operand + 8 >= end) break;
+      multiply_step(sums, rows, vectors, held, operand, stride, step);
     }
   do {
     multiply_step(sums, rows, vectors, held, operand, stride, step);
@@ -220,6 +230,7 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
   for (; first < end; first += across, panel += across * p->output_size) {
     block sums;
     trimmed_block trimmed, spilled;
+    if (rows == 1 && vectors == BLOCK_VECTORS && p->far) fetch_around(p, row, panel, first);
     if (held == HELD_HALVES) {
       multiply_runs(trimmed, p, rows, vectors, operand, panel);
     } else if (rows) {

@@ -68,6 +68,7 @@ KERNEL void sweep_tight(const projection *p, const operation *op, size_t first, 
     const uint8_t *panel = op->data + first * bytes_per_output(op);
     block sums = {{{0}}};
     trimmed_block trimmed;
+    fetch_around(p, 0, panel, first);
     WITH_TIGHT_BITS(GIVEN(project, op).bits, multiply_tight(sums, p, panel, bits))
     UNROLLED(v, BLOCK_VECTORS) trimmed[0][v] = CONVERT(sums[0][v] + sums[1][v], floats);
     finish(trimmed, p, p->tokens, 1, BLOCK_VECTORS, panel + 4 * PANEL_WIDTH, first, LANES);
