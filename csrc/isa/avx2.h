@@ -19,6 +19,9 @@ INLINE floats round_even(floats v) {
   return _mm256_round_ps(v, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 
+#define HAS_NEAREST
+INLINE ints nearest_ints(floats v) { return (ints)_mm256_cvtps_epi32(v); }
+
 #define HAS_FUSED
 INLINE floats exact_product_plus(floats a, floats b, floats c) { return _mm256_fmadd_ps(a, b, c); }
 

@@ -37,6 +37,9 @@ INLINE floats clamp(floats v, floats low, floats high) {
 #define HAS_ROUND
 INLINE floats round_even(floats v) { return (floats)vrndnq_f32((float32x4_t)v); }
 
+#define HAS_NEAREST
+INLINE ints nearest_ints(floats v) { return (ints)vcvtnq_s32_f32((float32x4_t)v); }
+
 #define HAS_FUSED
 INLINE floats exact_product_plus(floats a, floats b, floats c) {
   return (floats)vfmaq_f32((float32x4_t)c, (float32x4_t)a, (float32x4_t)b);

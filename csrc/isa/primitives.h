@@ -56,6 +56,11 @@ INLINE floats round_even(floats v) {
 }
 #endif
 
+#ifndef HAS_NEAREST
+/* The same, as an integer, which must fit. */
+INLINE ints nearest_ints(floats v) { return CONVERT(round_even(v), ints); }
+#endif
+
 #ifndef HAS_FUSED
 /* a * b + c, where the product is exact, so that fusing changes nothing. */
 INLINE floats exact_product_plus(floats a, floats b, floats c) { return a * b + c; }

@@ -62,6 +62,12 @@ INLINE floats from_q24_factor(const tile *t) {
 /* Float32 bits of the largest magnitude in a row. */
 INLINE uint32_t peak_of(const uint8_t *row, size_t width, holding held, floats to_q24) {
   ints peak = {0};
+  for (; width >= 4 * LANES; width -= 4 * LANES, row += 16 * LANES) { /* to wait less on `peak` */
+    ints four[4];
+    UNROLLED(i, 4) four[i] = unsigned_bits(load_q64(row, (size_t)i * LANES, LANES, held, to_q24));
+    peak = larger_ints(peak,
+                       larger_ints(larger_ints(four[0], four[1]), larger_ints(four[2], four[3])));
+  }
   EACH_VECTOR(width, peak = larger_ints(peak, unsigned_bits(load_q64(row, c, n, held, to_q24))););
   return largest_lane(peak);
 }

@@ -44,17 +44,31 @@ static inline size_t value_at(size_t slot, size_t c) {
   return c / 64 * VALUE_PANEL + slot / 2 * LINE + 4 * (c % 64) + 2 * (slot % 2);
 }
 
+/* A token has one half of each word of a line. So written that compilers use vectors. */
+static inline __attribute__((always_inline)) void put_in_line(uint8_t *restrict line,
+                                                              const uint8_t *restrict value,
+                                                              size_t count, size_t half) {
+  const uint32_t shift = 16 * (uint32_t)half, kept = 0xffff0000u >> shift;
+  for (size_t c = 0; c < count; c++) {
+    uint16_t own;
+    memcpy(&own, value + 2 * c, sizeof own);
+    write_u32(line + 4 * c, (read_u32(line + 4 * c) & kept) | (uint32_t)own << shift);
+  }
+}
+
 static inline void put_in_cache(uint8_t *head, const head_layout *h, size_t slot, int key_exponent,
                                 int value_exponent, const uint8_t *key, const uint8_t *value) {
   const size_t width = h->width;
-  uint8_t *values = head + h->values_at;
-  for (size_t c = 0; c + 1 < width; c += 2) memcpy(head + key_at(slot, c), key + 2 * c, 4);
+  uint8_t *values = head + h->values_at, *keys = head + key_at(slot, 0);
+#pragma GCC unroll 4
+  for (size_t pair = 0; pair < width / 2; pair++) memcpy(keys + pair * LINE, key + 4 * pair, 4);
   if (width % 2) memcpy(head + key_at(slot, width - 1), key + 2 * (width - 1), 2);
-  for (size_t start = 0; start < width; start += 64) {
-    uint8_t *line = values + value_at(slot, start);
-    for (size_t c = 0, end = smaller(64, width - start); c < end; c++)
-      memcpy(line + 4 * c, value + 2 * (start + c), 2);
-  }
+  size_t start = 0;
+  for (; start + 64 <= width; start += 64)
+    put_in_line(values + value_at(slot - slot % 2, start), value + 2 * start, 64, slot % 2);
+  if (start < width)
+    put_in_line(values + value_at(slot - slot % 2, start), value + 2 * start, width - start,
+                slot % 2);
   write_u32(head + h->steps_at + 4 * slot, power_bits(key_exponent));
   write_u32(head + h->exponents_at + 4 * slot, (uint32_t)value_exponent << HALVING_BITS);
 }

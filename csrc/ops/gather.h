@@ -80,8 +80,8 @@ INLINE void gather_spans(uint8_t *const *out, uint8_t *const *in, int rows,
     ints found[BLOCK_ROWS] = {0};
     for (size_t span = 0; span < needed; span++) {
       const size_t start = group->spans[span];
-      const ints place = indices - (int32_t)start, inside = (words)place < SPAN;
-      UNROLLED(r, rows) found[r] |= pick(from[r] + 4 * start, place) & in_register(inside);
+      const ints place = indices - (int32_t)start, inside = in_register((words)place < SPAN);
+      UNROLLED(r, rows) found[r] |= pick(from[r] + 4 * start, place) & inside;
     }
     UNROLLED(r, rows) store(to[r], c, n, found[r]);
   });

@@ -62,6 +62,27 @@ INLINE floats mix_lanes(floats v) {
   return v;
 }
 
+/* The levels that pair 2^levels whole vectors. */
+INLINE void mix_vectors(floats *v, int levels) {
+  UNROLLED(level, levels)
+    UNROLLED(i, 1 << levels)
+      if (!(i >> level & 1)) {
+        const floats a = v[i], b = v[i + (1 << level)];
+        v[i] = a + b, v[i + (1 << level)] = a - b;
+      }
+}
+
+/* One or two later levels, in one pass over a row. */
+INLINE void mix_across(uint8_t *row, size_t width, size_t apart, int levels) {
+  for (size_t start = 0; start < width; start += apart << levels)
+    for (size_t c = start; c < start + apart; c += LANES) {
+      floats v[4];
+      UNROLLED(i, 1 << levels) v[i] = (floats)load(row, c + (size_t)i * apart, LANES);
+      mix_vectors(v, levels);
+      UNROLLED(i, 1 << levels) store(row, c + (size_t)i * apart, LANES, (ints)v[i]);
+    }
+}
+
 /* The first levels, for the LEAST_BLOCK channels from `start`, of which `given` are the source's.
  */
 INLINE void rotate_block(uint8_t *to, const uint8_t *from, const operation *op, size_t start,
@@ -75,12 +96,7 @@ INLINE void rotate_block(uint8_t *to, const uint8_t *from, const operation *op, 
     x = round_even(x * (floats)load(gains, c, LANES)) - (floats)load(centres, c, LANES);
     v[i] = mix_lanes(clamp(x, -most, most));
   }
-  UNROLLED(level, LEAST_LEVELS - __builtin_ctz(LANES))
-    UNROLLED(i, VECTORS)
-      if (!(i >> level & 1)) {
-        const floats a = v[i], b = v[i + (1 << level)];
-        v[i] = a + b, v[i + (1 << level)] = a - b;
-      }
+  mix_vectors(v, LEAST_LEVELS - __builtin_ctz(LANES));
   UNROLLED(i, VECTORS) store(to, start + (size_t)i * LANES, LANES, (ints)v[i]);
 }
 
@@ -97,13 +113,9 @@ KERNEL void run_rotate(tile *t, const operation *op) {
       rotate_block(to, from, op, start, LEAST_BLOCK, HELD_Q64, to_q24, most);
     for (; start < width; start += LEAST_BLOCK)
       rotate_block(to, from, op, start, given - smaller(given, start), held, to_q24, most);
-    for (size_t apart = LEAST_BLOCK; apart < mixed; apart *= 2)
-      for (start = 0; start < width; start += 2 * apart)
-        for (size_t c = start; c < start + apart; c += LANES) {
-          const floats a = (floats)load(to, c, LANES), b = (floats)load(to, c + apart, LANES);
-          store(to, c, LANES, (ints)(a + b));
-          store(to, c + apart, LANES, (ints)(a - b));
-        }
+    size_t apart = LEAST_BLOCK;
+    for (; 4 * apart <= mixed; apart *= 4) mix_across(to, width, apart, 2);
+    if (apart < mixed) mix_across(to, width, apart, 1);
   }
 }
 #endif

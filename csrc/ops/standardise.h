@@ -25,8 +25,7 @@ DESCRIBE(standardise, ARGUMENTS(1, 1), .needs_model = true,
 INLINE floats mean_of(const uint8_t *row, size_t width, uint32_t peak) {
   const int exponent = peak ? length_of(peak) - 16 : 0;
   ints sums = {0};
-  EACH_VECTOR(
-      width, sums += CONVERT(round_even((floats)load(row, c, n) * power_of_two(-exponent)), ints););
+  EACH_VECTOR(width, sums += nearest_ints((floats)load(row, c, n) * power_of_two(-exponent)););
   int64_t total = 0;
   UNROLLED(i, LANES) total += sums[i];
   return round_even(

@@ -97,7 +97,7 @@ INLINE void find_scores(query *q, const reach *keys, const head_layout *h) {
       if (!whole && j >= count) break;
       const floats exact =
           CONVERT(load(row, j, LANES), floats) * ((floats)load(steps, slot, LANES) * factor);
-      ints score = CONVERT(round_even(clamp(exact, -most, most)), ints);
+      ints score = nearest_ints(clamp(exact, -most, most));
       if (!whole) {
         const words place = (words)lane_numbers() + (uint32_t)(j - begin);
         score =
