@@ -19,15 +19,20 @@ from ..cli.terminal import print_table
 CALLS_BY_TOKENS = {1: 10_000, 64: 400, 512: 50, 8192: 4}
 
 
+def built(source: Path, folder: Path) -> Path:
+    """A C program, linked to the installed library."""
+    program, library = folder / source.stem, PREFIX / "lib"
+    flags = f"-I{PREFIX}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lhdcc"
+    subprocess.run(["cc", "-O2", source, *flags, "-o", program], check=True)
+    return program
+
+
 def main(artifact: ArtifactArgument, inputs: RowsArgument, rounds: int = 15) -> None:
     """Median microseconds on one thread. The two take turns, and both reuse their output."""
     program = load(artifact)
     rows, table = read_inputs(inputs, program), []
     with TemporaryDirectory() as folder:
-        timer, raw, library = Path(folder, "timer"), Path(folder, "rows"), PREFIX / "lib"
-        flags = f"-I{PREFIX}/include", f"-L{library}", f"-Wl,-rpath,{library}", "-lhdcc"
-        source = Path(__file__).with_suffix(".c")
-        subprocess.run(["cc", "-O2", source, *flags, "-o", timer], check=True)
+        timer, raw = built(Path(__file__).with_suffix(".c"), Path(folder)), Path(folder, "rows")
         for tokens, calls in CALLS_BY_TOKENS.items():
             x = np.resize(rows, (tokens, program.width)).astype(np.float32)
             x.tofile(raw)

@@ -9,9 +9,9 @@ import os
 import subprocess
 import sys
 import weakref
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,6 +22,9 @@ from ...surrogate.text.reading import read_articles
 from .four_kinds import Logits
 
 IMPORTANCE_CHUNKS = 32
+
+Speeds = dict[tuple[str, int], float]
+"""Tokens a second, by "prefill" or "decode", and by the number of threads."""
 
 
 @dataclass(frozen=True)
@@ -88,25 +91,35 @@ class LlamaPeer:
         weakref.finalize(logits_of, model.close)
         return logits_of
 
-    def speed(
-        self, file: Path, threads: int, prompt: int, written: int, depth: int, repeats: int
-    ) -> float:
-        """Tokens a second, of a prompt or in writing, with flash attention or without."""
+    def speeds(
+        self,
+        file: Path,
+        threads: Sequence[int],
+        prompt: int,
+        written: int,
+        depth: int,
+        repeats: int,
+    ) -> Speeds:
+        """Of a prompt and in writing, after `depth` tokens, with flash attention or without."""
         sizes = "-p", prompt, "-n", written, "-d", depth, "-r", repeats
+        counts = ",".join(map(str, sorted(threads, reverse=True)))  # The first fills the context.
         rows = self._run(
-            "llama-bench", "-m", file, "-t", threads, "-fa", "0,1", *sizes, "-o", "json"
+            "llama-bench", "-m", file, "-t", counts, "-fa", "0,1", *sizes, "-o", "json"
         )
-        return max(float(np.median(row["samples_ts"])) for row in json.loads(rows))
+        found: Speeds = {}
+        for row in json.loads(rows):
+            key = "prefill" if row["n_prompt"] else "decode", row["n_threads"]
+            found[key] = max(found.get(key, 0), float(np.median(row["samples_ts"])))
+        return found
 
-    def batched_speed(
-        self, file: Path, threads: int, streams: int, prompt: int, written: int
-    ) -> float:
+    def batched_speeds(
+        self, file: Path, threads: Sequence[int], streams: int, prompt: int, written: int
+    ) -> Speeds:
         sizes = "-npp", prompt, "-ntg", written, "-npl", streams, "-c", 256 * streams
-        options = "-m", file, "-t", threads, "-tb", threads, *sizes, "--output-format", "jsonl"
-        rows: list[Any] = [
-            json.loads(line)
-            for flash in ("on", "off")
-            for line in self._run("llama-batched-bench", *options, "-fa", flash).splitlines()
-            if line.startswith("{")
-        ]
-        return max(float(row["speed_tg"]) for row in rows)
+
+        def speed(count: int, flash: str) -> float:
+            options = "-t", count, "-tb", count, "-fa", flash, "--output-format", "jsonl"
+            lines = self._run("llama-batched-bench", "-m", file, *sizes, *options).splitlines()
+            return float(next(json.loads(line) for line in lines if line[:1] == "{")["speed_tg"])
+
+        return {("decode", n): max(speed(n, "on"), speed(n, "off")) for n in threads}

@@ -1,97 +1,116 @@
 """The cases in which a whole model is timed, as llama.cpp's own benchmarks run them."""
 
-import subprocess
-import sys
+import statistics
 import time
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...runtime import Model
-from ..cli.timing import interleave
-from .llama_peer import LlamaPeer
+from ...runtime import Model, load_whole
+from .ceiling import bytes_a_second
+from .llama_peer import LlamaPeer, Speeds
 
-REPEATS = 3
-FOUR_BITS_OR_MORE = "Q4_0", "IQ4_NL", "IQ4_XS"
-"""Its fastest types. Q8_0 has half their speed in prefill."""
-MEMORY = """
-import pathlib, sys
-from hdcc.runtime import load
-def kilobytes(key):  # getrusage would give the peak of the parent process
-    return int(pathlib.Path("/proc/self/status").read_text().split(key)[1].split()[0])
-before = kilobytes("VmRSS:")
-load(sys.argv[1])([1] * 8, last=True)
-print(kilobytes("VmHWM:") - before)
-"""
+PROMPT, WRITTEN, DEPTH = 512, 64, 4096
 
 
 class Case(NamedTuple):
-    name: str
-    ours: str
+    ours: tuple[str, ...]
     theirs: tuple[str, ...]
+    """The fastest of these types counts."""
     prompt: int = 0
     written: int = 0
     depth: int = 0
     """The tokens that are already in the context."""
     streams: int = 1
 
-    def peer(self, peer: LlamaPeer, file: Path, threads: int) -> float:
-        if self.streams > 1:
-            return peer.batched_speed(file, threads, self.streams, self.depth, self.written)
-        return peer.speed(file, threads, self.prompt, self.written, self.depth, REPEATS)
+
+def cases(context: int, types: tuple[str, ...]) -> dict[str, Case]:
+    """`types` are those of the peer's that may be its fastest in prefill."""
+    return {
+        "prefill": Case(("8 bits", "small"), types, prompt=PROMPT),
+        "decode": Case(("8 bits",), ("Q8_0",), written=WRITTEN),
+        "decode small": Case(("small",), ("IQ4_XS",), written=WRITTEN),
+        "deep": Case(("8 bits",), ("Q8_0",), PROMPT, WRITTEN, min(DEPTH, context - PROMPT)),
+        "streams": Case(("8 bits",), ("Q8_0",), written=WRITTEN // 2, depth=8, streams=16),
+    }
 
 
-CASES = (
-    Case("prefill, 8 bits", "8 bits", ("Q8_0",), prompt=512),
-    Case("prefill, 8 bits against 4", "8 bits", FOUR_BITS_OR_MORE, prompt=512),
-    Case("prefill, small", "small", FOUR_BITS_OR_MORE, prompt=512),
-    Case("decode, 8 bits", "8 bits", ("Q8_0",), written=64),
-    Case("decode, small", "small", ("IQ4_XS",), written=64),
-    Case("prefill after 4,096 tokens", "8 bits", ("Q8_0",), prompt=512, depth=4096),
-    Case("decode after 4,096 tokens", "8 bits", ("Q8_0",), written=64, depth=4096),
-    Case("16 streams decoding", "8 bits", ("Q8_0",), written=32, depth=16, streams=16),
-)
+class Timed:
+    """One model in one case. As in the peer's benchmarks, the tokens are random."""
+
+    def __init__(self, model: Model, case: Case) -> None:
+        self.model, self._case, self._random = model, case, np.random.default_rng(0)
+        self._streams = [model.stream() for _ in range(case.streams)]
+        phases = {"prefill": [case.prompt], "decode": [1] * case.written}
+        self._calls = {phase: calls for phase, calls in phases.items() if sum(calls)}
+        self.speeds: dict[str, list[float]] = {phase: [] for phase in self._calls}
+        self._advance(case.depth or PROMPT // 4)
+
+    def _advance(self, count: int) -> None:
+        ids = self._random.integers(self.model.vocabulary, size=count * len(self._streams))
+        self.model.advance(self._streams, ids, [count] * len(self._streams), last=True)
+
+    def repeat(self) -> None:
+        for phase, calls in self._calls.items():
+            for stream in self._streams:
+                stream.truncate(self._case.depth)
+            start = time.perf_counter()
+            for count in calls:
+                self._advance(count)
+            self.speeds[phase].append(
+                self._case.streams * sum(calls) / (time.perf_counter() - start)
+            )
 
 
-def timed(model: Model, case: Case) -> list[float]:
-    """Tokens a second, in each repeat. As in the peer's benchmarks, the tokens are random."""
-    rng = np.random.default_rng(0)
-    streams = [model.stream() for _ in range(case.streams)]
+class Contest(NamedTuple):
+    files: Mapping[str, Path]
+    """hdcc's and the peer's, by the names that the cases use."""
+    peer: LlamaPeer
+    isa: str | None
+    threads: Sequence[int]
+    repeats: int
 
-    def advance(count: int) -> None:
-        ids = rng.integers(model.vocabulary, size=count * case.streams)
-        model.advance(streams, ids, [count] * case.streams, last=True)
+    def _theirs(self, case: Case, file: Path) -> Speeds:
+        if case.streams > 1:
+            return self.peer.batched_speeds(
+                file, self.threads, case.streams, case.depth, case.written
+            )
+        return self.peer.speeds(
+            file, self.threads, case.prompt, case.written, case.depth, self.repeats
+        )
 
-    if case.depth:
-        advance(case.depth)
-    speeds = []
-    for _ in range(1 + REPEATS):
-        for stream in streams:
-            stream.truncate(case.depth)
-        start = time.perf_counter()
-        for count in [case.prompt] if case.prompt else [1] * case.written:
-            advance(count)
-        speeds.append(case.streams * (case.prompt + case.written) / (time.perf_counter() - start))
-    return speeds[1:]
+    def rows(self, case: Case) -> Iterator[dict[str, Any]]:
+        """hdcc runs before and after the peer, so that a change in the machine reaches both."""
+        ours = {
+            (name, count): Timed(load_whole(self.files[name], threads=count, isa=self.isa), case)
+            for name in case.ours
+            for count in self.threads
+        }
 
+        def repeat() -> None:
+            for _ in range(self.repeats):
+                for timed in ours.values():
+                    timed.repeat()
 
-def interfaces(model: Model, path: Path) -> dict[str, Any]:
-    """The speed of writing text over the bare stream's, and memory over the file's size."""
-    prompt = model.encode("The")
-
-    def bare() -> None:
-        stream = model.stream()
-        for _ in range(64):
-            stream(prompt, last=True)
-
-    def writing(**sampling: Any) -> Callable[[], object]:
-        return lambda: deque(model.text.pieces(model.generate(prompt, 64, stop=(), **sampling)))
-
-    sampled = writing(temperature=0.8, top_k=40, top_p=0.95)
-    seconds = interleave({"bare": bare, "greedy": writing(), "sampled": sampled}, 7)
-    kilobytes = int(subprocess.check_output([sys.executable, "-c", MEMORY, path]))
-    shares = {name: seconds["bare"] / seconds[name] for name in ("greedy", "sampled")}
-    return shares | {"memory": 1024 * kilobytes / model.size, "cache": model.bytes_per_token}
+        repeat()
+        theirs = {kind: self._theirs(case, self.files[kind]) for kind in case.theirs}
+        repeat()
+        for (name, count), timed in ours.items():
+            for phase, speeds in timed.speeds.items():
+                peer, fastest = max((own[phase, count], kind) for kind, own in theirs.items())
+                speed = statistics.median(speeds)
+                row = {"phase": phase, "depth": case.depth, "streams": case.streams}
+                row |= {
+                    "file": name,
+                    "threads": count,
+                    "hdcc": speed,
+                    "type": fastest,
+                    "peer": peer,
+                }
+                if phase == "decode" and not case.depth:
+                    row["of_limit"] = (
+                        speed * timed.model.size / bytes_a_second(timed.model.size, count)
+                    )
+                yield row | {"ratio": speed / peer}

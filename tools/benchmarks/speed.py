@@ -147,9 +147,7 @@ def main(
     rows = parts["peers"]()
     environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
     environment.filters["geometric_mean"] = statistics.geometric_mean
-    page = environment.from_string(
-        (files(__package__) / "performance.md.jinja").read_text()
-    ).render(
+    page = environment.from_string((files(__package__) / "mesh-speed.md.jinja").read_text()).render(
         rows=rows,
         drawn=parts["drawn"](),
         avx2=_held_to_avx2(),
@@ -160,8 +158,8 @@ def main(
         versions={"Python": platform.python_version()}
         | {name: version(name) for name in ("onnxruntime", "torch")},
     )
-    _plot(rows, docs / "performance.png")
-    (docs / "performance.md").write_text(page + "\n")
+    _plot(rows, docs / "mesh-speed.png")
+    (docs / "mesh-speed.md").write_text(page + "\n")
 
 
 if __name__ == "__main__":
