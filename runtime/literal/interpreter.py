@@ -1,6 +1,7 @@
 """Takes a chunk of tokens through a program, one operation at a time."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from importlib import import_module
 from itertools import accumulate
 from typing import Any
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..format.ir import Integers, Operation, Type, infer_types
 from .arithmetic import Words, flat
-from .step import Notes, Operand, Step
+from .step import Notes, Operand, Step, Tables
 
 Histories = Mapping[int, NDArray[Any]]
 """By the index of their operation."""
@@ -35,13 +36,18 @@ class Interpreter:
         """Where each state that has no history lies."""
         self._types = infer_types(operations)
         self._files = [import_module(f"{__package__}.ops.{op.name}") for op in operations]
-        self._tables = [
+
+    @cached_property
+    def _tables(self) -> list[Tables]:
+        """Made on the first run, since a stream's layout needs none of them."""
+        made = [
             {key: table.astype(np.int64) for key, table in op.tables.items() if table.ndim < 3}
-            for op in operations
+            for op in self.operations
         ]
-        for op, file, tables in zip(operations, self._files, self._tables, strict=True):
+        for op, file, tables in zip(self.operations, self._files, made, strict=True):
             if hasattr(file, "prepare"):
                 file.prepare(op, tables)
+        return made
 
     def run(
         self,
