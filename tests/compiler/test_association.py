@@ -85,8 +85,7 @@ def alone(key_width=128, width=64):
     ends = np.cumsum([0, key_width, key_width, width, 1, 1])
     d = Draft(int(ends[-1]), 46)
     given = [
-        d.push(Opcode.GATHER, int(b - a), 0, indices=np.arange(a, b))
-        for a, b in pairwise(ends)
+        d.push(Opcode.GATHER, int(b - a), 0, indices=np.arange(a, b)) for a, b in pairwise(ends)
     ]
     shape = {"heads": 1, "key_heads": 1, "key_width": key_width}
     shape["epsilon_root"] = round(1e-3 / key_width**0.5 * 2**24)

@@ -23,6 +23,7 @@ from .hostile import (
     sealed,
     sound,
 )
+from .write_hybrid_vectors import associated, bent, convolved
 from .write_model_vectors import GATE, StageDraft, mesh_block, noise, small_model, table
 
 DAMAGED, BAD_STATE = lib.HDCC_DAMAGED, lib.HDCC_BAD_STATE
@@ -116,6 +117,17 @@ def _attention(*widths, heads=1):
     return lambda d: d.attend(*(d.zeros(width) for width in widths), heads=heads)
 
 
+def _association(*widths, **given):
+    return lambda d: associated(d, *(d.zeros(width) for width in widths), **given)
+
+
+def _many_states(d):
+    """A few rows of zeros, and 12 states of 1 MB."""
+    keys, values, share = d.zeros(256), d.zeros(1024), d.zeros(1)
+    for _ in range(12):
+        associated(d, keys, keys, values, share, share)
+
+
 def _huge(d):
     return d.constants([2**31 - 1] * 6, 30)
 
@@ -150,6 +162,21 @@ BLOCKS = {
         MAY_OVERFLOW,
         lambda d: d.product(d.quantised(_huge(d)), [[1] * 6], 2, 0),
     ),
+    "queries-unlike-keys": (MALFORMED, _association(4, 2, 4, 2, 2)),
+    "values-in-uneven-heads": (MALFORMED, _association(2, 2, 5, 2, 2)),
+    "shares-of-other-heads": (MALFORMED, _association(2, 2, 4, 2, 1)),
+    "keys-in-uneven-heads": (MALFORMED, _association(5, 5, 4, 2, 2, key_heads=2)),
+    "keys-shared-unevenly": (MALFORMED, _association(4, 4, 3, 3, 3, key_heads=2)),
+    "wide-key": (MALFORMED, _association(257, 257, 1, 1, 1)),
+    "no-epsilon": (MALFORMED, _association(2, 2, 1, 1, 1, root=0)),
+    "one-tap": (MALFORMED, lambda d: convolved(d, d.zeros(2), [[1, 1]])),
+    "many-taps": (MALFORMED, lambda d: convolved(d, d.zeros(1), [[1]] * 17)),
+    "convolving-q32": (MALFORMED, lambda d: convolved(d, d.q32(0), [[1] * 6] * 2)),
+    "bending-the-input": (MALFORMED, lambda d: bent(d, 0)),
+    "bent-in-tiny-pieces": (MALFORMED, lambda d: bent(d, d.zeros(1), shift=19)),
+    "convolved-too-far": (MAY_OVERFLOW, lambda d: convolved(d, _huge(d), [[1 << 24] * 6] * 3)),
+    "huge-association": (OVER_LIMIT, _association(256, 256, 20_000, 1, 1)),
+    "many-associations": (OVER_LIMIT, _many_states),
     "huge-cache": (OVER_LIMIT, _attention(600, 600, 600, heads=600)),
     "huge-memory": (OVER_LIMIT, lambda d: d.map(Opcode.LAG, d.q32(d.zeros(2000)), tokens=1024)),
     "huge-workspace": (OVER_LIMIT, _many_wide_values),
@@ -183,6 +210,10 @@ def _misjoined():
     yield "head-with-a-scale", _changed(HEAD, exponent=1)
     yield "head-that-attends", with_stage(HEAD, _stage(Role.HEAD, 6, _attention(4, 4, 4)))
     remembering = _stage(Role.HEAD, 6, lambda d: d.map(Opcode.PREFIX_MEAN, d.q32(d.zeros(4))))
+    yield (
+        "head-that-associates",
+        with_stage(HEAD, _stage(Role.HEAD, 6, _association(1, 1, 4, 1, 1))),
+    )
     yield "head-that-remembers", with_stage(HEAD, remembering)
 
 

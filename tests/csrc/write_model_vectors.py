@@ -14,6 +14,7 @@ from .vector_format import ModelCase, comment
 from .write_vectors import Draft
 
 ONE = 1 << 24
+WITH_A_PAST = Opcode.ATTEND, Opcode.CONVOLVE
 PLACES = (np.arange(16)[:, None] + np.linspace(0, 1, 9)) / 16
 
 
@@ -92,9 +93,9 @@ def table(rows, multipliers=1, exponents=0):
 def shown(name, d, rows, multipliers, exponents, context):
     """A model whose logits are the last value of `d`, and whose tokens are the rows of `table`.
 
-    `d` is the head; or the entry if it attends, which a head cannot.
+    `d` is the head; or the entry if it has a past, which a head cannot.
     """
-    last, attends = len(d.operations) - 1, any(op.code is Opcode.ATTEND for op in d.operations)
+    last, attends = len(d.operations) - 1, any(op.code in WITH_A_PAST for op in d.operations)
     vocabulary = max(len(rows), d.width(last))
     if d.width(last) < vocabulary and not attends:
         d.picked(last, np.arange(vocabulary) % d.width(last))

@@ -5,6 +5,9 @@ import pytest
 import torch
 import transformers
 from hdcc.compiler import compile_model
+from hdcc.compiler.graph.block_gradients import BlockGradients, Taped
+from hdcc.compiler.model import decoder
+from hdcc.compiler.model.native import NativeModel
 from hdcc.compiler.sizing import Sizer
 from hdcc.runtime import Chat, HdccError, load
 from hdcc.surrogate import attach, save_model
@@ -69,10 +72,10 @@ def test_the_text_of_a_multimodal_checkpoint_is_compiled_and_the_rest_is_named(f
     assert compiled.provenance["left_out"] == left_out and 3 in compiled.text.stop_tokens
 
     save_file(load_file(weights) | {"model.audio.weight": torch.ones(2)}, weights)
-    with pytest.raises(HdccError, match="the tensor audio.weight, which .* does not use"):
+    with pytest.raises(HdccError, match=r"the tensor audio.weight, which .* does not use"):
         compile_model(folder)
     edit_settings(folder, text_config=text | {"num_experts": 4})
-    with pytest.raises(HdccError, match="text_config.num_experts is 4"):
+    with pytest.raises(HdccError, match=r"text_config.num_experts is 4"):
         compile_model(folder)
     edit_settings(folder, audio_config={"depth": 1})
     with pytest.raises(HdccError, match="setting audio_config"):
@@ -129,6 +132,27 @@ def test_meshes_stand_in_for_either_kind_of_block(tmp_path):
         found = load(compiled.data)(IDS[:96])
         assert kl(logits_of(model, IDS[:96]), found) < 5e-3
     assert load(compiled.data, "literal")(IDS[:96]).tobytes() == found.tobytes()
+
+
+def test_the_gradient_of_each_kind_of_row_is_that_of_torch(tmp_path):
+    model, made = hybrid(), {}
+    native, ids = NativeModel(saved(model, tmp_path)), IDS[:80].reshape(2, 40)
+    for name in "qkv", "z", "b", "a":
+        model.model.layers[0].linear_attn.get_submodule(f"in_proj_{name}").register_forward_hook(
+            lambda _, __, y, name=name: made.setdefault(name, y).retain_grad()
+        )
+    pull = np.random.default_rng(0).normal(size=(2, 40, 48)).astype(np.float32)
+    model.model(torch.tensor(ids)).last_hidden_state.backward(torch.tensor(pull))
+
+    ops, a, x, outputs = BlockGradients(), native.architecture, Taped(native.enter(ids)), []
+    for index in range(native.depth):
+        x = ops.add(x, decoder.block(ops, a, index, native.block(index), x))
+        outputs.append(ops.affines["qkv"][1])
+    ops.flow_back(decoder.normed(ops, a, native.outer["norm"], x), pull)
+    expected = torch.cat([y.grad for y in made.values()], 2).numpy()
+    for rows in np.split(np.arange(expected.shape[2]), np.cumsum([48, 48, 64, 64, 4])):
+        error = (outputs[0].gradient - expected)[..., rows]
+        assert np.linalg.norm(error) < 1e-3 * np.linalg.norm(expected[..., rows])
 
 
 def test_it_is_compiled_to_a_size(tmp_path, monkeypatch):

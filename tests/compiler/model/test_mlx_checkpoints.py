@@ -24,9 +24,15 @@ FAMILIES = {
     "qwen2": (WIDE, {}),
     "qwen3": (WIDE | {"head_dim": 16}, {}),
     "qwen3_5_text": (WIDE, {"model_type": "qwen3_5", "full_attention_interval": 2}),
-    "gemma3_text": (WIDE | {"head_dim": 16, "sliding_window_pattern": 2}, {"sliding_window_pattern": 2}),
+    "gemma3_text": (
+        WIDE | {"head_dim": 16, "sliding_window_pattern": 2},
+        {"sliding_window_pattern": 2},
+    ),
     "gpt2": ({"n_embd": 64}, {"n_ctx": 96}),
-    "gpt_neox": ({"hidden_size": 64, "intermediate_size": 256, "hidden_act": "gelu_new"}, {"rotary_emb_base": 10_000, "rotary_pct": 0.25}),
+    "gpt_neox": (
+        {"hidden_size": 64, "intermediate_size": 256, "hidden_act": "gelu_new"},
+        {"rotary_emb_base": 10_000, "rotary_pct": 0.25},
+    ),
 }
 """The settings, and what published checkpoints have for mlx-lm that transformers does not write."""
 
@@ -123,5 +129,5 @@ def test_a_matrix_without_its_biases_is_refused(quantised):
     tensors = load_file(path := quantised / "model.safetensors")
     del tensors["model.layers.1.mlp.up_proj.biases"]
     save_file(tensors, path)
-    with pytest.raises(HdccError, match="lacks the tensor layers.1.mlp.up_proj.biases"):
+    with pytest.raises(HdccError, match=r"lacks the tensor layers.1.mlp.up_proj.biases"):
         compile_model(quantised)
