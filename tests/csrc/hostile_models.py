@@ -243,7 +243,7 @@ def crafted_models():
     for name, token_bytes in TOKEN_BYTES.items():
         yield name, MALFORMED, model_of(token_bytes=token_bytes)
     for stops in [VOCABULARY], [2, 2], [3, 1]:
-        yield f"stops-{stops}", MALFORMED, model_of(record={"stop_tokens": stops})
+        yield f"stops-{stops[0]}", MALFORMED, model_of(record={"stop_tokens": stops})
     for name, stages in *_operation_fields(), *_misjoined():
         yield name, MALFORMED, model_of(stages)
     for name, (status, grow) in BLOCKS.items():
