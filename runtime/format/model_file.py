@@ -14,6 +14,7 @@ import msgpack
 from ..errors import ArtifactError
 from ..files import beginning_with
 from .artifact import DIGEST_SIZE, MAGIC, read_record
+from .artifact import HEADER as PROGRAM_HEADER
 from .tokens import PackedTokens
 
 VERSION = 2
@@ -116,6 +117,8 @@ class ModelFile:
         listed = [
             Listed(Role(r), at, n, own) for (r, n, own), at in zip(entries, places, strict=False)
         ]
+        for index, stage in enumerate(listed):
+            _check_record(read, index, stage)
         about = _model_record(record) | {"stop_tokens": [*struct.unpack(f"<{stop_count}I", stops)]}
         return cls(
             read, digest, size, listed, about, vocabulary, PackedTokens(tokenizer, token_bytes)
@@ -137,6 +140,15 @@ class ModelFile:
     def tokenizer(self) -> str:
         """The text of the model's `tokenizer.json`."""
         return self.tokens.unpack_tokenizer(self.vocabulary)
+
+
+def _check_record(read: Reader, index: int, stage: Listed) -> None:
+    """A stage's record is the one part of it that the C library does not read."""
+    size = PROGRAM_HEADER.unpack(read(stage.at, PROGRAM_HEADER.size).ljust(PROGRAM_HEADER.size))[-1]
+    try:
+        read_record(read(stage.at + max(stage.size - DIGEST_SIZE - size, 0), min(size, stage.size)))
+    except ArtifactError as error:
+        raise ArtifactError(f"{error}, in stage {index}") from None
 
 
 def _model_record(packed: bytes) -> dict[str, Any]:

@@ -2,21 +2,26 @@
 
 import json
 import zlib
+from dataclasses import replace
 
 import numpy as np
 import pytest
 from hdcc.runtime import ArtifactError, kernel_sets, load
 from hdcc.runtime.fast.native import ffi, lib, message
-from hdcc.runtime.format.model_file import Role
+from hdcc.runtime.format.artifact import decode, encode
+from hdcc.runtime.format.model_file import Role, Stage
 
 from ..csrc.hostile_models import (
     KEYS,
     MEMORIES,
+    MESH,
     REMEMBERED,
+    STAGES,
     crafted_models,
     crafted_streams,
     forged_stream,
     model_of,
+    with_stage,
 )
 from ..csrc.write_model_vectors import StageDraft, small_model
 from .test_hostile_files import damaged, refusals
@@ -97,6 +102,14 @@ def test_a_long_context_costs_a_small_file_little_until_it_is_used():
 def test_a_record_that_misdescribes_the_model_is_refused(record):
     with pytest.raises(ArtifactError, match=f"the record's `{next(iter(record))}`"):
         load(model_of(record=record))
+
+
+@pytest.mark.parametrize("engine", ["fast", "literal"])
+def test_a_bad_record_in_a_stage_is_refused_by_the_load(engine):
+    role, data = STAGES[MESH]
+    bad = Stage(role, encode(replace(decode(data), record={"a": b"not plain"})))
+    with pytest.raises(ArtifactError, match=f"the record is not .*, in stage {MESH}"):
+        load(model_of(with_stage(MESH, bad)), engine)
 
 
 def packed(**tokenizer):
