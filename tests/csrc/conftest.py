@@ -29,7 +29,8 @@ def _model_entries(compiled):
         case = ModelCase(f"random-model-{seed}", random_model(seed, mesh=seed % 2))
         yield case.run(np.random.default_rng(seed).integers(24, size=9)).stream().text
     case = ModelCase("compiled", compiled.read_bytes())
-    yield case.write(case.model.encode("The"), 12, temperature=0.8, top_k=40, seed=7).stream().text
+    case.write(case.model.encode("The é"), 12, temperature=0.8, top_k=40, seed=7)
+    yield case.stream().spelled().text
 
 
 @pytest.fixture(scope="session")

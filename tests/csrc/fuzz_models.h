@@ -1,5 +1,5 @@
-/* The fuzzer's part for whole models: it changes one stage, repairs every size and hash, and runs
- * the model from a fresh stream and from a forged one. */
+/* The fuzzer's part for whole models: it changes one stage, repairs every size
+ * and hash, and runs the model from a fresh stream and from a forged one. */
 #include "fuzz_files.h"
 
 enum { MOST_STAGES = 12, MOST_WORKSPACE = 1 << 22, MOST_TOKENS = 70 };
@@ -8,51 +8,70 @@ static bool is_model(const uint8_t *file, size_t size) {
   return size >= HEADER_SIZE && read_u32(file + 8) == MODEL_VERSION;
 }
 
-/* Where the list says that each stage begins, and the last ends. Returns their number, or 0. */
-static size_t find_stages(const uint8_t *file, size_t size, uint64_t starts[MOST_STAGES + 1]) {
+/* Where the list says that each stage begins, and the last ends. Returns their
+ * number, or 0. */
+static size_t find_stages(const uint8_t *file, size_t size,
+                          uint64_t starts[MOST_STAGES + 1]) {
   model_header header;
   memcpy(&header, file, sizeof header);
   starts[0] = front_size_of(&header);
-  if (header.stages > MOST_STAGES || starts[0] > size) return 0;
+  if (header.stages > MOST_STAGES || starts[0] > size)
+    return 0;
   for (size_t i = 0; i < header.stages; i++) {
-    const uint32_t own = read_u32(file + sizeof header + i * sizeof(stored_stage) + 4);
-    if (own < HEADER_SIZE + DIGEST_SIZE || (starts[i + 1] = starts[i] + own) > size) return 0;
+    const uint32_t own =
+        read_u32(file + sizeof header + i * sizeof(stored_stage) + 4);
+    if (own < HEADER_SIZE + DIGEST_SIZE ||
+        (starts[i + 1] = starts[i] + own) > size)
+      return 0;
   }
   return header.stages;
 }
 
-static size_t mutate_model(uint8_t *file, size_t size, size_t most, uint64_t seed) {
+static size_t mutate_model(uint8_t *file, size_t size, size_t most,
+                           uint64_t seed) {
   uint64_t starts[MOST_STAGES + 1];
-  const size_t count = find_stages(file, size, starts), index = next(&seed) % (count + 1);
-  if (!count) return LLVMFuzzerMutate(file, size, most);
+  const size_t count = find_stages(file, size, starts),
+               index = next(&seed) % (count + 1);
+  if (!count)
+    return LLVMFuzzerMutate(file, size, most);
   const size_t start = index ? starts[index - 1] : 0;
-  mutate_program(file + start, starts[index] - start, starts[index] - start, seed);
+  mutate_program(file + start, starts[index] - start, starts[index] - start,
+                 seed);
   return size;
 }
 
-/* Feeds some tokens, and sums up their logits and a token sampled from the last. */
-static void feed(const hdcc_model_info *info, hdcc_model_workspace *workspace, hdcc_stream *stream,
-                 size_t count, uint64_t *seed, uint8_t *digest) {
-  if (!(count = smaller(count, info->context - hdcc_stream_position(stream)))) return;
+/* Feeds some tokens, and sums up their logits and a token sampled from the
+ * last. */
+static void feed(const hdcc_model_info *info, hdcc_model_workspace *workspace,
+                 hdcc_stream *stream, size_t count, uint64_t *seed,
+                 uint8_t *digest) {
+  if (!(count = smaller(count, info->context - hdcc_stream_position(stream))))
+    return;
   uint32_t ids[MOST_TOKENS];
-  for (size_t i = 0; i < count; i++) ids[i] = (uint32_t)(next(seed) % info->vocabulary);
+  for (size_t i = 0; i < count; i++)
+    ids[i] = (uint32_t)(next(seed) % info->vocabulary);
   const size_t words = count * info->vocabulary;
-  hdcc_feed given = {stream, ids, count, malloc(words * sizeof(float)), .wanted = count};
+  hdcc_feed given = {stream, ids, count, malloc(words * sizeof(float)),
+                     .wanted = count};
   REQUIRE(!hdcc_advance(workspace, &given, 1));
   for (size_t i = 0; i < words; i++)
     REQUIRE(given.logits[i] >= -0x1p38f && given.logits[i] <= 0x1p38f);
   absorb(digest, given.logits, words * sizeof(float));
   uint32_t settings[3];
-  for (int i = 0; i < 3; i++) settings[i] = (uint32_t)(next(seed) >> 32 >> next(seed) % 33);
+  for (int i = 0; i < 3; i++)
+    settings[i] = (uint32_t)(next(seed) >> 32 >> next(seed) % 33);
   const hdcc_sampling sampling = {settings[0], settings[1], settings[2], *seed};
-  REQUIRE(hdcc_sample(workspace, given.logits, &sampling, ids[0]) < info->vocabulary);
+  REQUIRE(hdcc_sample(workspace, given.logits, &sampling, ids[0]) <
+          info->vocabulary);
   free(given.logits);
 }
 
-/* Its own saved stream, or one with a correct hash and a few words at the edges of their ranges. */
-static hdcc_stream *restored(const hdcc_model *model, const hdcc_stream *stream, uint64_t *seed,
-                             uint8_t *digest) {
-  static const int16_t EDGES[] = {0, 1, -1, 30, 51, 52, 53, 54, 1023, -1023, 4095, -4095, -32768};
+/* Its own saved stream, or one with a correct hash and a few words at the edges
+ * of their ranges. */
+static hdcc_stream *restored(const hdcc_model *model, const hdcc_stream *stream,
+                             uint64_t *seed, uint8_t *digest) {
+  static const int16_t EDGES[] = {0,  1,    -1,    30,   51,    52,    53,
+                                  54, 1023, -1023, 4095, -4095, -32768};
   const size_t size = hdcc_stream_saved_size(stream), body = size - DIGEST_SIZE;
   uint8_t *saved = malloc(size);
   hdcc_stream *own, *forged;
@@ -64,25 +83,48 @@ static hdcc_stream *restored(const hdcc_model *model, const hdcc_stream *stream,
     memcpy(saved + at, &EDGES[next(seed) % (sizeof EDGES / sizeof *EDGES)], 2);
   }
   hdcc_sha256(saved, body, saved + body);
-  if (!hdcc_stream_restore(model, saved, size, &forged)) hdcc_stream_free(own), own = forged;
+  if (!hdcc_stream_restore(model, saved, size, &forged))
+    hdcc_stream_free(own), own = forged;
   free(saved);
   return own;
+}
+
+static void absorb_tokens(const hdcc_model *model, uint32_t vocabulary,
+                          uint8_t *digest) {
+  size_t size;
+  for (uint32_t token = 0; token < smaller(vocabulary, MOST_TOKENS); token++) {
+    const char *bytes = hdcc_token_bytes(model, vocabulary - 1 - token, &size);
+    if (bytes)
+      absorb(digest, bytes, size);
+    *digest ^= (uint8_t)hdcc_token_stops(model, token);
+  }
+  REQUIRE(!hdcc_token_bytes(model, vocabulary, &size) &&
+          !hdcc_token_stops(model, vocabulary));
 }
 
 static void exercise_model(const hdcc_model *model, uint8_t *digest) {
   const hdcc_model_info *info = hdcc_model_describe(model);
   const size_t size = hdcc_model_workspace_size(model, NULL);
-  if (size > MOST_WORKSPACE) return;
+  absorb_tokens(model, info->vocabulary, digest);
+  if (size > MOST_WORKSPACE)
+    return;
   uint64_t seed = read_u32(info->digest);
   void *memory = memset(malloc(size), 0xff, size);
   hdcc_model_workspace *workspace;
   hdcc_stream *stream;
   REQUIRE(!hdcc_model_workspace_init(model, NULL, memory, size, &workspace));
   REQUIRE(!hdcc_stream_create(model, &stream));
-  feed(info, workspace, stream, next(&seed) % 16 ? 5 : MOST_TOKENS, &seed, digest);
+  feed(info, workspace, stream, next(&seed) % 16 ? 5 : MOST_TOKENS, &seed,
+       digest);
   hdcc_stream *second = restored(model, stream, &seed, digest);
-  REQUIRE(!hdcc_stream_truncate(second, hdcc_stream_position(second) - next(&seed) % 2));
-  feed(info, workspace, second, 3, &seed, digest);
+  for (int round = 0; round < 2; round++) {
+    if (next(&seed) % 2)
+      REQUIRE(!hdcc_stream_mark(second));
+    const uint32_t position = hdcc_stream_position(second);
+    REQUIRE(!hdcc_stream_truncate(
+        second, position - (uint32_t)smaller(next(&seed) % 3, position)));
+    feed(info, workspace, second, 2, &seed, digest);
+  }
   hdcc_stream_free(stream), hdcc_stream_free(second), free(memory);
 }
 
@@ -100,7 +142,8 @@ static bool attempt_model(const uint8_t *bytes, size_t size) {
     uint8_t digest[DIGEST_SIZE] = {0};
     exercise_model(model, digest);
     if (!set)
-      memcpy(first, digest, DIGEST_SIZE), keep(file, size, hdcc_model_describe(model)->digest);
+      memcpy(first, digest, DIGEST_SIZE),
+          keep(file, size, hdcc_model_describe(model)->digest);
     REQUIRE(!memcmp(first, digest, DIGEST_SIZE));
     hdcc_model_free(model);
   }
@@ -113,22 +156,27 @@ static void test_model(const uint8_t *data, size_t size) {
   static uint8_t file[(MOST_STAGES + 1) * (ROOM + DIGEST_SIZE)];
   uint64_t starts[MOST_STAGES + 1];
   const size_t count = find_stages(data, size, starts);
-  if (attempt_model(data, size) || !count) return;
+  if (attempt_model(data, size) || !count)
+    return;
   for (int mending = 0; mending < 2; mending++) {
     uint64_t end = starts[0];
     memcpy(file, data, end);
     for (size_t i = 0; i < count; i++) {
       size_t body = starts[i + 1] - starts[i] - DIGEST_SIZE;
       memcpy(file + end, data + starts[i], body);
-      if (mending && !(body = mend(file + end, data + starts[i], body))) return;
+      if (mending && !(body = mend(file + end, data + starts[i], body)))
+        return;
       seal(file + end, body);
       uint8_t *listed = file + sizeof(model_header) + i * sizeof(stored_stage);
-      write_u32(listed + offsetof(stored_stage, size), (uint32_t)body + DIGEST_SIZE);
-      memcpy(listed + offsetof(stored_stage, digest), file + end + body, DIGEST_SIZE);
+      write_u32(listed + offsetof(stored_stage, size),
+                (uint32_t)body + DIGEST_SIZE);
+      memcpy(listed + offsetof(stored_stage, digest), file + end + body,
+             DIGEST_SIZE);
       end += body + DIGEST_SIZE;
     }
     memcpy(file + offsetof(model_header, size), &end, sizeof end);
     hdcc_sha256(file, starts[0] - DIGEST_SIZE, file + starts[0] - DIGEST_SIZE);
-    if (attempt_model(file, end)) return;
+    if (attempt_model(file, end))
+      return;
   }
 }

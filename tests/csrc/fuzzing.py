@@ -16,9 +16,10 @@ from hdcc.runtime.verify.models import LiteralRun, drawn_tokens
 from ..random_models import random_model
 from ..random_programs import random_inputs, random_program
 from .hostile import crafted
-from .hostile_models import crafted_models
+from .hostile_models import crafted_models, model_with_tokens
 from .toolchains import HERE, Build, run
 from .vector_format import artifacts
+from .write_model_vectors import small_model
 
 # Instrumenting the kernels once they are inlined and unrolled takes clang minutes a file.
 NOT_UNROLLED = "-Dalways_inline=", "-D_Pragma(x)=", "-Wno-builtin-macro-redefined"
@@ -38,6 +39,7 @@ def fuzz(build, *flags):
     seeds = [random_program(seed, 1 + seed % 19, 2 + seed % 5) for seed in range(60)]
     seeds += [data for path in sorted(HERE.glob("vectors/*.txt")) for data in artifacts(path)]
     seeds += [random_model(seed, width=5, context=70, mesh=seed % 2) for seed in range(20)]
+    seeds += [model_with_tokens(), model_with_tokens(stages=small_model(tied=True))]
     seeds += [data for _, _, data in (*crafted(), *crafted_models())]
     for index, data in enumerate(seeds):
         (corpus / f"seed-{index}").write_bytes(data)
@@ -54,12 +56,11 @@ def compare_engines(folder):
     for path in sorted(folder.iterdir()):
         try:
             literal = load(path, "literal", threads=1)
-            if isinstance(literal, Model):
-                list(literal.stages())  # each has a record of its own
         except ArtifactError as error:  # only Python reads the record
             assert "record" in str(error), path
             continue
         if isinstance(literal, Model):
+            literal.file.tokens.unpack_bytes(literal.vocabulary)
             taken = LiteralRun(literal, drawn_tokens(literal, 9))
             assert (difference := taken.differs(load(path, threads=1))) is None, (path, difference)
             models += 1

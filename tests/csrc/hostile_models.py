@@ -234,6 +234,13 @@ TOKEN_BYTES = {
 }
 
 
+def model_with_tokens(**given):
+    """A sound one, whose tokens are spelled, joined and empty."""
+    pairs = (VOCABULARY, 1), (VOCABULARY, 15), (0, 1), (2, 2), (VOCABULARY, 0), (3, 3)
+    token_bytes = _token_bytes(b"a" + bytes(range(15)), *pairs)
+    return model_of(record={"stop_tokens": [0, 6]}, token_bytes=token_bytes, **given)
+
+
 def crafted_models():
     """Each file's name, the status that refuses it, and its bytes."""
     whole = model_of()

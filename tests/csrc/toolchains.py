@@ -66,7 +66,7 @@ class Build:
 
 def conform(command, vectors):
     """Run the C runner on a file of vectors, and return the kernel sets that passed them all."""
-    entries = ("output ", "state ", "bad ", "refused", "logits", "stream ", "sample ")
+    entries = ("output ", "state ", "bad ", "refused", "logits", "stream ", "sample ", "text ")
     checks = sum(line.startswith(entries) for line in vectors.read_text().splitlines())
     with vectors.open() as file:
         report = run(*command, stdin=file).decode()

@@ -93,6 +93,14 @@ class ModelCase:
         self.text += _bytes("stream", self._stream.save())
         return self
 
+    def spelled(self):
+        """The bytes of the run's tokens, which must read as the tokenizer decodes them."""
+        ids, known = self._stream.tokens, self.model.file.tokens.unpack_bytes(self.model.vocabulary)
+        text = b"".join(known[token] for token in ids)
+        assert text.decode(errors="replace") == self.model.decode(ids)
+        self.text += _bytes("text", text)
+        return self
+
     def sample(self, *settings):
         """The settings are integers, as the engines take them."""
         sampling, pick = Sampling(*settings), self.model.engine.sample
