@@ -174,3 +174,32 @@ def fitting_text(report: Report) -> str:
         + ("written by the model" if text["written_by_model"] else origin)
         + (f" ({text['left_out']} excluded)" if text["left_out"] else "")
     )
+
+
+def planned_meshes(plan: Report) -> list[str]:
+    """A sentence for each kind of mesh that a plan for a size has."""
+    kinds = {
+        "window": ("A mesh replaces each of these windows", "rank {}"),
+        "attention": ("A mesh replaces the attention of each of these blocks", "rank {}"),
+        "mlp": ("A mesh replaces the MLP of each of these blocks", "{:,} gates"),
+    }
+    sentences = []
+    for kind, (opening, size) in kinds.items():
+        own = [mesh for mesh in plan["meshes"] if mesh["replaces"] == kind]
+        places = [f"{span([m['first'], m['last']])} ({size.format(m['size'])})" for m in own]
+        sentences += [f"{opening}: {', '.join(places)}."] if places else []
+    return sentences or ["The plan has no meshes."]
+
+
+def instead_of_replacing(report: Report) -> list[str]:
+    """What the KL of a compression's replaced blocks would buy with a size."""
+    match report:
+        case {"with_size": {"bytes": None, "why": why}}:
+            return [f"`--size` is no rival here: {why}."]
+        case {"with_size": {"bytes": size, "kl": kl}}:
+            about = f"{size / 1e6:,.{0 if size >= 1e7 else 2}f} MB"
+            return [
+                f"For the same KL of {kl:.3g}, `--size` would make the whole model one file of "
+                f"about {about}. That is a prediction, from a short survey."
+            ]
+    return []

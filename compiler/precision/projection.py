@@ -16,18 +16,16 @@ from ...runtime.format.ir import (
     MAX_GAIN,
     MUTED,
     NO_ESCAPE,
-    ROW_EXPONENTS,
     Opcode,
     Operation,
     to_planes,
 )
 from ..mesh.floating import Floats
 from .calibration import Affine
+from .rotation import RUN, RUN_TOTAL, Singles, as_steps, feedback_from, onto_grid
 
 Indices = NDArray[np.intp]
 
-RUN, RUN_TOTAL = 32, 65536 - 16
-"""Wide weights are scaled so that the fast engine can sum a run of them in 32 bits."""
 SIDE_BITS = 14
 """A side path with fewer weight bits repeats, on what is left over, until it has these."""
 
@@ -48,6 +46,8 @@ class Precision:
     """Whether a token far outside the calibrated range takes a 16-bit operand."""
     grid_gains: tuple[int, ...] | None = None
     """Set if the weights were trained onto a grid, which these gains and whole rows define."""
+    feedback: bool = False
+    """Whether weights of under 8 bits make up for the errors of those before them."""
 
 
 @dataclass(frozen=True)
@@ -143,12 +143,22 @@ def _term(
 
     on_grid = bulk is not None and bulk.grid_gains is not None
     left = weight * np.ldexp(1.0 * (live | on_grid), -gains)
-    importance = None if on_grid or passes > 1 else np.ldexp(affine.spread[columns], gains) ** 2
     projections = []
     for remaining in reversed(range(passes)):
-        multipliers, exponents = _row_steps(left, widths.weights, importance)
-        steps = np.ldexp(multipliers, exponents)[:, None]
-        integers = _rounded(left, steps, widths.weights) * live
+        if widths.weights < 8 and passes == 1 and not on_grid:
+            feedback = (
+                _feedback(affine, columns, np.ldexp(1.0 * live, gains))
+                if bulk and bulk.feedback
+                else []
+            )
+            bits = np.full(len(rows), widths.weights)
+            integers, _, multipliers, exponents = onto_grid(left.astype(np.float32), bits, feedback)
+            integers = integers * live
+        else:
+            multipliers, exponents = _row_steps(left, widths.weights)
+            integers = (
+                _rounded(left, np.ldexp(multipliers, exponents)[:, None], widths.weights) * live
+            )
         tables: dict[str, NDArray[Any]] = {
             "multipliers": multipliers,
             "exponents": exponents,
@@ -158,9 +168,17 @@ def _term(
             Operation(Opcode.PROJECT, len(rows), (), {"bits": widths.weights}, tables)
         )
         if remaining:
-            left = left - integers * steps
+            left = left - integers * np.ldexp(multipliers, exponents)[:, None]
     everything = len(columns) == affine.weight.shape[1]
     return Term(None if everything else columns, narrow, projections, weight @ centre)
+
+
+def _feedback(affine: Affine, columns: Indices, gains: Floats) -> list[Singles]:
+    """Huge tokens count in full, as they do in the drift."""
+    if affine.seen is None:
+        return []
+    operands = (affine.seen - affine.centre)[:, columns] * gains
+    return feedback_from((operands / (np.abs(operands).max() or 1)).astype(np.float32))
 
 
 def _least_exponent(peak: float, bits: int) -> int:
@@ -174,31 +192,11 @@ def _rounded(weight: Floats, steps: Floats, bits: int) -> NDArray[np.int16]:
     return np.clip(np.rint(scaled, out=scaled), -largest, largest, out=scaled).astype(np.int16)
 
 
-def _row_steps(
-    weight: Floats, bits: int, importance: Floats | None
-) -> tuple[Floats, NDArray[np.int32]]:
+def _row_steps(weight: Floats, bits: int) -> tuple[Floats, NDArray[np.int32]]:
     """Each row's step, as an 8-bit multiplier and an exponent."""
     sizes = np.abs(weight)
     steps = sizes.max(axis=1) / (2 ** (bits - 1) - 1)
     if bits > 8:
         runs = np.add.reduceat(sizes, np.arange(0, weight.shape[1], RUN), axis=1)
         steps = np.maximum(steps, runs.max(axis=1) / RUN_TOTAL)
-    steps = np.maximum(steps, 2.0 ** (ROW_EXPONENTS[0] + 7))
-    if bits < 7 and importance is not None:
-        # With few levels, it pays to clip a row's largest weights.
-        trials = steps[:, None] * np.linspace(1, 0.3 + 0.08 * bits, 5)
-        errors = [
-            (weight - _rounded(weight, trial[:, None], bits) * trial[:, None]) ** 2 @ importance
-            for trial in trials.T
-        ]
-        steps = trials[np.arange(len(steps)), np.argmin(errors, axis=0)]
     return as_steps(steps, round_up=bits > 8)
-
-
-def as_steps(steps: Floats, round_up: bool) -> tuple[Floats, NDArray[np.int32]]:
-    """Each as an 8-bit multiplier and an exponent."""
-    fractions, exponents = np.frexp(np.maximum(steps, 2.0 ** (ROW_EXPONENTS[0] + 7)))
-    multipliers = (np.ceil if round_up else np.rint)(fractions * 256)
-    carried = multipliers == 256
-    exponents = np.maximum(exponents - 8 + carried, ROW_EXPONENTS[0])
-    return np.where(carried, 128.0, multipliers), exponents

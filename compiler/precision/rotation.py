@@ -14,12 +14,11 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation, to_planes
+from ...runtime.format.ir import FRACTION_BITS, ROW_EXPONENTS, Opcode, Operation, to_planes
 from ...runtime.literal.jit import jit
 from .calibration import floored, ordinary_rows
 from .feedback import Singles as Singles
 from .feedback import column_parts, factored, round_in_turn
-from .projection import RUN, RUN_TOTAL, as_steps
 
 Doubles = NDArray[np.float64]
 
@@ -32,6 +31,8 @@ It is far larger than they are, and is scaled down to so many times their energy
 DAMPING = 0.02
 ROW_DAMPING = 0.15
 STEPS_TRIED = 16
+RUN, RUN_TOTAL = 32, 65536 - 16
+"""Wide weights are scaled so that the fast engine can sum a run of them in 32 bits."""
 
 
 @dataclass(frozen=True)
@@ -84,16 +85,21 @@ def ordinary_tokens(seen: Singles) -> NDArray[np.bool_]:
 
 
 def rotation_for(
-    seen: Singles, ordinary: NDArray[np.bool_], column_sizes: Doubles, spread_of_gains: float
+    seen: Singles,
+    ordinary: NDArray[np.bool_],
+    column_sizes: Doubles,
+    spread_of_gains: float = math.inf,
+    operand_share: float = 0.5,
 ) -> tuple[Rotation, Singles]:
     """For inputs [sequences, tokens, channels]; also their rotated rows.
 
-    No gain is further than `spread_of_gains` times from the median.
+    No gain is further than `spread_of_gains` times from the median. The operand is left with
+    `operand_share` of each channel's unevenness, and the weights with the rest.
     """
     rows = seen.reshape(-1, seen.shape[2])
     usual = rows[ordinary]
     centre, spread = usual.mean(axis=0, dtype=np.float64), floored(usual.std(axis=0).astype(float))
-    gains = np.sqrt(floored(column_sizes) / spread)
+    gains = (floored(column_sizes) * spread) ** operand_share / spread
     gains = np.clip(gains / np.median(gains), 1 / spread_of_gains, spread_of_gains)
     gains *= np.random.default_rng(len(gains)).choice([-1, 1], len(gains))
     levels = Rotation(centre, gains).levels
@@ -205,6 +211,15 @@ def onto_grid(
         down, _ = factored(_damped(costs[np.ix_(order, order)], ROW_DAMPING))
         integers = round_in_turn(scaled[order], highs[order], feedback, down)[np.argsort(order)]
     return Grid(integers, bits, multipliers, exponents)
+
+
+def as_steps(steps: Doubles, round_up: bool) -> tuple[Doubles, NDArray[np.int32]]:
+    """Each as an 8-bit multiplier and an exponent."""
+    fractions, exponents = np.frexp(np.maximum(steps, 2.0 ** (ROW_EXPONENTS[0] + 7)))
+    multipliers = (np.ceil if round_up else np.rint)(fractions * 256)
+    carried = multipliers == 256
+    exponents = np.maximum(exponents - 8 + carried, ROW_EXPONENTS[0])
+    return np.where(carried, 128.0, multipliers), exponents
 
 
 def _best_steps(weight: Singles, bits: int) -> Doubles:

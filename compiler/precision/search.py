@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import product
 from typing import Any
 
@@ -198,8 +198,11 @@ class Search:
 
     def _build(self, choice: Choice) -> Program:
         mesh = self._mesh
+        feedback = not mesh.precision.get("on_grid")  # It adds to the drift of such a mesh.
         for key in choice.items() - self._quantised.keys():
-            self._quantised[key] = quantise(self._sample.affines[key[0]], key[1])
+            self._quantised[key] = quantise(
+                self._sample.affines[key[0]], replace(key[1], feedback=feedback)
+            )
         operations = lower(mesh, {key[0]: self._quantised[key] for key in choice.items()})
         for input_bits in INPUT_BITS:
             try:

@@ -1,6 +1,6 @@
-"""The best model that fits in a size: survey what each row's error costs, plan the bits, round."""
+"""The best model that fits in a size: survey what each row's error costs, plan, round."""
 
-from .pipeline import Gate, OwnText, Sizer, compile_within
+from .pipeline import Gate, OwnText, Sizer, compile_within, predicted_size
 from .sizes import parse_size
 
-__all__ = ["Gate", "OwnText", "Sizer", "compile_within", "parse_size"]
+__all__ = ["Gate", "OwnText", "Sizer", "compile_within", "parse_size", "predicted_size"]

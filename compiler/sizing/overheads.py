@@ -1,6 +1,6 @@
 """The bytes of a model's file that are not bit-planes. Each figure is an upper bound."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -10,8 +10,9 @@ from ...runtime.format.artifact import ALIGNMENT, OPERATION
 from ...runtime.format.model_file import STAGE
 from ..graph.ops import Array
 from ..model.building import EMBEDDING, HEAD, Map
+from ..model.decoder import Parts
 from ..model.lowering import Lowering
-from ..model.native import SLICE_ROWS
+from ..model.native import SLICE_ROWS, NativeModel
 from ..model.packing import Packer
 from ..precision.rotation import Grid, Rotation, Rounded
 
@@ -29,30 +30,38 @@ class Overheads:
     slice: int
     """For each slice of the vocabulary."""
     firsts: Collection[Map] = ()
+    blocks: Sequence[int] = ()
+    """Each block's part of `fixed`."""
 
     @classmethod
     def of(cls, packer: Packer, record: dict[str, Any]) -> "Overheads":
         """Measured by lowering one stage of each kind. `record` is what the file will also hold."""
         native, lowering, a = packer.native, Lowering(packer.native), packer.native.architecture
-        own: dict[str, tuple[int, int]] = {}
-
-        def blank(name: str, weight: Array) -> tuple[Rotation, Rounded]:
-            rotation, rows = _unit(weight.shape[1]), len(weight)
-            own[name] = rows, rotation.width
-            steps = np.ones(rows), np.zeros(rows, np.int32)
-            return rotation, Rounded(Grid(np.zeros(own[name], np.int16), np.full(rows, 1), *steps))
-
-        block = len(lowering.block(0, native.block(0), blank).stage.data) + STAGE.size
-        block += sum(
-            ALIGNMENT + A_LINE_OF_RECORD - rows * width // 8 for rows, width in own.values()
-        )
-        shapes = {Map(name, index): own[name] for index in range(native.depth) for name in own}
+        kinds = [(type(own), *map(type, own)) for own in a.attention]
+        measured = {
+            kind: _measured(native, (at := kinds.index(kind)), native.block(at))
+            for kind in set(kinds)
+        }
+        blocks = [measured[kind][0] for kind in kinds]
+        shapes = {
+            Map(name, index): shape
+            for index, kind in enumerate(kinds)
+            for name, shape in measured[kind][1].items()
+        }
         tables = [HEAD] if native.tied else [EMBEDDING, HEAD]
         shapes |= dict.fromkeys(tables, (a.vocabulary, _unit(a.width).width))
-        head = len(lowering.head(np.zeros((1, a.width), np.float32), blank).stage.data)
+        head = len(lowering.head(np.zeros((1, a.width), np.float32), _blank).stage.data)
         front = len(packer.pack([lowering.entry(_unit(a.width))], record)) + PROBES_RECORD
-        fixed = front + native.depth * block + len(tables) * a.vocabulary * (BIAS + STEP)
-        return cls(shapes, fixed, head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD)
+        fixed = front + sum(blocks) + len(tables) * a.vocabulary * (BIAS + STEP)
+        return cls(shapes, fixed, head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD, (), blocks)
+
+    def change(self, native: NativeModel, blocks: range, parts: Parts) -> "Overheads":
+        """Of one stage with these parts, in the place of some blocks. Its `fixed` is the gain."""
+        size, own = _measured(native, blocks[0], parts)
+        shapes = {Map(name, blocks[0]): shape for name, shape in own.items()}
+        gain = size + 2 * A_LINE_OF_RECORD - sum(self.blocks[index] for index in blocks)
+        changed = Overheads(shapes, gain, self.slice, self.firsts)
+        return changed.with_firsts([which for which in shapes if which.name == "decoder"])
 
     @property
     def weights(self) -> int:
@@ -61,7 +70,7 @@ class Overheads:
     def with_firsts(self, firsts: Collection[Map]) -> "Overheads":
         """These maps have a second bias, for the first token."""
         added = sum(BIAS * self.shapes[which][0] + 2 * AN_OPERATION for which in firsts)
-        return replace(self, fixed=self.fixed + added, firsts=firsts)
+        return replace(self, fixed=self.fixed + added, firsts={*self.firsts, *firsts})
 
     def of_pieces(self, which: Map, count: int) -> int:
         """What a block's matrix gains if its rows have so many different numbers of bits."""
@@ -75,6 +84,25 @@ class Overheads:
         tables = [rows for which, (rows, _) in self.shapes.items() if which.block is None]
         planes = self.weights // 8
         return whole.fixed + bits * planes + self.slice * sum(-(-n // SLICE_ROWS) for n in tables)
+
+
+def _measured(
+    native: NativeModel, index: int, parts: Parts
+) -> tuple[int, dict[str, tuple[int, int]]]:
+    """A block's bytes but for its planes, and the shapes of its matrices."""
+    stage, maps = Lowering(native).block(index, parts, _blank)
+    weights = {name: parts[name].weight for name in maps}
+    shapes = {name: (len(own), _unit(own.shape[1]).width) for name, own in weights.items()}
+    planes = sum(rows * width // 8 for rows, width in shapes.values())
+    lines = len(shapes) * (ALIGNMENT + A_LINE_OF_RECORD)
+    return len(stage.data) + STAGE.size + lines - planes, shapes
+
+
+def _blank(_: str, weight: Array) -> tuple[Rotation, Rounded]:
+    """Zeros, in one plane."""
+    rotation, rows = _unit(weight.shape[1]), len(weight)
+    integers, steps = np.zeros((rows, rotation.width), np.int16), np.ones(rows)
+    return rotation, Rounded(Grid(integers, np.full(rows, 1), steps, np.zeros(rows, np.int32)))
 
 
 def _unit(width: int) -> Rotation:

@@ -1,10 +1,10 @@
 """From a checkpoint to the best model within a size, or to the smallest that passes a gate."""
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from functools import cached_property
-from itertools import takewhile
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
@@ -23,6 +23,7 @@ from ..model.probes import Distance, Reference
 from ..names import public_name
 from ..openings import FITTING
 from .keeping import Arrays, Kept
+from .offers import offers_within
 from .overheads import Overheads
 from .planner import BITS, Plan, Planner, slices_of
 from .rounding import round_to
@@ -32,6 +33,7 @@ from .survey import Survey
 PASSAGE_TOKENS = 192
 FITTED_TOKENS, SURVEYED_TOKENS, VALIDATION_TOKENS = 24_576, 6_144, 6_144
 """At an effort of 1. The last is for a gate, and a size needs a quarter of it."""
+PREDICTING_TOKENS = 2_048
 LEAST_PASSAGES, MOST_EFFORT = 4, 64
 LATEST_START = 8
 """Half of the written passages lose up to this many tokens, so that any token may come first."""
@@ -80,11 +82,26 @@ class Tried:
 
 
 def compile_within(
-    model: PathLike, size: int | str | Gate, *, effort: float = 1.0, name: str | None = None
+    model: PathLike,
+    size: int | str | Gate,
+    *,
+    effort: float = 1.0,
+    meshes: bool = True,
+    name: str | None = None,
 ) -> Compiled:
     """The best model of at most `size`, as in `"70MB"`; or the smallest that passes a `Gate`."""
     with TemporaryDirectory(prefix="hdcc-") as folder:
-        return Sizer(model, size, effort=effort, name=name).run(Path(folder))
+        return Sizer(model, size, effort=effort, meshes=meshes, name=name).run(Path(folder))
+
+
+def predicted_size(model: PathLike, kl: float, ids: Ids, work: Path) -> int | None:
+    """Of the model that would have this KL, from a survey of a few of the passages `ids`. It is
+    None if no size would."""
+    sizer, ids = Sizer(model, Gate()), ids[: -(-PREDICTING_TOKENS // ids.shape[1])]
+    kept, aim = sizer.kept_in(work), kl * USUAL_SHARE
+    search = _Search(sizer.packer, ids, len(ids), ids, sizer.overheads, kept, print, meshes=False)
+    plan = search.planner.reaching(aim)
+    return plan.size if plan.kl <= aim else None
 
 
 class Sizer:
@@ -98,9 +115,11 @@ class Sizer:
         effort: float = 1.0,
         passages: int | None = None,
         seed: int = 0,
+        meshes: bool = True,
         name: str | None = None,
     ) -> None:
         self.goal, self._seed = size if isinstance(size, Gate) else parse_size(size), seed
+        self._meshes = meshes
         if not 0 < effort <= MOST_EFFORT:
             raise HdccError(f"--effort must be above 0 and at most {MOST_EFFORT}, not {effort}")
         self._folder = folder = compilable_checkpoint(model)
@@ -139,25 +158,29 @@ class Sizer:
         """The folder `work` keeps what is done, for a later call to resume from or to share."""
         record = {"fitting": text.record} if text else {}
         overheads = self._overheads(record) if text else self.overheads
-        paths = filter(Path.is_file, self._folder.iterdir())
-        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        kept = Kept(work).made_from(sorted(files), self.packer.about)
+        kept = self.kept_in(work)
         fitted, validation = self._passages(kept, text)
         note("Surveying: what an error costs in each row")
         search = _Search(
-            self.packer, fitted, fitted[: self.surveyed], validation, overheads, kept, note
+            self.packer, fitted, self.surveyed, validation, overheads, kept, note, self._meshes
         )
         if isinstance(self.goal, Gate):
             best = search.smallest(self.goal)
         else:
-            best = search.attempt(search.planner.within(self.goal))
+            best = search.best(search.planner.within(self.goal), self.goal)
 
         record["precision"] = _precision(best.plan, overheads)
+        record["windows"] = [[m.first, m.last] for m in best.plan.meshes if m.replaces == "window"]
         record["probes"] = search.reference.record(best.distance, fitted.size)
         compiled = self.packer.finish(best.stages, record, validation)
         if len(compiled.data) > (best.plan.size if isinstance(self.goal, Gate) else self.goal):
             raise HdccError("the model is larger than its plan, which is a fault in hdcc")
         return Compiled(compiled.data, compiled.report | {"attempts": search.attempts})
+
+    def kept_in(self, work: Path) -> Kept:
+        paths = filter(Path.is_file, self._folder.iterdir())
+        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
+        return Kept(work).made_from(sorted(files), self.packer.about)
 
     def _passages(self, kept: Kept, text: OwnText | None) -> tuple[Ids, Ids]:
         """Those to fit on, in a random order, and those to validate on."""
@@ -174,7 +197,7 @@ class Sizer:
         openings = self.packer.openings(FITTING, self._seed)
         length = min(self.length + LATEST_START, self.native.architecture.context)
         rows = written_by(drafted(self.packer, openings), openings, count, length, self._seed)
-        shared = sum(1 for _ in takewhile(_alike, zip(*openings, strict=False)))
+        shared = sum(1 for _ in itertools.takewhile(_alike, zip(*openings, strict=False)))
         lost = np.random.default_rng(self._seed).integers(length - self.length + 1, size=count)
         lost[::2] = 0
         columns = np.arange(self.length)
@@ -191,34 +214,62 @@ class _Search:
         self,
         packer: Packer,
         fitted: Ids,
-        surveyed: Ids,
+        surveyed: int,
         validation: Ids,
         overheads: Overheads,
         kept: Kept,
         note: Callable[[str], None],
+        meshes: bool,
     ) -> None:
         self._packer, self._fitted, self._validation = packer, fitted, validation
-        self._kept, self._note = kept.made_from(surveyed), note
-        self._survey = Survey(packer.native, surveyed, fitted.size, kept)
+        self._note, self._meshes = note, meshes
+        self._survey = Survey(packer.native, fitted[:surveyed], fitted.size, kept)
         costs, firsts = {}, set()
         for which in overheads.shapes:
             costs[which] = (own := self._survey[which]).costs
-            firsts |= set() if own.rotation.first is None else {which}
-        self.planner = Planner(costs, overheads.with_firsts(firsts))
+            firsts |= {which} if own.first_apart else set()
+        self._costs, self._overheads = costs, overheads.with_firsts(firsts)
+        self.planner = Planner(costs, self._overheads)
         self.attempts: list[dict[str, Any]] = []
 
     @cached_property
     def reference(self) -> Reference:
         return Reference(self._packer.native, self._validation)
 
+    def best(self, plain: Plan, size: int) -> Tried:
+        """Of a plan with no meshes, and the best within `size` that may have some.
+
+        A mesh's error is too large to predict well, so validation has the last word.
+        """
+        plans = [plain]
+        if self._meshes and plain.price:  # Meshes only lower the price, and a place's worth.
+            worth = self.planner.worth(plain.price)
+            offers = offers_within(worth, self._packer.native, self._survey, self._overheads)
+            if (
+                offers
+                and (rival := Planner(self._costs, self._overheads, offers).within(size)).meshes
+            ):
+                plans.append(rival)
+        return min(map(self.attempt, plans), key=lambda tried: tried.distance.kl)
+
     def attempt(self, plan: Plan) -> Tried:
-        self._note(f"Rounding: to {in_megabytes(plan.size)}, on {len(self._fitted)} passages")
-        stages = round_to(plan, self._packer.native, self._survey, self._fitted, self._kept)
+        meshes = "meshes" if plan.meshes else "no meshes"
+        self._note(
+            f"Rounding: to {in_megabytes(plan.size)} with {meshes}, on {len(self._fitted)} passages"
+        )
+        stages = round_to(plan, self._packer.native, self._survey, self._fitted)
         found = self.reference.by_passage(self._packer.run(stages))
         means, margins = found.mean(axis=0), 2 * found.std(axis=0) / math.sqrt(len(found) - 1 or 1)
         distance, cautious = (Distance(*own.tolist()) for own in (means, means + margins * [1, -1]))
         self._note(f"Validation KL is {distance.kl:.4f}, and agreement {distance.agreement:.2%}")
-        self.attempts.append({"bytes": plan.size, "predicted_kl": plan.kl, **distance._asdict()})
+        self.attempts.append(
+            {
+                "bytes": plan.size,
+                "meshes": len(plan.meshes),
+                "predicted_kl": plan.kl,
+                **distance._asdict(),
+            }
+        )
         return Tried(plan, stages, distance, cautious)
 
     def smallest(self, gate: Gate) -> Tried:
@@ -226,11 +277,13 @@ class _Search:
         aim = USUAL_SHARE * min(gate.kl, ((1 - gate.agreement) / MISSES_A_ROOT) ** 2)
         best: Tried | None = None
         failures, failed, largest = 0, 0, self.planner.reaching(-1)
-        while not best or (best.excess(gate) < CLOSE_ENOUGH and len(self.attempts) < USUAL_TRIES):
+        for tries in itertools.count():
+            if best and (best.excess(gate) >= CLOSE_ENOUGH or tries >= USUAL_TRIES):
+                break
             plan = self.planner.reaching(aim) if failures < MOST_FAILURES else largest
             if best and not failed < plan.size < best.plan.size:
                 break
-            if (tried := self.attempt(plan)).passes(gate):
+            if (tried := self.best(plan, plan.size)).passes(gate):
                 best = tried
             elif plan.size == largest.size:
                 break
@@ -258,17 +311,25 @@ def _precision(plan: Plan, overheads: Overheads) -> dict[str, Any]:
             ]
         else:
             rows[str(which)] = np.transpose(np.unique(bits, return_counts=True)).tolist()
+    planes = {which: int(bits.sum()) * plan.widths[which] for which, bits in plan.bits.items()}
     weights = {which: math.prod(shape) for which, shape in overheads.shapes.items()}
+    windows = {
+        n: range(m.first, m.last + 1) for m in plan.meshes for n in range(m.first, m.last + 1)
+    }
 
-    def mean(maps: list[Any]) -> float:
-        return round(
-            float(np.average([plan.bits[m].mean() for m in maps], 0, [weights[m] for m in maps])), 2
+    def mean(blocks: Collection[int | None]) -> float:
+        """For each weight of the native model."""
+        spent, native = (
+            sum(count for which, count in counts.items() if which.block in blocks)
+            for counts in (planes, weights)
         )
+        return round(spent / native, 2)
 
-    blocks = sorted({which.block for which in weights if which.block is not None})
+    blocks = range(len(overheads.blocks))
     return {
-        "weight_bits": mean(list(weights)),
+        "weight_bits": mean([None, *blocks]),
         "operand_bits": 8,
-        "blocks": [mean([which for which in weights if which.block == n]) for n in blocks],
+        "blocks": [mean(windows.get(n, [n])) for n in blocks],
+        "meshes": [mesh._asdict() for mesh in plan.meshes],
         "rows": rows,
     }

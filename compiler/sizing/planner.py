@@ -1,13 +1,14 @@
-"""Spends the bytes: each row's bits, by what its error costs in output KL.
+"""Spends the bytes: on each row's bits and on meshes, by what their errors cost in output KL.
 
-At a price of a byte in KL, each matrix takes the bits with the least cost and price together. A
-higher price gives a smaller model, and no other plan of that size is predicted to do better.
+At a price of a byte in KL, each matrix takes the bits with the least cost and price together, and
+a mesh takes the place of matrices if it comes to less than they do. A higher price gives a smaller
+model, and no other plan of that size is predicted to do better.
 """
 
-import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 from ..model.building import Map
 from ..model.native import SLICE_ROWS
 from ..precision.rotation import Singles
+from .meshes import PlannedMesh
 from .overheads import Overheads
 
 Bits = NDArray[np.int64]
@@ -33,10 +35,24 @@ PRICES, HALVINGS = (-40.0, 10.0), 20
 class Plan:
     bits: Mapping[Map, Bits]
     """Of each row."""
+    widths: Mapping[Map, int]
     size: int
     """The file will be no larger."""
     kl: float
     """As the survey predicts it, from the weights alone."""
+    price: float
+    meshes: Sequence[PlannedMesh] = ()
+
+
+class Offer(NamedTuple):
+    """A mesh that a plan may have."""
+
+    mesh: PlannedMesh
+    kl: float
+    """Before it is rounded."""
+    costs: Mapping[Map, Singles]
+    """Of its own matrices' rows."""
+    overheads: Overheads
 
 
 def slices_of(bits: Bits) -> list[slice]:
@@ -50,37 +66,80 @@ def slices_of(bits: Bits) -> list[slice]:
 
 
 class Planner:
-    def __init__(self, costs: Mapping[Map, Singles], overheads: Overheads) -> None:
+    def __init__(
+        self, costs: Mapping[Map, Singles], overheads: Overheads, offers: Sequence[Offer] = ()
+    ) -> None:
         """`costs` are those of the survey."""
-        self._overheads = overheads
+        self._fixed = overheads.fixed
         self._matrices = [_Matrix(which, own, overheads) for which, own in costs.items()]
+        self._offers = {offer.mesh: offer for offer in offers}
+        self._offered = {
+            mesh: [_Matrix(which, own, offer.overheads) for which, own in offer.costs.items()]
+            for mesh, offer in self._offers.items()
+        }
 
     def within(self, size: int) -> Plan:
         """The best plan of at most `size` bytes, or the smallest if there is none."""
-        return self._where(lambda plan: plan.size <= size)[1]
+
+        def fits(plan: Plan) -> bool:
+            return plan.size <= size
+
+        sides = self._where(fits)
+        # A mesh is a large step. With the meshes of either side, bits take up what is left.
+        sets = dict.fromkeys(side.meshes for side in sides if sides[0].meshes != sides[1].meshes)
+        plans = [sides[1], *filter(fits, (self._where(fits, meshes)[1] for meshes in sets))]
+        return min(plans, key=lambda plan: plan.kl)
 
     def reaching(self, kl: float) -> Plan:
         """The smallest plan with at most this predicted KL, or the largest if there is none."""
         return self._where(lambda plan: plan.kl > kl)[0]
 
-    def _where(self, holds: Callable[[Plan], bool]) -> tuple[Plan, Plan]:
+    def worth(self, price: float) -> dict[Map, float]:
+        """Of each matrix: its KL and the price of its bytes, together."""
+        return {m.which: m.worth(m.bits_at(price), price) for m in self._matrices}
+
+    def _where(
+        self, holds: Callable[[Plan], bool], meshes: Sequence[PlannedMesh] | None = None
+    ) -> tuple[Plan, Plan]:
         """The plans on each side of the price from which something holds."""
         low, high = PRICES
-        below, above = self._at(0), self._at(math.inf)
+        below, above = self._at(0, meshes or ()), self._at(10**high, meshes)
         if holds(below):
             return below, below
         for _ in range(HALVINGS):
-            if holds(plan := self._at(10 ** (middle := (low + high) / 2))):
+            if holds(plan := self._at(10 ** (middle := (low + high) / 2), meshes)):
                 high, above = middle, plan
             else:
                 low, below = middle, plan
         return below, above
 
-    def _at(self, price: float) -> Plan:
-        bits = {matrix.which: matrix.bits_at(price) for matrix in self._matrices}
-        kl = sum(float(m.costs @ DISTORTIONS[bits[m.which] - BITS[0]]) for m in self._matrices)
-        size = self._overheads.fixed + sum(m.bytes_with(bits[m.which]) for m in self._matrices)
-        return Plan(bits, size, kl)
+    def _at(self, price: float, meshes: Sequence[PlannedMesh] | None) -> Plan:
+        """With these meshes, or with the best."""
+        if meshes is None:
+            meshes = self._meshes_at(price) if self._offers else ()
+        replaced = {which for mesh in meshes for which in mesh.replaced}
+        matrices = [matrix for matrix in self._matrices if matrix.which not in replaced]
+        matrices += [matrix for mesh in meshes for matrix in self._offered[mesh]]
+        bits = {matrix.which: matrix.bits_at(price) for matrix in matrices}
+        offers = [self._offers[mesh] for mesh in meshes]
+        kl = sum(m.kl_with(bits[m.which]) for m in matrices) + sum(offer.kl for offer in offers)
+        size = self._fixed + sum(offer.overheads.fixed for offer in offers)
+        size += sum(m.bytes_with(bits[m.which]) for m in matrices)
+        return Plan(bits, {m.which: 8 * m.plane for m in matrices}, size, kl, price, meshes)
+
+    def _meshes_at(self, price: float) -> tuple[PlannedMesh, ...]:
+        """Those that gain the most together, with no two in one place."""
+        worth = self.worth(price)
+        best: dict[int, tuple[float, tuple[PlannedMesh, ...]]] = {0: (0.0, ())}
+        """By how many halves of blocks they lie within."""
+        for mesh in sorted(self._offers, key=lambda mesh: mesh.halves.stop):
+            offer, stop = self._offers[mesh], mesh.halves.stop
+            own = sum(m.worth(m.bits_at(price), price) for m in self._offered[mesh])
+            own += offer.kl + price * offer.overheads.fixed
+            gain, chosen = max(found for at, found in best.items() if at <= mesh.halves.start)
+            gain += sum(worth[which] for which in mesh.replaced) - own
+            best[stop] = max(best.get(stop, best[0]), (gain, (*chosen, mesh)))
+        return max(best.values())[1]
 
 
 class _Matrix:
@@ -88,20 +147,20 @@ class _Matrix:
 
     def __init__(self, which: Map, costs: Singles, overheads: Overheads) -> None:
         self.which, self.costs, self._overheads = which, costs.astype(np.float64), overheads
-        self._plane = overheads.shapes[which][1] // 8
+        self.plane = overheads.shapes[which][1] // 8
         if which.block is None:
             places, self._cut = np.arange(len(costs)) // TOKENS_TOGETHER, 2.0 * overheads.slice
         else:
             places = np.argsort(np.argsort(-costs, kind="stable")) // ROWS_TOGETHER
-            self._cut = overheads.of_pieces(which, 2) + SLOWING * 4 * self._plane * len(costs)
+            self._cut = overheads.of_pieces(which, 2) + SLOWING * 4 * self.plane * len(costs)
         self._runs = places
         self._kl = np.outer(np.bincount(places, self.costs), DISTORTIONS)
-        self._bytes = np.outer(np.bincount(places) * self._plane, BITS)
+        self._bytes = np.outer(np.bincount(places) * self.plane, BITS)
 
     def bits_at(self, price: float) -> Bits:
         """The cheapest path through the runs, on which each change of bits has a price too."""
-        if price in (0, math.inf):
-            return np.full(len(self._runs), BITS[0 if price else -1])
+        if not price:
+            return np.full(len(self._runs), BITS[-1])
         totals, cut = self._kl + price * self._bytes, price * self._cut
         for before, own in pairwise(totals):
             own += np.minimum(before, before.min() + cut)
@@ -110,8 +169,14 @@ class _Matrix:
             path.append(path[-1] if own[path[-1]] <= own.min() + cut else int(own.argmin()))
         return BITS[path[::-1]][self._runs]
 
+    def kl_with(self, bits: Bits) -> float:
+        return float(self.costs @ DISTORTIONS[bits - BITS[0]])
+
+    def worth(self, bits: Bits, price: float) -> float:
+        return self.kl_with(bits) + price * self.bytes_with(bits)
+
     def bytes_with(self, bits: Bits) -> int:
-        planes = int(bits.sum()) * self._plane
+        planes = int(bits.sum()) * self.plane
         if self.which.block is None:
             return planes + len(slices_of(bits)) * self._overheads.slice
         return planes + self._overheads.of_pieces(self.which, len(np.unique(bits)))

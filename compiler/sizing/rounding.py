@@ -1,10 +1,12 @@
 """Rounds a model to a plan, one matrix at a time, each on what the rounded model gives it.
 
 The native and the rounded model advance side by side. Before a matrix is rounded, it is refitted to
-put back whatever part of the errors so far its input can predict.
+put back whatever part of the errors so far its input can predict. A mesh is fitted from what the
+rounded model gives it to what the native one makes, and is then rounded as a block is.
 """
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -18,20 +20,24 @@ from ..model.lowering import Lowering
 from ..model.native import Ids, NativeModel
 from ..precision.feedback import column_parts, factored
 from ..precision.rotation import Rotation, Rounded, Singles, onto_grid, ordinary_tokens
-from .keeping import Arrays, Kept
+from .keeping import Arrays
+from .meshes import PlannedMesh, fitted_maps, seen_by_mesh, with_mesh, with_neurons
 from .operands import Operands, energies
 from .planner import Plan, slices_of
-from .survey import Survey
+from .survey import Survey, Surveyed
 
-FOLLOWED_BY = {"out": "attended_norm", "down": "down_norm"}
+FOLLOWED_BY = {"out": "attended_norm", "decoder": "attended_norm", "down": "down_norm"}
 """The maps that add to the residual, unless the block has this norm after them."""
 LARGEST_ERROR = 3.0
 """In a refit, no token's error counts as more than this many times the median one."""
 
 
-def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids, kept: Kept) -> list[Stage]:
+def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids) -> list[Stage]:
     """`ids` are the passages to fit on."""
-    kept, lowering = kept.made_from(ids, list(plan.bits.values())), Lowering(native)
+    kept, lowering = (
+        survey.kept.made_from(ids, plan.meshes, list(plan.bits.values())),
+        Lowering(native),
+    )
     table = HEAD if native.tied else EMBEDDING
 
     def vocabulary(which: Map) -> Singles:
@@ -62,6 +68,10 @@ def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids, kept: Ke
         parts, watcher, x = native.block(index), _Native(), state["rounded"]
         wanted = native.apply(index, state["native"], watcher, parts)
         ops = _Refitting(index, parts, watcher, state["native"] - x, survey, plan)
+        for mesh in (mesh for mesh in plan.meshes if mesh.first == index):
+            for later in range(index + 1, mesh.last + 1):
+                wanted = native.apply(later, wanted, BlockArrays(), native.block(later))
+            parts = ops.take(mesh, native.architecture, x, wanted - state["native"])
         x = native.apply(index, x, ops, parts)
         keep(f"block {index}", lowering.block(index, parts, partial(_given, ops.rounded)).stage)
         return {"native": wanted, "rounded": x}
@@ -72,11 +82,13 @@ def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids, kept: Ke
     def sliced(role: Role, which: Map) -> list[Stage]:
         return stages(role, [f"{which} {rows.start}" for rows in slices_of(plan.bits[which])])
 
-    kept.in_turn("Rounding", range(native.depth), start, advance)
+    inside = {index for mesh in plan.meshes for index in range(mesh.first + 1, mesh.last + 1)}
+    steps = [index for index in range(native.depth) if index not in inside]
+    kept.in_turn("Rounding", steps, start, advance)
     return [
         *([] if native.tied else sliced(Role.TABLE, EMBEDDING)),
         lowering.entry(survey[table].rotation),
-        *stages(Role.BLOCK, [f"block {index}" for index in range(native.depth)]),
+        *stages(Role.BLOCK, [f"block {index}" for index in steps]),
         *sliced(Role.HEAD, HEAD),
     ]
 
@@ -116,26 +128,59 @@ class _Refitting(BlockArrays):
         self._index, self._parts, self._native = index, parts, native
         self._behind, self._survey, self._plan = behind, survey, plan
         self.rounded: dict[str, tuple[Rotation, Rounded]] = {}
+        self._standing_for: dict[str, Map] = {}
+        """A mesh's maps that have inputs of their own, and the map whose outputs each makes."""
+
+    def take(
+        self, mesh: PlannedMesh, a: decoder.Architecture, x: Singles, update: Singles
+    ) -> decoder.Parts:
+        """Put a mesh in the block, whose input is `x`. `update` is that of its native blocks."""
+        last, made = mesh.replaced[-1], self._native.made
+        if mesh.replaces == "mlp":
+            self._parts = with_neurons(self._parts, self._survey.neurons(mesh.first, mesh.size))
+            self._standing_for["down"] = last
+            return self._parts
+        made["decoder"] = update if mesh.replaces == "window" else made["out"]
+        self._parts = with_mesh(self._parts, mesh, {})
+        wanted = made["decoder"] + (self._behind if self._adds("decoder") else 0)
+        seen, metric = seen_by_mesh(a, self._parts, x), self._survey[last].outputs
+        [maps] = fitted_maps(seen, wanted, metric, [mesh.size])
+        self._parts = {**self._parts, **maps}
+        self._standing_for |= {"encoder": mesh.replaced[0], "decoder": last}
+        return self._parts
+
+    def _adds(self, name: str) -> bool:
+        return name in FOLLOWED_BY and FOLLOWED_BY[name] not in self._parts
+
+    def _surveyed(self, name: str, x: Singles, weight: Singles) -> Surveyed:
+        if name not in self._standing_for:
+            return self._survey[Map(name, self._index)]
+        like = self._survey[self._standing_for[name]]
+        if name == "encoder":  # A mesh takes no notice of the first token.
+            like = Surveyed(like.rotation, like.costs)
+        elif name == "decoder":
+            like = replace(like, first_apart=True)
+        return like.meeting(x, weight)
 
     def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
-        surveyed = self._survey[which := Map(name, self._index)]
+        surveyed, which = self._surveyed(name, x, weight), Map(name, self._index)
         rotation, rows = surveyed.rotation, x.reshape(-1, x.shape[2])
-        apart = rotation.first is not None
+        apart = surveyed.first_apart
         operands = Operands(
             rotation.operand(rows), x.shape[1], ordinary_tokens(x), surveyed.first_weight, apart
         )
         moments = operands.moments(rotation, np.asarray(surveyed.spread), len(rows))
 
         # What the outputs lack, before this map is rounded, is `outputs(lacking)`.
-        given, made = self._native.seen.pop(name), self._native.made.pop(name, None)
-        if adds := made is not None and FOLLOWED_BY[name] not in self._parts:
-            wanted = (made + self._behind).reshape(len(rows), -1)
-            lacking = wanted - super().affine(name, rows, weight, bias)
-        else:
+        given, made = self._native.seen.pop(name, x), self._native.made.pop(name, None)
+        if made is None:
             lacking = given.reshape(rows.shape) - rows
+        else:
+            wanted = (made + self._behind if self._adds(name) else made).reshape(len(rows), -1)
+            lacking = wanted - super().affine(name, rows, weight, bias)
 
         def outputs(lacks: Singles) -> Singles:
-            return lacks if adds else lacks @ weight.T
+            return lacks @ weight.T if made is None else lacks
 
         rotated = rotation.weights(weight)
         refitted = rotated + _correction(operands, moments, lacking, outputs)
@@ -151,7 +196,7 @@ class _Refitting(BlockArrays):
         y = operands.rotated @ weights.T
         y += weight @ rotation.centre.astype(np.float32) + usual + (0 if bias is None else bias)
         y[operands.firsts] += first - usual
-        if adds:
+        if self._adds(name):
             self._behind = (wanted - y).reshape(self._behind.shape)
         return y.reshape(*x.shape[:2], -1)
 

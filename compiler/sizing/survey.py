@@ -30,6 +30,8 @@ UNSEEN_SHARE = 0.1
 TOKENS_A_ROW = 4
 """With this many for each row of a matrix, half of the correlation of two rows is believed."""
 MOST_JOINT_ROWS = 8192
+OPERAND_SHARE = 0.75
+"""Of each channel's unevenness. Weights have fewer bits, and their feedback makes use of it."""
 
 
 @dataclass(frozen=True)
@@ -41,10 +43,17 @@ class Surveyed:
     """For each row, the KL if rounding added as much variance to its weights as they have."""
     spread: Singles | None = None
     first_weight: float = 1.0
+    first_apart: bool = False
+    """Whether first tokens have a bias of their own."""
     outputs: Singles | None = None
     """The second moments of the rows' gradients, where they are correlated enough to use."""
     inputs: Singles | None = None
     """Of the vocabulary's matrices, which are rounded before all else, those of the columns."""
+
+    def meeting(self, seen: Singles, weight: Singles) -> "Surveyed":
+        """For a map with the same outputs as this one, but other inputs."""
+        rotation, _, spread = _rotated(seen, ordinary_tokens(seen), weight)
+        return replace(self, rotation=rotation, spread=spread)
 
     def stored(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "rotation"} | vars(
@@ -61,24 +70,49 @@ class Surveyed:
 class Survey:
     def __init__(self, native: NativeModel, ids: Ids, tokens: int, kept: Kept) -> None:
         """It is made on the passages `ids`, for a rounding that will see so many `tokens`."""
-        self._native, self._ids, self._tokens = native, ids, tokens
-        self._kept = kept = kept.made_from(ids, tokens)
+        self._native, self.ids, self._tokens = native, ids, tokens
+        self.kept = kept = kept.made_from(ids, tokens)
         blocks = range(native.depth)
         last = kept.in_turn("Reading", blocks, lambda: {"x": native.enter(ids)}, self._forward)
         first = kept.in_turn("Surveying", blocks[::-1], lambda: self._head(last["x"]), self._back)
         kept.once("vocabulary", lambda: self._vocabulary(first["gradient"]))
 
     def __getitem__(self, which: Map) -> Surveyed:
-        return Surveyed.read(self._kept[which])
+        return Surveyed.read(self.kept[which])
+
+    def input(self, index: int) -> Singles:
+        """Of a block. After the last block, it is what that one gives."""
+        return np.asarray(
+            self.kept[f"input {index}" if index < self._native.depth else "Reading"]["x"]
+        )
+
+    def gradient(self, index: int) -> Singles:
+        """Of a block's output."""
+        return np.asarray(self.kept[f"gradient {index}"]["gradient"])
+
+    def block(self, index: int) -> Arrays:
+        """Its `neurons`, from the most useful; the KL of all those from each on being `dropped`;
+        and the KL of leaving it `unattended`, with the mean in the place of its attention."""
+        return self.kept[f"halves {index}"]
+
+    def neurons(self, index: int, count: int) -> Array:
+        return np.sort(self.block(index)["neurons"][:count])
+
+    def taped(self, index: int) -> tuple[BlockGradients, Singles]:
+        """A block's values with their gradients, and the gradient that it adds to its input's."""
+        native, ops, x = self._native, BlockGradients(), Taped(self.input(index))
+        update = decoder.block(ops, native.architecture, index, native.block(index), x)
+        ops.flow_back(update, self.gradient(index))
+        return ops, np.asarray(x.gradient)
 
     def _forward(self, index: int, state: Arrays) -> Arrays:
-        self._kept[f"input {index}"] = {"x": (x := state["x"])}
+        self.kept[f"input {index}"] = {"x": (x := state["x"])}
         return {"x": self._native.apply(index, x, BlockArrays(), self._native.block(index))}
 
     def _head(self, residual: Singles) -> Arrays:
         native, ops, x = self._native, BlockGradients(), Taped(residual)
         seen = decoder.normed(ops, native.architecture, native.outer["norm"], x)
-        rows, random = seen.value.reshape(self._ids.size, -1), np.random.default_rng(0)
+        rows, random = seen.value.reshape(self.ids.size, -1), np.random.default_rng(0)
         gradients, doubts = np.zeros_like(rows), np.empty(len(rows), np.float32)
         masses = np.zeros(native.architecture.vocabulary)
         together = max(LOGITS_AT_ONCE // len(masses), 256)
@@ -90,32 +124,32 @@ class Survey:
                 masses += variances
             for part in native.slices:
                 gradients[some] += probes[:, part] @ native.head(part)
-        self._kept["logits"] = {"seen": seen.value, "doubts": doubts, "masses": masses}
+        self.kept["logits"] = {"seen": seen.value, "doubts": doubts, "masses": masses}
         ops.flow_back(seen, gradients.reshape(residual.shape))
         return {"gradient": np.asarray(x.gradient)}
 
     def _back(self, index: int, state: Arrays) -> Arrays:
-        native, ops = self._native, BlockGradients()
-        x, parts = Taped(self._kept[f"input {index}"]["x"]), native.block(index)
-        ops.flow_back(decoder.block(ops, native.architecture, index, parts, x), state["gradient"])
+        self.kept[f"gradient {index}"] = {"gradient": state["gradient"]}
+        (ops, added), parts = self.taped(index), self._native.block(index)
         for name, (seen, made) in ops.affines.items():
             surveyed = self._affine(name, parts[name].weight, seen.value, np.asarray(made.gradient))
-            self._kept[Map(name, index)] = surveyed.stored()
-        return {"gradient": state["gradient"] + x.gradient}
+            self.kept[Map(name, index)] = surveyed.stored()
+        attended, hidden = ops.affines["out"][1], ops.affines["down"][0]
+        unattended = kl_of(np.asarray(attended.gradient), less_means(attended.value))
+        neurons = _by_use(np.asarray(hidden.gradient), less_means(hidden.value))
+        self.kept[f"halves {index}"] = {"unattended": unattended, **neurons}
+        return {"gradient": state["gradient"] + added}
 
     def _affine(self, name: str, weight: Singles, seen: Singles, gradients: Singles) -> Surveyed:
         ordinary, length = ordinary_tokens(seen), seen.shape[1]
-        sizes = np.sqrt(np.einsum("rc,r->c", weight**2, 1 / energies(weight)), dtype=np.float64)
-        rotation, rotated = rotation_for(seen, ordinary, sizes, np.inf)
+        rotation, rotated, spread = _rotated(seen, ordinary, weight)
         pulls, operand = energies(gradients).ravel(), energies(rotated)
         first_weight = float(pulls[::length].mean()) / float(pulls[ordinary].mean())
         first_weight = min(max(first_weight, LEAST_FIRST_WEIGHT), MOST_WEIGHT)
         first = rotated[::length].mean(axis=0)
-        if first_weight * float(first @ first) > length * operand[ordinary].mean():
-            rotation = replace(rotation, first=first)  # It outweighs all the later tokens.
+        apart = bool(first_weight * float(first @ first) > length * operand[ordinary].mean())
 
-        spread = seen.reshape(len(ordinary), -1)[ordinary].std(axis=0)
-        operands = Operands(rotated, length, ordinary, first_weight, rotation.first is not None)
+        operands = Operands(rotated, length, ordinary, first_weight, apart)
         left = _left_by_feedback(operands.moments(rotation, spread, self._tokens))
 
         rows = gradients.reshape(len(ordinary), -1)[ordinary] * np.sqrt(operand[ordinary])[:, None]
@@ -125,12 +159,12 @@ class Survey:
             outputs, shares = _correlated(steadied(rows), together)
             effects *= shares
         costs = effects * np.mean(rotation.weights(weight) ** 2, axis=1) * (left / 2)
-        return Surveyed(rotation, costs, spread, first_weight, outputs)
+        return Surveyed(rotation, costs, spread, first_weight, apart, outputs)
 
     def _vocabulary(self, gradient: Singles) -> Arrays:
         """A row of the head counts by how often its token is in doubt, and one of the embedding by
         how often it is read. A tied row counts for both."""
-        native, logits = self._native, self._kept["logits"]
+        native, logits = self._native, self.kept["logits"]
         squares = sum(np.einsum("rc,rc->c", w, w) for w in weights_of(native, HEAD))
         seen, limit = logits["seen"], TIED_GAINS if native.tied else np.inf
         columns = np.sqrt(np.asarray(squares, np.float64))
@@ -140,10 +174,10 @@ class Survey:
 
         table = rotation if native.tied else table_rotation(native)
         gains = (table.gains * native.architecture.embedding_scale).astype(np.float32)
-        pulls = table.mixed(gradient.reshape(self._ids.size, -1) * gains)
+        pulls = table.mixed(gradient.reshape(self.ids.size, -1) * gains)
         sizes = energies(pulls)
         pulls *= np.sqrt(np.minimum(MOST_WEIGHT * np.median(sizes) / sizes, 1))[:, None]
-        read = np.bincount(self._ids.ravel(), energies(pulls), len(masses))
+        read = np.bincount(self.ids.ravel(), energies(pulls), len(masses))
         as_table = steadied(pulls), (read / read.sum() + masses) / 2
         if native.tied:
             self._keep(HEAD, rotation, as_head, as_table)
@@ -156,7 +190,7 @@ class Survey:
         """Each use has the rows that meet the errors, and each token's share of them."""
         rows = np.vstack([own for own, _ in uses])
         inputs = rows.T @ rows
-        added = damping(len(inputs), self._ids.size) * inputs.diagonal().mean()
+        added = damping(len(inputs), self.ids.size) * inputs.diagonal().mean()
         inputs[np.diag_indices_from(inputs)] += added + 1e-20
         left = _left_by_feedback([inputs[part, part] for part in column_parts(len(inputs))])
         effects = sum(energies(own).mean() * shares for own, shares in uses)
@@ -165,7 +199,37 @@ class Survey:
             np.mean(rotation.weights(w) ** 2, axis=1) for w in weights_of(self._native, which)
         ]
         costs = effects * np.concatenate(variances) * (left / 2)
-        self._kept[which] = Surveyed(rotation, costs, inputs=inputs).stored()
+        self.kept[which] = Surveyed(rotation, costs, inputs=inputs).stored()
+
+
+def kl_of(gradient: Singles, error: Singles) -> float:
+    """What an error in some values would cost. Both are [passages, tokens, channels]."""
+    return float(np.mean(np.einsum("ptc,ptc->pt", gradient, error) ** 2, dtype=np.float64)) / 2
+
+
+def less_means(values: Singles) -> Singles:
+    """What a bias for the first token, and another for the rest, would leave of them."""
+    ordinary = ordinary_tokens(values)
+    left = values - values.reshape(len(ordinary), -1)[ordinary].mean(axis=0)
+    left[:, 0] = values[:, 0] - values[:, 0].mean(axis=0)
+    return np.asarray(left)
+
+
+def _by_use(gradient: Singles, hidden: Singles) -> Arrays:
+    """A neuron that seldom fires may seem idle by chance, so its size counts too."""
+    gradient, hidden = (own.reshape(-1, own.shape[2]) for own in (gradient, hidden))
+    effects = gradient * hidden
+    uses = energies(effects.T) + energies(gradient.T) * (energies(hidden.T) / len(hidden))
+    neurons = np.argsort(uses, kind="stable")
+    together = np.cumsum(effects.take(neurons, axis=1), axis=1)
+    return {"neurons": neurons[::-1], "dropped": energies(together.T)[::-1] / (2 * len(hidden))}
+
+
+def _rotated(seen: Singles, ordinary: Array, weight: Singles) -> tuple[Rotation, Singles, Singles]:
+    """A map's rotation, its operands, and the spread of each channel of its input."""
+    sizes = np.sqrt(np.einsum("rc,r->c", weight**2, 1 / energies(weight)), dtype=np.float64)
+    rotation, rotated = rotation_for(seen, ordinary, sizes, operand_share=OPERAND_SHARE)
+    return rotation, rotated, seen.reshape(len(ordinary), -1)[ordinary].std(axis=0)
 
 
 def _left_by_feedback(moments: list[Singles]) -> float:

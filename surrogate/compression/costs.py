@@ -23,6 +23,8 @@ WEIGHTS_PER_BYTE = 1.8
 TIMED_STEPS, DECODING_COST = 400, 64
 """An evaluation decodes about so many steps, and each costs as much as so many tokens at once."""
 LIBRARY_BYTES = 1_000_000_000
+COMPARING_TOKENS = 30_000
+"""Predicting the size that has the same KL costs as much as reading so many tokens."""
 GUESSED_SHARE = 8
 """With a KL limit, the estimate is for one block in so many."""
 
@@ -122,6 +124,7 @@ def costs(
         + protocol.passages * tokens * writing
         + 3 * long_tokens * (depth * rates.block + rates.head)
         + (TIMED_STEPS + reply_steps) * DECODING_COST * depth * rates.block,
+        "comparing": COMPARING_TOKENS * (depth * rates.block + rates.head),
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
     training = 75 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix

@@ -23,6 +23,8 @@ class Size:
     effort: float = 1.0
     passages: int | None = None
     """The most to fit on. None: as the effort has it."""
+    meshes: bool = True
+    """Whether the plan may have any."""
 
     def __post_init__(self) -> None:
         if self.most is not None:

@@ -12,9 +12,9 @@ from ..evaluation import evaluate
 from ..fitting import Store, split_text
 from ..fitting.jobs import note_short_articles
 from ..fitting.store import digest_of
-from ..hosts import STORED, Host
+from ..hosts import STORED, Host, Tokens
 from ..patching import attach, check_saveable, save_model
-from ..phrases import Report
+from ..phrases import Report, instead_of_replacing
 from ..text.corpus import Corpus
 from ..text.passages import opening_of
 from .beginning import begin
@@ -24,6 +24,7 @@ from .job import Job
 from .limit import most_within
 from .request import Amounts, Request
 from .selection import Selection
+from .sized import size_for
 from .stages import Stages
 from .texts import Texts
 from .workspace import Workspace
@@ -39,7 +40,7 @@ def estimate(job: Job, request: Request) -> dict[str, Any]:
 
 def make(job: Job, request: Request, work: Workspace, stages: Stages) -> tuple[Report, str]:
     """Fill the draft. Gives the report, and what the README should say of the result."""
-    built, held_out, report = _choose_and_build(job, request, work, stages)
+    built, held_out, validation, report = _choose_and_build(job, request, work, stages)
     gc.collect()  # one copy of the model at a time
     with stages.during("saving", "nothing is chosen after this"):
         report |= sharding.led(partial(_freeze, job, built, work.draft))
@@ -47,7 +48,12 @@ def make(job: Job, request: Request, work: Workspace, stages: Stages) -> tuple[R
     with stages.during("evaluating", "on text that decided nothing"):
         host = job.load(job.dtype)
         report["evaluation"] = evaluate(host, *built.programs, text=held_out, protocol=job.protocol)
-    return report, ACCOUNT.format(**report["size"])
+    del host
+    gc.collect()
+    with stages.during("comparing", "what the same KL would buy with --size"):
+        kl = report["evaluation"]["results"]["joint"]["kl"]
+        report["with_size"] = sharding.led(partial(size_for, job, kl, validation, work))
+    return report, "\n".join([ACCOUNT.format(**report["size"]), *instead_of_replacing(report)])
 
 
 def _prepare(job: Job, request: Request) -> tuple[Host, Texts, Amounts, dict[str, Any]]:
@@ -64,8 +70,8 @@ def _prepare(job: Job, request: Request) -> tuple[Host, Texts, Amounts, dict[str
 
 def _choose_and_build(
     job: Job, request: Request, work: Workspace, stages: Stages
-) -> tuple[Built, Corpus | None, dict[str, Any]]:
-    """Also gives the held-out articles, which it has not used."""
+) -> tuple[Built, Corpus | None, Tokens, dict[str, Any]]:
+    """Also gives the held-out articles, which it has not used, and the validation passages."""
     protocol = job.protocol
     host, texts, amounts, expected = _prepare(job, request)
     each = f" for each try, at {expected['blocks']} blocks" if request.max_kl else ""
@@ -106,7 +112,7 @@ def _choose_and_build(
     report["diagnoses"] = builder.error_splits(built)
     if not sharding.leads():
         store.finish(keep_activations=False)
-    return built, texts.held_out, report | built.report
+    return built, texts.held_out, split.validation.tokens, report | built.report
 
 
 def _most_blocks(

@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from ...compiler import compile_model
-from ...compiler.sizing import Gate, OwnText, Sizer
+from ...compiler.sizing import Gate, OwnText, Sizer, predicted_size
 from ...compiler.sizing.costs import costs, seconds_a_product
+from ...runtime.errors import HdccError
 from ...runtime.files import WHOLE_MODEL
 from .. import sharding
 from ..evaluation import evaluate
@@ -97,9 +98,26 @@ def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report,
     return report, account.format(**report["size"])
 
 
+def size_for(job: Job, kl: float, passages: Tokens, work: Workspace) -> Report:
+    """The size that is predicted to have this KL, or why there is none."""
+    work.cache.mkdir(exist_ok=True)
+    try:
+        size = predicted_size(job.model, kl, passages, work.cache)
+    except HdccError:  # Its own words may name a path, which a report never does.
+        return {"kl": kl, "bytes": None, "why": "it cannot compile this model"}
+    return {"kl": kl, "bytes": size} | ({} if size else {"why": "8 bits would have more KL"})
+
+
 def _prepare(job: Job, size: Size) -> tuple[Sizer, Speller, Texts, dict[str, Any]]:
     protocol, goal = job.protocol, size.most or Gate(**job.gate)
-    sizer = Sizer(job.model, goal, effort=size.effort, passages=size.passages, seed=protocol.seed)
+    sizer = Sizer(
+        job.model,
+        goal,
+        effort=size.effort,
+        passages=size.passages,
+        seed=protocol.seed,
+        meshes=size.meshes,
+    )
     text, held_out = job.read()
     host = job.load(job.dtype, fast=True) if job.hosted else CheckpointSpeller(sizer.packer)
     opening_of(host, protocol.passages, protocol.tokens)

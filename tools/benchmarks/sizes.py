@@ -41,7 +41,9 @@ PEERS = {
 """Each is a type, and any other type for the embedding."""
 MATCHED = {"135M": "IQ4_XS q5_1", "360M": "Q4_K_M", "GPT-2": "IQ4_XS"}
 """The file whose size each model is compiled to."""
-PLOTTED_MEGABYTES = 45, 55, 70
+PLOTTED_MEGABYTES = 45, 50, 55, 62, 70, 120
+MESHLESS_MEGABYTES = 45, 50, 55, 62
+"""Above these, a plan has no meshes anyway."""
 RESAMPLES = 10_000
 MARKER = "<!-- python -m hdcc.tools.benchmarks.sizes writes the rest of this page -->"
 
@@ -60,17 +62,20 @@ def cases(output: Path, corpora: Path, peer: LlamaPeer) -> dict[str, Callable[[]
         file = peer_file(model, name)
         return scored(model, peer.logits(file, kinds(model).tokens), file.stat().st_size)
 
-    def sized(model: str, size: int | Gate | None, effort: float) -> Figures:
+    def sized(model: str, size: int | Gate | None, effort: float, meshes: bool = True) -> Figures:
         """Cases of one model and effort share their text and their survey, and only one pays."""
         size = size or peer_file(model, MATCHED[model]).stat().st_size
-        path = output / f"{model}-{'gate' if isinstance(size, Gate) else size}-{effort}.hdc"
+        goal = "gate" if isinstance(size, Gate) else size
+        path = output / f"{model}-{goal}-{effort}{'' if meshes else '-meshless'}.hdc"
         (work := output / "work").mkdir(exist_ok=True)
         began, figures = time.process_time(), {}
         if not path.exists():
-            Sizer(MODELS[model], size, effort=effort).run(work, note=typer.echo).save(path)
+            sizer = Sizer(MODELS[model], size, effort=effort, meshes=meshes)
+            sizer.run(work, note=typer.echo).save(path)
             figures["seconds"] = time.process_time() - began
         compiled = load(path, threads=1)
-        figures["bits"] = compiled.provenance["precision"]["weight_bits"]
+        plan = compiled.provenance["precision"]
+        figures |= {"bits": plan["weight_bits"], "meshes": plan["meshes"]}
         return figures | scored(model, compiled, compiled.size)
 
     def plain() -> Figures:
@@ -83,6 +88,9 @@ def cases(output: Path, corpora: Path, peer: LlamaPeer) -> dict[str, Callable[[]
         found[f"{model} quick"] = partial(sized, model, None, QUICK_SIZE_EFFORT)
     for size in PLOTTED_MEGABYTES:
         found[f"135M quick {size}"] = partial(sized, "135M", size * 10**6, QUICK_SIZE_EFFORT)
+    for size in MESHLESS_MEGABYTES:
+        case = partial(sized, "135M", size * 10**6, QUICK_SIZE_EFFORT, meshes=False)
+        found[f"135M meshless {size}"] = case
     found["135M quick gate"] = partial(sized, "135M", Gate(), QUICK_SIZE_EFFORT)
     return found | {"135M default": partial(sized, "135M", None, 1.0)}
 

@@ -92,6 +92,7 @@ def test_the_command_with_no_size_replaces_an_earlier_result(sized, tmp_path, mo
         ("--size 1kB", "needs at least"),
         ("--size big", "--size is a number of bytes"),
         ("--size 1MB --replace 1", "--replace is for replacing blocks"),
+        ("--no-meshes --blocks 1-2", "--no-meshes is for a whole model"),
         ("--size 1MB --effort 1e308", "--effort must be above 0"),
     ],
 )

@@ -29,6 +29,10 @@ def command(
             "size and no blocks to replace, it is the smallest that passes the gate.",
         ),
     ] = None,
+    no_meshes: Annotated[
+        bool,
+        typer.Option("--no-meshes", help="For a size, keep every attention and every neuron."),
+    ] = False,
     replace: Annotated[int | None, typer.Option(min=1, help="How many blocks to replace.")] = None,
     max_kl: Annotated[
         float | None,
@@ -101,14 +105,14 @@ def command(
         raise HdccError("--quick sets the effort: give one of --quick and --effort")
     of_meshes = {"replace": replace, "max_kl": max_kl, "budget": budget, "max_runs": max_runs}
     given = [name for name, value in (of_meshes | {"blocks": blocks}).items() if value is not None]
-    if given and size is not None:
+    if given and (size is not None or no_meshes):
         raise HdccError(
-            f"--size makes a whole model, and --{given[0].replace('_', '-')} is for replacing "
-            "blocks in a host: give one of them"
+            f"{'--no-meshes' if size is None else '--size'} is for a whole model, and "
+            f"--{given[0].replace('_', '-')} is for replacing blocks in a host: give one of them"
         )
     if effort is None:
         effort = 1.0 if not quick else QUICK_EFFORT if given else QUICK_SIZE_EFFORT
-    request: Request | Size = Size(size, effort, inputs.passages)
+    request: Request | Size = Size(size, effort, inputs.passages, not no_meshes)
     if given:
         windows = tuple(map(parse_blocks, blocks or ()))
         request = Request(replace, max_kl, windows, effort, budget, max_runs, inputs.passages)
@@ -156,6 +160,7 @@ def _print_estimate(expected: dict[str, Any]) -> None:
 
 
 def _print(report: dict[str, Any], folder: Path) -> None:
+    from ....surrogate.phrases import instead_of_replacing
     from ..eval_text import print_evaluation
 
     if "evaluation" not in report:
@@ -170,14 +175,18 @@ def _print(report: dict[str, Any], folder: Path) -> None:
     say(
         "",
         f"The weights went from {size['before']:,} to {size['after']:,} bytes.",
+        *instead_of_replacing(report),
         f"The model is in {folder}, and its report is {folder / 'report.html'}.",
     )
 
 
 def _print_plan(report: dict[str, Any]) -> None:
+    from ....surrogate.phrases import planned_meshes
+
     plan = report["plan"]
     say(f"Bits a weight: {plan['weight_bits']:.2f} in all, and in each block:")
     say(" ".join(f"{bits:.1f}" for bits in plan["blocks"]))
+    say(*planned_meshes(plan))
 
 
 def _print_windows(report: dict[str, Any]) -> None:

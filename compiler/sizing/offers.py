@@ -1,0 +1,137 @@
+"""Finds what each mesh would cost in output KL and in bytes, for the planner to choose among.
+
+An error `e` in the residual costs half the mean square of `g . e`, where `g` is the survey's
+gradient there. A mesh is fitted and measured only if its place is worth enough at the plan's price.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+
+from ..graph.block_arrays import BlockArrays
+from ..model import decoder
+from ..model.building import Map
+from ..model.native import NativeModel
+from ..precision.rotation import LEAST_LEVELS, Singles
+from ..progress import track
+from .keeping import Arrays
+from .meshes import PlannedMesh, fitted_maps, rows_of, seen_by_mesh, with_mesh, with_neurons
+from .overheads import Overheads
+from .planner import Offer
+from .survey import Survey, kl_of, less_means
+
+LONGEST_WINDOW = 3
+RANK_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
+"""Of the model's width."""
+GATE_SHARES = 7 / 8, 3 / 4, 5 / 8, 1 / 2, 1 / 4
+"""Of an MLP's neurons."""
+LEAST_LEFT = 0.4
+"""No mesh is expected to leave less than this share of the KL of adding the mean update."""
+TRUST = 0.6
+"""A survey finds only part of what rounding costs, so a mesh's KL is scaled to match."""
+
+
+def offers_within(
+    worth: Mapping[Map, float], native: NativeModel, survey: Survey, overheads: Overheads
+) -> list[Offer]:
+    """`worth` is what each matrix costs in a plan with no meshes: its KL and its bytes' price."""
+    offering, blocks = _Offering(native, survey, overheads), range(native.depth)
+    places = [
+        *(PlannedMesh("attention", n, n) for n in blocks),
+        *(PlannedMesh("mlp", n, n) for n in blocks),
+        *(PlannedMesh("window", n, m) for n in blocks for m in blocks[n : n + LONGEST_WINDOW]),
+    ]
+    return [
+        offer
+        for place in track(places, "Trying meshes")
+        for offer in offering.at(place, sum(worth[which] for which in place.replaced))
+    ]
+
+
+def _sizes(shares: Sequence[float], whole: int) -> list[int]:
+    """None of them is padded when it is rotated, unless it is the whole."""
+    unit = 1 << LEAST_LEVELS
+    return sorted({min(whole, unit * int(np.ceil(share * whole / unit))) for share in shares})
+
+
+class _Offering:
+    def __init__(self, native: NativeModel, survey: Survey, overheads: Overheads) -> None:
+        self._native, self._survey, self._overheads = native, survey, overheads
+        self._kept = survey.kept
+        self._ranks = [rank for rank in _sizes(RANK_SHARES, native.architecture.width) if rank >= 8]
+
+    def at(self, place: PlannedMesh, worth: float) -> Iterator[Offer]:
+        if place.replaces == "mlp":
+            yield from self._gates(place, worth)
+            return
+        name = "{} {} {}".format(*place)
+        skipped = TRUST * float(self._kept.once(name, partial(self._skipped, place))["kl"])
+        if LEAST_LEFT * skipped < worth and len(self._survey.ids) > 2:
+            kls = TRUST * self._kept.once(f"{name} fitted", partial(self._fitted, place))["kls"]
+            for rank, kl in zip(self._ranks, kls.tolist(), strict=True):
+                if kl < worth:
+                    yield self._ranked(place._replace(size=rank), kl, max(skipped - kl, 0))
+
+    def _gates(self, place: PlannedMesh, worth: float) -> Iterator[Offer]:
+        found, up, down = self._survey.block(place.first), *place.replaced
+        hidden = len(found["neurons"])
+        for count in _sizes(GATE_SHARES, hidden):
+            if count < hidden and (kl := TRUST * found["dropped"][count]) < worth * (
+                1 - count / hidden
+            ):
+                neurons, costs = self._survey.neurons(place.first, count), self._survey[up].costs
+                parts = with_neurons(self._native.block(place.first), neurons)
+                own = {up: costs[rows_of(neurons, len(costs), hidden)]}
+                own[down] = self._survey[down].costs * (1 + count / hidden) / 2
+                yield self._offer(place._replace(size=count), kl, parts, own)
+
+    def _ranked(self, mesh: PlannedMesh, kl: float, gained: float) -> Offer:
+        """An error as large as the weights, in either map, would undo what is `gained`."""
+        width = self._native.architecture.width
+        shapes = {"encoder": (mesh.size, width), "decoder": (width, mesh.size)}
+        maps = {name: decoder.Part(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
+        costs = {
+            Map(name, mesh.first): np.full(rows, gained / rows, np.float32)
+            for name, (rows, _) in shapes.items()
+        }
+        return self._offer(mesh, kl, with_mesh(self._native.block(mesh.first), mesh, maps), costs)
+
+    def _offer(
+        self, mesh: PlannedMesh, kl: float, parts: decoder.Parts, costs: Mapping[Map, Singles]
+    ) -> Offer:
+        blocks = range(mesh.first, mesh.last + 1)
+        return Offer(mesh, float(kl), costs, self._overheads.change(self._native, blocks, parts))
+
+    def _ends(self, window: PlannedMesh) -> tuple[Singles, Singles]:
+        """Its update, and the gradient of that."""
+        given, made = self._survey.input(window.first), self._survey.input(window.last + 1)
+        return made - given, self._survey.gradient(window.last)
+
+    def _skipped(self, place: PlannedMesh) -> Arrays:
+        if place.replaces == "attention":
+            return {"kl": self._survey.block(place.first)["unattended"]}
+        update, gradient = self._ends(place)
+        return {"kl": kl_of(gradient, less_means(update))}
+
+    def _fitted(self, place: PlannedMesh) -> Arrays:
+        """Each mesh is fitted on two thirds of the passages. What share of the error it leaves on
+        the others, it is taken to leave on all, but for their first tokens."""
+        a, x = self._native.architecture, self._survey.input(place.first)
+        if place.replaces == "window":
+            update, gradient = self._ends(place)
+        else:
+            made = self._survey.taped(place.first)[0].affines["out"][1]
+            update, gradient = made.value, np.asarray(made.gradient)
+        seen = seen_by_mesh(a, self._native.block(place.first), x)
+        some, others = slice(len(x) // 3, None), slice(len(x) // 3)
+        error, metric = less_means(update), self._survey[place.replaced[-1]].outputs
+        firsts = kl_of(gradient[:, :1], error[:, :1]) / x.shape[1]
+        scale = (kl_of(gradient, error) - firsts) / (
+            kl_of(gradient[others, 1:], error[others, 1:]) + 1e-30
+        )
+        kls = []
+        for maps in fitted_maps(seen[some], update[some], metric, self._ranks):
+            left = update[others] - decoder.block(BlockArrays(), a, place.first, maps, seen[others])
+            kls.append(firsts + scale * kl_of(gradient[others, 1:], left[:, 1:]))
+        return {"kls": np.array(kls)}
