@@ -32,6 +32,8 @@ class Overheads:
     firsts: Collection[Map] = ()
     blocks: Sequence[int] = ()
     """Each block's part of `fixed`."""
+    gathered: Collection[str] = ()
+    """The maps whose outputs are split, and so are gathered even if they come in one piece."""
 
     @classmethod
     def of(cls, packer: Packer, record: dict[str, Any]) -> "Overheads":
@@ -53,14 +55,15 @@ class Overheads:
         head = len(lowering.head(np.zeros((1, a.width), np.float32), _blank).stage.data)
         front = len(packer.pack([lowering.entry(_unit(a.width))], record)) + PROBES_RECORD
         fixed = front + sum(blocks) + len(tables) * a.vocabulary * (BIAS + STEP)
-        return cls(shapes, fixed, head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD, (), blocks)
+        a_slice = head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD
+        return cls(shapes, fixed, a_slice, (), blocks, ("qkv", "up") if a.gated else ("qkv",))
 
     def change(self, native: NativeModel, blocks: range, parts: Parts) -> "Overheads":
         """Of one stage with these parts, in the place of some blocks. Its `fixed` is the gain."""
         size, own = _measured(native, blocks[0], parts)
         shapes = {Map(name, blocks[0]): shape for name, shape in own.items()}
         gain = size + 2 * A_LINE_OF_RECORD - sum(self.blocks[index] for index in blocks)
-        changed = Overheads(shapes, gain, self.slice, self.firsts)
+        changed = replace(self, shapes=shapes, fixed=gain)
         return changed.with_firsts([which for which in shapes if which.name == "decoder"])
 
     @property
@@ -75,7 +78,7 @@ class Overheads:
     def of_pieces(self, which: Map, count: int) -> int:
         """What a block's matrix gains if its rows have so many different numbers of bits."""
         each = (5 if which in self.firsts else 3) * AN_OPERATION + A_LINE_OF_RECORD
-        gathering = 0 if which.name == "qkv" else INDEX * self.shapes[which][0]  # qkv always is
+        gathering = 0 if which.name in self.gathered else INDEX * self.shapes[which][0]
         return 0 if count == 1 else count * each + gathering
 
     def uniform(self, bits: int) -> int:

@@ -84,11 +84,10 @@ class Planner:
         def fits(plan: Plan) -> bool:
             return plan.size <= size
 
-        sides = self._where(fits)
         # A mesh is a large step. With the meshes of either side, bits take up what is left.
-        sets = dict.fromkeys(side.meshes for side in sides if sides[0].meshes != sides[1].meshes)
-        plans = [sides[1], *filter(fits, (self._where(fits, meshes)[1] for meshes in sets))]
-        return min(plans, key=lambda plan: plan.kl)
+        sets = [side.meshes for side in self._where(fits)] if self._offers else [()]
+        plans = [self._filled(*self._where(fits, own), size) for own in dict.fromkeys(sets)]
+        return min(filter(fits, plans), key=lambda plan: plan.kl, default=plans[-1])
 
     def reaching(self, kl: float) -> Plan:
         """The smallest plan with at most this predicted KL, or the largest if there is none."""
@@ -117,15 +116,33 @@ class Planner:
         """With these meshes, or with the best."""
         if meshes is None:
             meshes = self._meshes_at(price) if self._offers else ()
+        return self._plan({m.which: m.bits_at(price) for m in self._with(meshes)}, price, meshes)
+
+    def _with(self, meshes: Sequence[PlannedMesh]) -> list["_Matrix"]:
         replaced = {which for mesh in meshes for which in mesh.replaced}
-        matrices = [matrix for matrix in self._matrices if matrix.which not in replaced]
-        matrices += [matrix for mesh in meshes for matrix in self._offered[mesh]]
-        bits = {matrix.which: matrix.bits_at(price) for matrix in matrices}
-        offers = [self._offers[mesh] for mesh in meshes]
+        kept = [matrix for matrix in self._matrices if matrix.which not in replaced]
+        return kept + [matrix for mesh in meshes for matrix in self._offered[mesh]]
+
+    def _plan(self, bits: Mapping[Map, Bits], price: float, meshes: Sequence[PlannedMesh]) -> Plan:
+        matrices, offers = self._with(meshes), [self._offers[mesh] for mesh in meshes]
         kl = sum(m.kl_with(bits[m.which]) for m in matrices) + sum(offer.kl for offer in offers)
         size = self._fixed + sum(offer.overheads.fixed for offer in offers)
         size += sum(m.bytes_with(bits[m.which]) for m in matrices)
         return Plan(bits, {m.which: 8 * m.plane for m in matrices}, size, kl, price, meshes)
+
+    def _filled(self, larger: Plan, smaller: Plan, size: int) -> Plan:
+        """Many rare tokens cost alike, and change their bits at one price. As many as there is
+        room for take those of the larger plan."""
+        bits, room = dict(smaller.bits), size - smaller.size
+        for matrix in (matrix for matrix in self._matrices if matrix.which.block is None):
+            own, more = bits[matrix.which], larger.bits[matrix.which]
+            most = room + matrix.bytes_with(own)
+            for count in range(0, len(own), TOKENS_TOGETHER):
+                mixed = np.concatenate([more[:count], own[count:]])
+                if matrix.bytes_with(mixed) <= most:
+                    bits[matrix.which] = mixed
+            room = most - matrix.bytes_with(bits[matrix.which])
+        return min(smaller, self._plan(bits, smaller.price, smaller.meshes), key=lambda p: p.kl)
 
     def _meshes_at(self, price: float) -> tuple[PlannedMesh, ...]:
         """Those that gain the most together, with no two in one place."""

@@ -113,3 +113,10 @@ def test_sizes_are_powers_of_ten():
 def test_what_is_no_size_is_refused(size):
     with pytest.raises(HdccError, match="--size is a number of bytes"):
         parse_size(size)
+
+
+def test_tokens_that_cost_alike_share_the_bytes_that_are_left():
+    planner = Planner({HEAD: np.ones(8192, "f")}, Overheads({HEAD: (8192, 512)}, 0, 100))
+    plan = planner.within(size := 8192 * 64 * 9 // 2)
+    assert size - 256 * 64 <= plan.size <= size
+    assert set(plan.bits[HEAD]) == {4, 5}
