@@ -25,6 +25,14 @@ INLINE ints dot_7_bit(ints sums, ints operand, ints weights) {
                     splat(0x00010001));
 }
 
+/* The same products, summed in pairs into the 16-bit halves of `sums`. */
+INLINE ints dot_to_halves(ints sums, ints operand, ints weights) {
+  __asm__("vpaddw %1, %0, %0"
+          : "+x"(sums)
+          : "x"(_mm256_maddubs_epi16((__m256i)operand, (__m256i)weights)));
+  return sums;
+}
+
 /* Weights of 8 bits take an instruction more: with their sign moved to the operand, two products
  * are at most 2 * 128 * 127. */
 INLINE ints dot_bytes(ints sums, ints operand, ints weights) {

@@ -2,7 +2,7 @@
  *   KERNEL_SET and KERNEL_NAME      its symbol, and its name in $HDCC_ISA
  *   BLOCK_ROWS and BLOCK_VECTORS    the sums that fit in its registers (at least 3 by 2)
  *   OPERAND_OFFSET                  128 if dot_bytes wants unsigned operands, else 0
- *   HAS_7_BIT_DOT, if it is 1       dot_7_bit and from_nibbles, for weights of at most 7 bits
+ *   HAS_7_BIT_DOT, if it is 1       dot_7_bit, dot_to_halves and from_nibbles, for up to 7 bits
  *   dot_bytes, dot_halves           and any of primitives.h that it can do better */
 #include "primitives.h"
 #include "rows.h"

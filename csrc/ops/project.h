@@ -96,6 +96,7 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
   p.output_size = tight ? 8 + p.depth : stored_size;
   p.width = op->width;
   p.weights = !tight ? op->weights.held : HAS_7_BIT_DOT ? HELD_7_BIT : HELD_BYTES;
+  p.short_run = (size_t)512 >> GIVEN(project, op).bits;
   p.bounds = limits_of(t, op);
   p.unit = power_bits(fused ? t->program->info.exponent - 24 : 0);
   p.far = t->program->role != ROLE_ALONE;

@@ -99,7 +99,7 @@ def test_prefix_means_far_into_a_stream_tell_ties_from_their_neighbours(build, p
 @pytest.mark.parametrize("tokens", [1, 31])
 @pytest.mark.parametrize(
     ("weight_bits", "operand_bits", "escape"),
-    [(8, 8, -1), (7, 8, -1), (4, 8, -1), (8, 8, 0), (7, 8, 0), (4, 8, 0), (16, 16, -1)],
+    [*((bits, 8, escape) for bits in range(2, 9) for escape in (-1, 0)), (16, 16, -1)],
 )
 def test_extreme_operands_of_both_signs_never_saturate(
     build, tokens, weight_bits, operand_bits, escape

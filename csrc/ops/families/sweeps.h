@@ -27,6 +27,7 @@ typedef struct {
   const uint8_t *operand; /* the first token's elements */
   size_t stride, depth, run, output_size, width;
   holding weights;
+  size_t short_run; /* so many channels' products fit in 16 bits, if that is a step or more */
   limits bounds;
   uint32_t unit; /* float32 bits */
   bool far;      /* the weights come from memory, and not from a cache */
@@ -127,6 +128,34 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
   }
 }
 
+#if HAS_7_BIT_DOT
+/* Widening a sum to 32 bits costs as much as its products, so small weights put it off. */
+INLINE void multiply_in_short_runs(block sums, const projection *p, int rows, int vectors,
+                                   holding held, const uint8_t *operand, size_t stride,
+                                   const uint8_t *step) {
+  const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
+  uintptr_t ahead = p->ahead;
+  for (const uint8_t *end = operand + p->depth; operand < end;) {
+    const uint8_t *stop = operand + smaller(p->short_run, (size_t)(end - operand));
+    block pairs;
+    EACH_SUM(r, v) pairs[r][v] = splat(0);
+    do {
+      UNROLLED(half, 2) {
+        ints weights[BLOCK_VECTORS];
+        UNROLLED(v, vectors) weights[v] = in_register(byte_weights(step, held, vectors, v, half));
+        EACH_SUM(r, v) {
+          const ints four = splat(read_u32(operand + (size_t)r * stride + 4 * half));
+          pairs[r][v] = dot_to_halves(pairs[r][v], four, weights[v]);
+        }
+      }
+      __builtin_prefetch((const void *)(ahead += p->ahead_step), 0, 2);
+      step += step_size;
+    } while ((operand += 8) < stop);
+    EACH_SUM(r, v) sums[r][v] = dot_halves(sums[r][v], pairs[r][v], splat(0x00010001));
+  }
+}
+#endif
+
 INLINE void multiply_bytes(block sums, const projection *p, int rows, int vectors, holding held,
                            const uint8_t *operand, size_t stride, const uint8_t *panel) {
   const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + p->depth;
@@ -137,6 +166,12 @@ INLINE void multiply_bytes(block sums, const projection *p, int rows, int vector
   }
   EACH_SUM(r, v)
     if (rows == 1) sums[1][v] = splat(0);
+#if HAS_7_BIT_DOT
+  if (rows > 1 && (held == HELD_NIBBLES || (held == HELD_7_BIT && p->short_run >= 8))) {
+    multiply_in_short_runs(sums, p, rows, vectors, held, operand, stride, step);
+    return;
+  }
+#endif
   uintptr_t ahead = p->ahead;
   const size_t ahead_step = p->ahead_step;
   const int lines = (vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2) + 63) / ALIGNMENT;
