@@ -11,7 +11,7 @@ from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
 from ..precision.rotation import Grid, Rotation, Rounded
 from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
 from .listing import CLIP_BITS, Listing, as_shifted, epsilon_root
-from .ops import Array
+from .ops import CLIP, Array
 
 PIECES = 16
 PRODUCT_BITS = 57
@@ -19,6 +19,8 @@ PRODUCT_BITS = 57
 MOST_ROTATED_BITS = 52
 SOFTPLUS_REACH = 20
 """Past this, its curve is under a Q24 step. More would be left as a leak in a slow head."""
+MOST_SOFTPLUS = 8192
+"""It is held to this, so that the proof has room for whatever multiplies it."""
 
 
 def _lost_for_each_rate(x: Array) -> Array:
@@ -138,9 +140,12 @@ class BlockTracer:
 
     def softplus(self, x: Traced) -> Traced:
         x, stretch = Traced(self.settled(x)), SOFTPLUS_REACH / PIECES
-        nearer = self.rescale(x, np.full(self.listing.width(x.at), 1 / stretch))
+        ones = np.ones(self.listing.width(x.at))
+        nearer = self.rescale(x, ones / stretch)
         corner = self._bent(nearer, lambda near: np.logaddexp(0, -stretch * np.abs(near)))
-        return self.add(self._apply(Opcode.RELU, x), corner)
+        line = self.rescale(self._apply(Opcode.RELU, x), ones * CLIP / MOST_SOFTPLUS)
+        held = self._apply(Opcode.CLIP, line, bits=CLIP_BITS)
+        return self.add(self.rescale(held, ones * MOST_SOFTPLUS / CLIP), corner)
 
     def _bent(self, x: Traced, function: Callable[[Array], Array]) -> Traced:
         """In pieces of length 1."""

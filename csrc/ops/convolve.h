@@ -3,7 +3,14 @@ typedef struct {
   int32_t taps, shift;
 } convolve_parameters;
 
+enum { CONVOLVED_BITS = 48 }; /* what the argument is held to, which leaves room for large taps */
+
 #ifdef RULES
+static int64_t convolved_peak(const operation *op) {
+  const int64_t most = (int64_t)1 << CONVOLVED_BITS;
+  return peak(op->arguments[0]) < most ? peak(op->arguments[0]) : most;
+}
+
 static const char *convolve_type(operation *op) {
   return all_q64(op) ? channel_by_channel(op, HELD_Q64) : NOT_Q64;
 }
@@ -30,7 +37,7 @@ static range convolve_range(operation *op) {
     int64_t largest = 0;
     for (size_t c = 0; c < op->width; c++)
       largest = larger(largest, magnitude((int32_t)read_u32(op->blob + 4 * (tap * op->width + c))));
-    const int64_t term = product(peak(op->arguments[0]), largest, GIVEN(convolve, op).shift - 24);
+    const int64_t term = product(convolved_peak(op), largest, GIVEN(convolve, op).shift - 24);
     total = widened(sum(total, widened(term)));
   }
   return either_sign(total);
@@ -43,7 +50,7 @@ static uint32_t convolve_rows(const operation *op) {
 static bool convolve_is_sound(const operation *op, const uint8_t *memory, int64_t position) {
   for (size_t i = 0; i < (size_t)convolve_rows(op) * op->width; i++) {
     const bool written = (int64_t)(i / op->width) < position;
-    if (!holds_q64(memory + 4 * i, written ? peak(op->arguments[0]) : 0)) return false;
+    if (!holds_q64(memory + 4 * i, written ? convolved_peak(op) : 0)) return false;
   }
   return true;
 }
@@ -58,11 +65,12 @@ DESCRIBE(convolve, ARGUMENTS(1, 1), .needs_model = true,
 KERNEL void run_convolve(tile *t, const operation *op) {
   const size_t width = op->width, rows = (size_t)GIVEN(convolve, op).taps - 1;
   const uint8_t *taps = op->data;
+  const floats most = power_of_two(CONVOLVED_BITS);
   for (size_t r = 0; r < t->count; r++) {
     uint8_t *to = rows_of(t, op)[r], *memory = t->state[r] + op->state_at;
     const uint8_t *from = rows_of(t, op->arguments[0])[r];
     EACH_VECTOR(width, {
-      floats later = (floats)load(from, c, n) + 0.0f;
+      floats later = clamp((floats)load(from, c, n), -most, most) + 0.0f;
       floats total = round_even(later * (floats)load(taps, c, n));
       for (size_t at = c; at < rows * width; at += width) {
         const floats earlier = (floats)load(memory, at, n);

@@ -174,7 +174,7 @@ BLOCKS = {
     "convolving-q32": (MALFORMED, lambda d: convolved(d, d.q32(0), [[1] * 6] * 2)),
     "bending-the-input": (MALFORMED, lambda d: bent(d, 0)),
     "bent-in-tiny-pieces": (MALFORMED, lambda d: bent(d, d.zeros(1), shift=19)),
-    "convolved-too-far": (MAY_OVERFLOW, lambda d: convolved(d, _huge(d), [[1 << 24] * 6] * 3)),
+    "convolved-too-far": (MAY_OVERFLOW, lambda d: convolved(d, _huge(d), [[1 << 30] * 6] * 3, 7)),
     "huge-association": (OVER_LIMIT, _association(256, 256, 20_000, 1, 1)),
     "many-associations": (OVER_LIMIT, _many_states),
     "huge-cache": (OVER_LIMIT, _attention(600, 600, 600, heads=600)),

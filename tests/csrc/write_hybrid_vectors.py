@@ -115,14 +115,14 @@ def hybrids():
         bent(d, d.times(0), *sides, shift)
         yield each_row(f"bend-{shift}", d, rows, *scales)
 
-    yield comment("convolve: ties, the extreme weights, sums that are trimmed, and the most taps.")
+    yield comment("convolve: ties, extreme weights, held values, trimmed sums, and the most taps.")
     for name, weights, shift in [
         ("ties", [[ONE // 2] * 6, [-ONE // 2, 1, 0, 3, ONE, ONE + 1]], 0),
-        ("extreme", [[2**31 - 1] * 6, [-(2**31)] * 6, WILD[0, :6]], 6),
+        ("extreme", [[2**31 - 1] * 6, [-(2**31)] * 6, WILD[0, :6]], 4),
         ("long", noise(16, 6) << 9, 0),
     ]:
         d = StageDraft(6)
-        convolved(d, d.times(0), weights, shift)
+        convolved(d, d.times(0, [ONE, 1 << 30] * 3), weights, shift)
         yield shown(f"convolve-{name}", d, rows, *scales, 32).run(np.arange(18) % 7).stream().text
 
     yield comment("A whole hybrid. After a prompt, the tokens are those that were sampled.")

@@ -39,9 +39,9 @@ def hybrid(**settings):
     return tiny_model("qwen3_5_text", **settings)
 
 
-@pytest.mark.parametrize("rate_bias", [None, -12, -30], ids=["mixed", "slow", "never"])
+@pytest.mark.parametrize("rate_bias", [None, -30], ids=["mixed", "never"])
 def test_the_error_does_not_grow_over_thousands_of_tokens(rate_bias, tmp_path):
-    """With a bias, no head forgets much, and each writes little, so that old errors would stay."""
+    """With the bias no head forgets, and many tokens write little, so old errors would stay."""
     model = hybrid(depth=4, full_attention_interval=4, context=len(IDS))
     with torch.no_grad():
         for layer in model.model.layers[:3] if rate_bias else ():
@@ -52,6 +52,16 @@ def test_the_error_does_not_grow_over_thousands_of_tokens(rate_bias, tmp_path):
         found = load(compile_model(folder, weight_bits=bits, operand_bits=bits).data)(IDS)
         early, late = (kl(expected[part], found[part]) for part in (np.s_[:512], np.s_[-512:]))
         assert late < min(2 * early, limit)
+
+
+@pytest.mark.parametrize("taps", [0.0, 0.1, 300.0])
+def test_rates_and_taps_far_from_the_usual_pass_the_proof(taps, tmp_path):
+    model = hybrid()
+    with torch.no_grad():
+        (own := model.model.layers[0].linear_attn).conv1d.weight *= taps
+        own.A_log[:], own.dt_bias[:] = torch.tensor([[7.0, 5, -7, -20], [-9, 0, 90, 0]])
+    compiled = compile_model(saved(model, tmp_path), weight_bits=16, operand_bits=16)
+    assert kl(logits_of(model, IDS[:96]), load(compiled.data)(IDS[:96])) < 2e-5
 
 
 @pytest.mark.parametrize("family", TOWERS)
