@@ -38,9 +38,9 @@ def test_the_best_meshes_are_chosen_and_none_overlap(seed):
     overheads = Overheads(dict.fromkeys(maps, (64, 64)), 0, 0)
     places = [PlannedMesh(kind, n, n) for kind in ("attention", "mlp") for n in range(3)]
     places += [PlannedMesh("window", *ends) for ends in ((0, 1), (1, 2), (1, 1))]
-    kls = {mesh: random.uniform(0, 20) * len(mesh.halves) for mesh in places}
+    kls = {mesh: random.uniform(8, 20) * len(mesh.halves) for mesh in places}
     offers = [Offer(mesh, own, {}, Overheads({}, 0, 0)) for mesh, own in kls.items()]
-    plan = Planner(dict.fromkeys(maps, np.ones(64, "f")), overheads, offers).reaching(12)
+    plan = Planner(dict.fromkeys(maps, np.ones(64, "f")), overheads, offers).reaching(45)
     a_matrix = min(64 * DISTORTIONS + plan.price * 512 * np.arange(2, 9))
 
     def apart(meshes):

@@ -98,7 +98,8 @@ def test_rows_that_matter_get_more_bits_wherever_they_are():
     ).within(4_500_000)
     for bits, costs in zip(plan.bits.values(), (head, block), strict=True):
         assert bits[costs > 1].min() >= bits[costs == 1].max() + 3
-    assert [own.stop for own in slices_of(plan.bits[HEAD])] == [1024, 9216, 17_408, 20_224, 20_480]
+    stops = [own.stop for own in slices_of(plan.bits[HEAD])]
+    assert stops == [1024, 2048, 10_240, 18_432, 20_224, 20_480]
 
 
 def test_sizes_are_powers_of_ten():

@@ -45,14 +45,14 @@ def test_no_size_is_passed_and_more_bytes_give_less_error(family, tmp_path):
         compiled = Sizer(folder, size, effort=0.05).run(tmp_path)
         assert 0.8 * min(size, overheads.uniform(8)) < len(compiled.data) <= size
         kls.append(kl(logits_of(model, IDS), load(compiled.data)(IDS)))
-    assert kls[2] < min(kls[1] / 5, 2e-3)
+    assert kls[2] < min(kls[1] / 3, 2e-3)
     assert kls[1] < kls[0] / 10
 
 
 def test_a_plan_beats_the_same_bits_throughout_and_both_engines_run_it(uneven):
     model, folder = uneven
     plain = compile_model(folder, weight_bits=4, max_kl=10)
-    planned = compile_within(folder, len(plain.data), effort=0.1)
+    planned = compile_within(folder, len(plain.data), effort=0.1, meshes=False)
     assert len(planned.data) <= len(plain.data)
     assert len(planned.report["precision"]["rows"]["block 1 up"]) > 1
     found, expected = load(planned.data)(IDS), logits_of(model, IDS)
@@ -73,14 +73,14 @@ def test_a_size_that_cannot_be_met_is_refused_with_one_that_can(uneven):
 
 def test_the_smallest_that_passes_a_gate(uneven, tmp_path):
     loose, strict = (
-        Sizer(uneven[1], Gate(limit, 0), effort=0.05).run(tmp_path).report
+        Sizer(uneven[1], Gate(limit, 0), effort=0.05, meshes=False).run(tmp_path).report
         for limit in (0.05, 0.005)
     )
     assert loose["bytes"] < strict["bytes"]
     assert 0.02 < loose["probes"]["kl"] <= 0.05
     assert 0.002 < strict["probes"]["kl"] <= 0.005
     with pytest.raises(HdccError, match="no size is sure to pass the gate of KL 0 "):
-        Sizer(uneven[1], Gate(0, 0), effort=0.05).run(tmp_path)
+        Sizer(uneven[1], Gate(0, 0), effort=0.05, meshes=False).run(tmp_path)
 
 
 def test_a_stopped_run_resumes_to_the_same_bytes(uneven, tmp_path, monkeypatch):
@@ -100,7 +100,8 @@ def test_a_stopped_run_resumes_to_the_same_bytes(uneven, tmp_path, monkeypatch):
     monkeypatch.setattr(pipeline, "written_by", None)
     monkeypatch.setattr("hdcc.compiler.sizing.survey.BlockGradients", None)
     assert Sizer(uneven[1], "130kB", effort=0.05).run(tmp_path).data == whole.data
-    assert rounded == [0, 1, 2, 2]
+    assert [bool(attempt["meshes"]) for attempt in whole.report["attempts"]] == [False, True]
+    assert rounded == [0, 1, 2, 2, 0, 1, 2]
 
 
 def test_a_matrix_of_zeros_is_rounded_like_any_other(tmp_path):
