@@ -28,8 +28,6 @@ GATE_SHARES = 7 / 8, 3 / 4, 5 / 8, 1 / 2, 1 / 4
 """Of an MLP's neurons."""
 LEAST_LEFT = 0.4
 """No mesh is expected to leave less than this share of the KL of adding the mean update."""
-TRUST = 0.6
-"""A survey finds only part of what rounding costs, so a mesh's KL is scaled to match."""
 
 
 def offers_within(
@@ -66,9 +64,9 @@ class _Offering:
             yield from self._gates(place, worth)
             return
         name = "{} {} {}".format(*place)
-        skipped = TRUST * float(self._kept.once(name, partial(self._skipped, place))["kl"])
+        skipped = float(self._kept.once(name, partial(self._skipped, place))["kl"])
         if LEAST_LEFT * skipped < worth and len(self._survey.ids) > 2:
-            kls = TRUST * self._kept.once(f"{name} fitted", partial(self._fitted, place))["kls"]
+            kls = self._kept.once(f"{name} fitted", partial(self._fitted, place))["kls"]
             for rank, kl in zip(self._ranks, kls.tolist(), strict=True):
                 if kl < worth:
                     yield self._ranked(place._replace(size=rank), kl, max(skipped - kl, 0))
@@ -77,9 +75,7 @@ class _Offering:
         found, up, down = self._survey.block(place.first), *place.replaced
         hidden = len(found["neurons"])
         for count in _sizes(GATE_SHARES, hidden):
-            if count < hidden and (kl := TRUST * found["dropped"][count]) < worth * (
-                1 - count / hidden
-            ):
+            if count < hidden and (kl := found["dropped"][count]) < worth * (1 - count / hidden):
                 neurons, costs = self._survey.neurons(place.first, count), self._survey[up].costs
                 parts = with_neurons(self._native.block(place.first), neurons)
                 own = {up: costs[rows_of(neurons, len(costs), hidden)]}
