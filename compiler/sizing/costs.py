@@ -5,10 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from .pipeline import Gate, Sizer
+from .pipeline import Sizer
+from .search import Gate
 
 SIDE = 768
 EXPECTED_TRIES = 2
+MESH_BITS = 3.3
+"""Below so many bits a weight, a plan with meshes is usually tried too."""
 
 
 def seconds_a_product() -> float:
@@ -24,13 +27,19 @@ def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
         count * sizer.length for count in (sizer.fitted, sizer.surveyed, sizer.validated)
     )
     tries = EXPECTED_TRIES if isinstance(sizer.goal, Gate) else 1
+    if (
+        sizer.meshes
+        and isinstance(sizer.goal, int)
+        and sizer.goal < sizer.overheads.uniform(MESH_BITS)
+    ):
+        tries += 1
     products = {
         "writing": 3000 + 0.4 * (fitted + validated),
         "surveying": 6000 + 5 * surveyed,
         "rounding": tries * (10_000 + 4 * fitted + 2 * validated),
     }
     widths = 8 * a.width + 6 * a.hidden
-    of_a_block = 4 * surveyed * a.width + 40 * a.width**2
+    of_a_block = 8 * surveyed * a.width + 40 * a.width**2
     return {
         "stages": {stage: count * weights * rate for stage, count in products.items()},
         "memory_bytes": 3 * weights + 4 * max(fitted, 3 * surveyed) * widths,

@@ -81,12 +81,12 @@ class Overheads:
         gathering = 0 if which.name in self.gathered else INDEX * self.shapes[which][0]
         return 0 if count == 1 else count * each + gathering
 
-    def uniform(self, bits: int) -> int:
+    def uniform(self, bits: float) -> int:
         """The size with so many bits throughout, whatever a survey finds."""
         whole = self.with_firsts([which for which in self.shapes if which.block is not None])
         tables = [rows for which, (rows, _) in self.shapes.items() if which.block is None]
-        planes = self.weights // 8
-        return whole.fixed + bits * planes + self.slice * sum(-(-n // SLICE_ROWS) for n in tables)
+        planes = round(bits * (self.weights // 8))
+        return whole.fixed + planes + self.slice * sum(-(-n // SLICE_ROWS) for n in tables)
 
 
 def _measured(

@@ -70,13 +70,16 @@ class Planner:
         self, costs: Mapping[Map, Singles], overheads: Overheads, offers: Sequence[Offer] = ()
     ) -> None:
         """`costs` are those of the survey."""
-        self._fixed = overheads.fixed
+        self._costs, self.overheads = costs, overheads
         self._matrices = [_Matrix(which, own, overheads) for which, own in costs.items()]
         self._offers = {offer.mesh: offer for offer in offers}
         self._offered = {
             mesh: [_Matrix(which, own, offer.overheads) for which, own in offer.costs.items()]
             for mesh, offer in self._offers.items()
         }
+
+    def offered(self, offers: Sequence[Offer]) -> "Planner":
+        return Planner(self._costs, self.overheads, offers)
 
     def within(self, size: int) -> Plan:
         """The best plan of at most `size` bytes, or the smallest if there is none."""
@@ -126,7 +129,7 @@ class Planner:
     def _plan(self, bits: Mapping[Map, Bits], price: float, meshes: Sequence[PlannedMesh]) -> Plan:
         matrices, offers = self._with(meshes), [self._offers[mesh] for mesh in meshes]
         kl = sum(m.kl_with(bits[m.which]) for m in matrices) + sum(offer.kl for offer in offers)
-        size = self._fixed + sum(offer.overheads.fixed for offer in offers)
+        size = self.overheads.fixed + sum(offer.overheads.fixed for offer in offers)
         size += sum(m.bytes_with(bits[m.which]) for m in matrices)
         return Plan(bits, {m.which: 8 * m.plane for m in matrices}, size, kl, price, meshes)
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
+from ...compiler.sizing.pipeline import PREDICTING_TOKENS
 from ..evaluation import Protocol
 from ..fitting import endpoints, gated, neurons, outputs
 from ..fitting.sensitivity import SHORTLIST
@@ -23,8 +24,8 @@ WEIGHTS_PER_BYTE = 1.8
 TIMED_STEPS, DECODING_COST = 400, 64
 """An evaluation decodes about so many steps, and each costs as much as so many tokens at once."""
 LIBRARY_BYTES = 1_000_000_000
-COMPARING_TOKENS = 30_000
-"""Predicting the size that has the same KL costs as much as reading so many tokens."""
+COMPARING_COST = 4_000
+"""Predicting the size that has the same KL: float64 multiply-adds for each byte of weights."""
 GUESSED_SHARE = 8
 """With a KL limit, the estimate is for one block in so many."""
 
@@ -124,10 +125,11 @@ def costs(
         + protocol.passages * tokens * writing
         + 3 * long_tokens * (depth * rates.block + rates.head)
         + (TIMED_STEPS + reply_steps) * DECODING_COST * depth * rates.block,
-        "comparing": COMPARING_TOKENS * (depth * rates.block + rates.head),
+        "comparing": COMPARING_COST * shape.weight_bytes * rates.solve,
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
     training = 75 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
+    surveyed = depth * (8 * PREDICTING_TOKENS * d + 40 * d * d)
     # A small model is evaluated in float32.
     widened = 2.7 if shape.weight_bytes <= 2 * SMALL_MODEL else 1
     weights = widened * shape.weight_bytes
@@ -136,7 +138,7 @@ def costs(
         "seconds": sum(stages.values()),
         "stages": stages,
         "memory_bytes": round(LIBRARY_BYTES + weights + training + 200 * d * d),
-        "disk_bytes": round(4 * d * boundaries + 60 * mesh_weights + shape.weight_bytes),
+        "disk_bytes": round(4 * d * boundaries + surveyed + 60 * mesh_weights + shape.weight_bytes),
     }
 
 

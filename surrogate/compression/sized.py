@@ -38,7 +38,7 @@ README = """\
 # {name}, in {size:,} bytes
 
 `model.hdc` is the whole model in integers, with its tokenizer, at {bits:.2f} bits a weight.
-It gives the same logits on every CPU, and runs with the plain install of hdcc.{licence}
+It gives the same logits on every CPU, and runs with the plain install of hdcc.{remarks}
 
 ```sh
 hdcc generate model.hdc "The tide"
@@ -200,12 +200,14 @@ def _compile(sizer: Sizer, own: OwnText | None, work: Workspace, stages: Stages)
     compiled.save(work.draft / WHOLE_MODEL)
     record = compiled.report
     Manifest("hdcc", record["model"]).write(work.draft)
-    licence = f" The licence of the model is {record['licence']}." if record["licence"] else ""
+    remarks = f" The licence of the model is {record['licence']}." if record["licence"] else ""
+    remarks += "".join(f" It leaves out {what}." for what in record.get("left_out", ()))
     bits, size = record["precision"]["weight_bits"], record["bytes"]
-    readme = README.format(name=record["model"], size=size, bits=bits, licence=licence)
+    readme = README.format(name=record["model"], size=size, bits=bits, remarks=remarks)
     (work.draft / "README.md").write_text(readme, encoding="utf-8")
     return {
         "plan": record["precision"],
+        "left_out": record.get("left_out", []),
         "attempts": record["attempts"],
         "validation": {"rounded": {key: record["probes"][key] for key in ("kl", "agreement")}},
         "kept": "rounded",

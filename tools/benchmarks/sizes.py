@@ -44,6 +44,7 @@ MATCHED = {"135M": "IQ4_XS q5_1", "360M": "Q4_K_M", "GPT-2": "IQ4_XS"}
 PLOTTED_MEGABYTES = 45, 50, 55, 62, 70, 120
 MESHLESS_MEGABYTES = 45, 50, 55, 62
 """Above these, a plan has no meshes anyway."""
+COLOUR, PEER_COLOUR = "#2456d6", "#b8740f"
 RESAMPLES = 10_000
 MARKER = "<!-- python -m hdcc.tools.benchmarks.sizes writes the rest of this page -->"
 
@@ -111,34 +112,47 @@ def ratio(ours: Figures, theirs: Figures) -> Figures:
 
 
 def plot(results: dict[str, Figures], path: Path) -> None:
-    lines = {
-        "llama.cpp, with an importance matrix": ("135M llama.cpp", "o-", "#d08a1d"),
-        "hdcc compress --quick": ("135M quick", "o-", "#2456d6"),
-        "hdcc compress": ("135M default", "*", "#12958a"),
-        "hdcc compile": ("135M plain", "s", "#1b2230"),
-    }
-    axes = (figure := Figure((7.2, 4.2), dpi=130, layout="constrained")).subplots()
-    for label, (start, style, colour) in lines.items():
-        chosen = [own for name, own in results.items() if name.startswith(start)]
-        if points := sorted((own["bytes"] / 1e6, scores_of(own).geometric_mean) for own in chosen):
-            size = 12 if style == "*" else 5
-            axes.semilogy(*zip(*points, strict=True), style, color=colour, label=label, ms=size)
-    axes.set(xlabel="size of the file, MB", ylabel="KL from the float32 model (lower is better)")
-    axes.set_title("SmolLM2-135M, on four kinds of held-out text", loc="left")
-    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 4, 6)))
+    def points(*starts: str) -> list[tuple[float, float]]:
+        chosen = [own for name, own in results.items() if name.startswith(starts)]
+        return sorted((own["bytes"] / 1e6, scores_of(own).geometric_mean) for own in chosen)
+
+    ours, theirs = points("135M quick", "135M plain"), points("135M llama.cpp")
+    lowered = points("135M meshless")
+    meshless = lowered + [point for point in ours if point[0] > lowered[-1][0] + 1][:1]
+    axes = (figure := Figure((7.6, 4.4), dpi=130, layout="constrained")).subplots()
+    for label, line, style, colour, size in (
+        ("llama.cpp, with an importance matrix", theirs, "o-", PEER_COLOUR, 5),
+        ("hdcc, --quick, without meshes", meshless, "o--", "#8a93a3", 4),
+        ("hdcc, --quick", ours, "o-", COLOUR, 5),
+        ("hdcc", points("135M default"), "*", "#12958a", 12),
+    ):
+        axes.semilogy(*zip(*line, strict=True), style, color=colour, label=label, ms=size)
+    for name in PEERS["135M"]:
+        [point], kind = points(f"135M llama.cpp {name}"), name.split()[0]
+        axes.annotate(kind, point, (6, 4), textcoords="offset points", color=PEER_COLOUR, size=8)
+    axes.set(xlabel="size of the file, MB", ylabel="KL from the original model (lower is better)")
+    axes.set_title("SmolLM2-135M: error for the size, on four kinds of held-out text", loc="left")
+    axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.yaxis.set_major_formatter("{x:g}")
     axes.minorticks_off()
+    axes.margins(x=0.07)
     axes.spines[["top", "right"]].set_visible(False)
     axes.grid(alpha=0.25)
-    axes.legend(frameon=False)
+    axes.legend(frameon=False, reverse=True)
     figure.savefig(path)
 
 
 def write_page(page: Path, results: dict[str, Figures]) -> None:
     source = files(__package__).joinpath("sizes.md.jinja").read_text()
     template = jinja2.Template(source, trim_blocks=True, undefined=jinja2.StrictUndefined)
-    given = {"scores_of": scores_of, "ratio": ratio, "models": MODELS, "matched": MATCHED}
+    given: dict[str, Any] = {
+        "scores_of": scores_of,
+        "ratio": ratio,
+        "models": MODELS,
+        "matched": MATCHED,
+    }
     given["by_model"] = {model: [n for n in results if n.startswith(model)] for model in MODELS}
+    given["meshless"] = MESHLESS_MEGABYTES
     figures = template.render(results=results, kinds=KINDS, gate=Gate(), **given)
     page.write_text(f"{page.read_text().partition(MARKER)[0]}{MARKER}\n\n{figures}")
     plot(results, page.with_suffix(".png"))

@@ -1,15 +1,24 @@
 """`compress` to a size: its folder, its report, and the user's text."""
 
 import json
+import re
 import shutil
 import sys
+from contextlib import closing
 from dataclasses import replace
 from functools import partial
 
+import numpy as np
 import pytest
+from hdcc.compiler.sizing import compile_within
+from hdcc.compiler.sizing.meshes import PlannedMesh
 from hdcc.runtime import HdccError, load
 from hdcc.surrogate import Protocol, evaluate, read_articles
 from hdcc.surrogate.compression import Size, compress
+from hdcc.surrogate.compression.sized import size_for
+from hdcc.surrogate.compression.workspace import Workspace
+from hdcc.surrogate.phrases import instead_of_replacing
+from hdcc.surrogate.report import render
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
@@ -101,3 +110,39 @@ def test_what_cannot_be_done_is_refused_and_leaves_nothing(options, message, tin
     with pytest.raises(HdccError, match=message):
         CliRunner().invoke(build(), words, catch_exceptions=False)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_replacement_says_what_size_would_have_its_kl(finished, job):
+    folder, report = finished()
+    rival, asked = report["with_size"], job(replace=1)
+    assert rival["kl"] == report["evaluation"]["results"]["joint"]["kl"]
+    for name in "report.html", "README.md":
+        assert f"one file of about {rival['bytes'] / 1e6:.2f} MB" in (folder / name).read_text()
+    made = compile_within(asked.model, rival["bytes"], effort=0.03, meshes=False)
+    assert made.report["probes"]["kl"] < 3 * rival["kl"]
+
+
+def test_a_model_that_cannot_be_compiled_has_no_size_and_names_no_path(job, tmp_path):
+    with closing(Workspace(tmp_path / "small", False)) as work:
+        work.open([])
+        found = size_for(replace(job(replace=1), model=str(tmp_path)), 0.1, np.ones((2, 8)), work)
+    assert instead_of_replacing({"with_size": found}) == [
+        "`--size` is no rival here: it cannot compile this model."
+    ]
+
+
+def test_the_strip_marks_each_mesh(sized):
+    meshes = PlannedMesh("attention", 0, 0, 8), PlannedMesh("window", 2, 3, 16)
+    plan = sized[2]["plan"] | {"meshes": [mesh._asdict() for mesh in meshes]}
+    page = render(sized[2] | {"plan": plan})
+    assert re.findall(r'<b class="marked ?(\w*)"', page)[:5] == ["half", "", "window", "window", ""]
+    assert "A mesh replaces each of these windows: 2-3 (rank 16)." in page
+
+
+def test_mlx_scores_the_same_file(sized, tmp_path):
+    pytest.importorskip("mlx.core")
+    asked, _, report = sized
+    other = compress(replace(asked, host="mlx"), tmp_path / "small")
+    assert other["frozen"] == report["frozen"]
+    kls = [own["evaluation"]["results"]["joint"]["kl"] for own in (report, other)]
+    assert kls[0] == pytest.approx(kls[1], rel=0.01)

@@ -186,7 +186,7 @@ def _print_plan(report: dict[str, Any]) -> None:
     plan = report["plan"]
     say(f"Bits a weight: {plan['weight_bits']:.2f} in all, and in each block:")
     say(" ".join(f"{bits:.1f}" for bits in plan["blocks"]))
-    say(*planned_meshes(plan))
+    say(*planned_meshes(plan), *(f"Left out: {what}" for what in report["left_out"]))
 
 
 def _print_windows(report: dict[str, Any]) -> None:
