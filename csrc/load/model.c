@@ -156,18 +156,18 @@ static const char *join_stages(hdcc_model *model) {
 
 /* A file cannot ask for much more memory than it has bytes, for a stream or for each token. */
 static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
-  const uint64_t most = smaller(SIZE_MAX / 4, UINT32_MAX), allowed = file_size + (1 << 22);
   uint64_t state = 0, page = 4 * PAGE_TOKENS, saved = 4;
   for (stage *s = model->stages + (model->entry - model->stages); s < model->heads; s++) {
     s->state_at = (size_t)state, s->page_at = (size_t)page;
     state += round_up(s->program->info.state_size, ALIGNMENT);
     page += s->program->page_size, saved += s->program->saved_token_size;
   }
-  if (state + page > (allowed < most ? allowed : most))
+  if (page > file_size + (1 << 22) || state + page > file_size + MAX_STATE_SIZE ||
+      state + page > smaller(SIZE_MAX / 4, UINT32_MAX))
     return hdcc_refuse(detail, HDCC_OVER_LIMIT,
-                       "a stream of %d tokens may take 4 MiB more than the file, and this takes "
-                       "%llu bytes",
-                       PAGE_TOKENS, (unsigned long long)(state + page));
+                       "%d tokens may take 4 MiB more than the file, or with the state 16 MiB; "
+                       "these take %llu bytes, and the state %llu",
+                       PAGE_TOKENS, (unsigned long long)page, (unsigned long long)state);
   model->state_size = (size_t)state, model->page_size = (size_t)page;
   model->saved_token_size = (size_t)saved;
   model->info.bytes_per_token = model->page_size / PAGE_TOKENS;

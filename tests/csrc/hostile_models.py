@@ -122,14 +122,20 @@ def _association(*widths, **given):
 
 
 def _many_states(d):
-    """A few rows of zeros, and 12 states of 1 MB."""
+    """A few rows of zeros, and 24 states of 1 MB."""
     keys, values, share = d.zeros(256), d.zeros(1024), d.zeros(1)
-    for _ in range(12):
+    for _ in range(24):
         associated(d, keys, keys, values, share, share)
 
 
 def _huge(d):
     return d.constants([2**31 - 1] * 6, 30)
+
+
+def _long_lag(d):
+    """8 MB of state, which one stage may have."""
+    d.map(Opcode.LAG, d.q32(d.zeros(2000)), tokens=1024)
+    d.zeros(6)
 
 
 def _many_wide_values(d):
@@ -178,7 +184,6 @@ BLOCKS = {
     "huge-association": (OVER_LIMIT, _association(256, 256, 20_000, 1, 1)),
     "many-associations": (OVER_LIMIT, _many_states),
     "huge-cache": (OVER_LIMIT, _attention(600, 600, 600, heads=600)),
-    "huge-memory": (OVER_LIMIT, lambda d: d.map(Opcode.LAG, d.q32(d.zeros(2000)), tokens=1024)),
     "huge-workspace": (OVER_LIMIT, _many_wide_values),
 }
 
@@ -256,6 +261,8 @@ def crafted_models():
     for name, (status, grow) in BLOCKS.items():
         block = _stage(Role.BLOCK, 6, lambda d, grow=grow: (grow(d), d.zeros(6)))
         yield name, status, model_of(with_stage(MESH, block))
+    lagging = _stage(Role.BLOCK, 6, _long_lag)
+    yield "huge-memory", OVER_LIMIT, model_of([*STAGES[:HEAD], *[lagging] * 3, *STAGES[HEAD:]])
     for name, status, data in [
         ("empty-stage", DAMAGED, b""),
         ("stage-that-is-a-hash", lib.HDCC_NOT_AN_ARTIFACT, bytes(DIGEST_SIZE)),

@@ -115,6 +115,7 @@ static hdcc_stream *disturbed(const model_engine *e, hdcc_stream *stream,
   if (how == 0) {
     hdcc_feed wrong = {stream, ids,
                        .count = length - position < 5 ? length - position : 5};
+    require(position % 2 || !hdcc_stream_mark(stream), e->isa, "marking");
     require(!hdcc_advance(e->workspaces[0], &wrong, 1) &&
                 !hdcc_stream_truncate(stream, position),
             e->isa, "truncating");

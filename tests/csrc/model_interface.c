@@ -1,4 +1,5 @@
-/* What hdcc.h promises about a whole model's memory, threads and failure: model_interface MODEL */
+/* What hdcc.h promises about a whole model's memory, threads and failure:
+ * model_interface MODEL */
 #include "promises.h"
 
 static const char *path;
@@ -16,30 +17,40 @@ typedef struct {
 
 static caller begin(const hdcc_model *of, const hdcc_threads *threads) {
   size_t size = hdcc_model_workspace_size(of, threads);
-  caller c = {malloc(size + 1), .logits = malloc(TOKENS * vocabulary * sizeof(float))};
-  CHECK(hdcc_model_workspace_init(of, threads, c.memory, size - 1, &c.workspace) == HDCC_NO_MEMORY);
-  CHECK(!hdcc_model_workspace_init(of, threads, (char *)c.memory + 1, size, &c.workspace));
+  caller c = {malloc(size + 1),
+              .logits = malloc(TOKENS * vocabulary * sizeof(float))};
+  CHECK(hdcc_model_workspace_init(of, threads, c.memory, size - 1,
+                                  &c.workspace) == HDCC_NO_MEMORY);
+  CHECK(!hdcc_model_workspace_init(of, threads, (char *)c.memory + 1, size,
+                                   &c.workspace));
   CHECK(!hdcc_stream_create(of, &c.stream));
   return c;
 }
 
-static void end(caller c) { hdcc_stream_free(c.stream), free(c.memory), free(c.logits); }
+static void end(caller c) {
+  hdcc_stream_free(c.stream), free(c.memory), free(c.logits);
+}
 
-/* The stream's next tokens. Their logits must be right, or else the stream must not move. */
+/* The stream's next tokens. Their logits must be right, or else the stream must
+ * not move. */
 static hdcc_status advance(caller c, size_t count) {
   const size_t at = hdcc_stream_position(c.stream);
   hdcc_feed feed = {c.stream, ids + at, count, c.logits, .wanted = count};
   hdcc_status status = hdcc_advance(c.workspace, &feed, 1);
-  CHECK(status == feed.status && hdcc_stream_position(c.stream) == at + (status ? 0 : count));
-  CHECK(status || !memcmp(c.logits, expected + at * vocabulary, count * vocabulary * 4));
+  CHECK(status == feed.status &&
+        hdcc_stream_position(c.stream) == at + (status ? 0 : count));
+  CHECK(status ||
+        !memcmp(c.logits, expected + at * vocabulary, count * vocabulary * 4));
   return status;
 }
 
-/* A prefill, in which threads take tiles of their own; then calls whose operations they share. */
+/* A prefill, in which threads take tiles of their own; then calls whose
+ * operations they share. */
 static void *stream(void *threads) {
   caller c = begin(model, threads);
   CHECK(!advance(c, TOKENS - 23) && !advance(c, 20));
-  for (int i = 0; i < 3; i++) CHECK(!advance(c, 1));
+  for (int i = 0; i < 3; i++)
+    CHECK(!advance(c, 1));
   uint32_t taken[TOKENS];
   hdcc_stream_tokens(c.stream, taken);
   CHECK(!memcmp(taken, ids, sizeof ids));
@@ -54,8 +65,10 @@ static void a_failed_load_leaks_nothing(const hdcc_threads *threads) {
   for (;; allowed++) {
     books.allowed = allowed, books.live = 0;
     hdcc_options options = {NULL, lend, take_back, &books};
-    hdcc_status status = hdcc_model_load_file(path, &options, threads, &loaded, NULL);
-    if (!status) break;
+    hdcc_status status =
+        hdcc_model_load_file(path, &options, threads, &loaded, NULL);
+    if (!status)
+      break;
     CHECK(status == HDCC_NO_MEMORY && !loaded && !books.live);
   }
   CHECK(allowed > (int)hdcc_model_describe(loaded)->stages);
@@ -70,8 +83,9 @@ static void a_failed_load_leaks_nothing(const hdcc_threads *threads) {
 static void a_stream_that_cannot_grow_stays_as_it_was(void) {
   ledger books = {1000, 0};
   hdcc_model *loaded;
-  CHECK(!hdcc_model_load_file(path, &(hdcc_options){NULL, lend, take_back, &books}, NULL, &loaded,
-                              NULL));
+  CHECK(!hdcc_model_load_file(path,
+                              &(hdcc_options){NULL, lend, take_back, &books},
+                              NULL, &loaded, NULL));
   caller c = begin(loaded, NULL);
   CHECK(!advance(c, 60));
   size_t size = hdcc_stream_saved_size(c.stream);
@@ -84,13 +98,23 @@ static void a_stream_that_cannot_grow_stays_as_it_was(void) {
     books.allowed = allowed;
     CHECK(hdcc_stream_copy(c.stream, &other) == HDCC_NO_MEMORY && !other);
     books.allowed = allowed;
-    CHECK(hdcc_stream_restore(loaded, saved, size, &other) == HDCC_NO_MEMORY && !other);
+    CHECK(hdcc_stream_restore(loaded, saved, size, &other) == HDCC_NO_MEMORY &&
+          !other);
   }
   CHECK(hdcc_stream_create(loaded, &other) == HDCC_NO_MEMORY && !other);
   CHECK(advance(c, 5) == HDCC_NO_MEMORY && books.live == live);
   CHECK(!advance(c, 4)); /* within its page, it allocates nothing */
   books.allowed = 1;
   CHECK(!advance(c, 5));
+
+  CHECK(hdcc_stream_mark(c.stream) == HDCC_NO_MEMORY);
+  books.allowed = 1;
+  CHECK(!hdcc_stream_mark(c.stream) && !advance(c, 3));
+  books.allowed = 2; /* a stream and its pages, but not its mark */
+  CHECK(hdcc_stream_copy(c.stream, &other) == HDCC_NO_MEMORY && !other);
+  books.allowed = 1000;
+  for (uint32_t kept = 70; kept > 60; kept -= 5)
+    CHECK(!hdcc_stream_truncate(c.stream, kept) && !advance(c, 2));
   free(saved), end(c), hdcc_model_free(loaded);
   CHECK(!books.live);
 }
@@ -106,7 +130,8 @@ static void if_one_feed_fails_no_stream_moves(void) {
     hdcc_status status;
   } faults[] = {
       {{d.stream, unknown, .count = 2}, HDCC_BAD_TOKEN},
-      {{d.stream, ids, .count = hdcc_model_describe(model)->context + 1}, HDCC_CONTEXT_FULL},
+      {{d.stream, ids, .count = hdcc_model_describe(model)->context + 1},
+       HDCC_CONTEXT_FULL},
       {{d.stream, ids, .count = SIZE_MAX}, HDCC_CONTEXT_FULL},
       {{foreign.stream, ids, .count = 1}, HDCC_BAD_STATE},
       {{c.stream, ids, .count = 1}, HDCC_BAD_ARGUMENT},
@@ -119,7 +144,8 @@ static void if_one_feed_fails_no_stream_moves(void) {
     hdcc_feed feeds[] = {{c.stream, ids + 9, .count = 3}, faults[i].feed};
     CHECK(hdcc_advance(c.workspace, feeds, 2) == faults[i].status);
     CHECK(!feeds[0].status && feeds[1].status == faults[i].status);
-    CHECK(hdcc_stream_position(c.stream) == i && !advance(c, 1) && !advance(d, 1));
+    CHECK(hdcc_stream_position(c.stream) == i && !advance(c, 1) &&
+          !advance(d, 1));
   }
   end(c), end(d), end(foreign), hdcc_model_free(twin);
 }
@@ -130,31 +156,43 @@ static void misuse_is_a_status(void) {
   hdcc_program *program;
   hdcc_stream *other;
   hdcc_value value;
-  CHECK(hdcc_model_load_file("", NULL, NULL, &loaded, NULL) == HDCC_UNREADABLE && !loaded);
-  CHECK(hdcc_model_load_file(".", NULL, NULL, &loaded, NULL) == HDCC_UNREADABLE);
-  CHECK(hdcc_model_load("", 0, NULL, NULL, &loaded, NULL) == HDCC_NOT_AN_ARTIFACT);
-  CHECK(hdcc_model_load(NULL, 1, NULL, NULL, &loaded, NULL) == HDCC_BAD_ARGUMENT);
+  CHECK(hdcc_model_load_file("", NULL, NULL, &loaded, NULL) ==
+            HDCC_UNREADABLE &&
+        !loaded);
+  CHECK(hdcc_model_load_file(".", NULL, NULL, &loaded, NULL) ==
+        HDCC_UNREADABLE);
+  CHECK(hdcc_model_load("", 0, NULL, NULL, &loaded, NULL) ==
+        HDCC_NOT_AN_ARTIFACT);
+  CHECK(hdcc_model_load(NULL, 1, NULL, NULL, &loaded, NULL) ==
+        HDCC_BAD_ARGUMENT);
   CHECK(hdcc_load_file(path, NULL, &program, NULL) == HDCC_OTHER_KIND);
-  CHECK(hdcc_advance(NULL, NULL, 0) == HDCC_BAD_ARGUMENT && !hdcc_advance(c.workspace, NULL, 0));
+  CHECK(hdcc_advance(NULL, NULL, 0) == HDCC_BAD_ARGUMENT &&
+        !hdcc_advance(c.workspace, NULL, 0));
   CHECK(hdcc_stream_truncate(c.stream, 1) == HDCC_BAD_ARGUMENT);
   CHECK(hdcc_stream_copy(NULL, &other) == HDCC_BAD_ARGUMENT);
   CHECK(hdcc_stream_restore(model, "", 0, &other) == HDCC_BAD_STATE && !other);
-  CHECK(hdcc_model_describe_value(model, hdcc_model_describe(model)->stages, 0, &value));
-  for (size_t i = 0; i < vocabulary; i++) c.logits[i] = i % 2 ? NAN : -INFINITY;
+  CHECK(hdcc_model_describe_value(model, hdcc_model_describe(model)->stages, 0,
+                                  &value));
+  for (size_t i = 0; i < vocabulary; i++)
+    c.logits[i] = i % 2 ? NAN : -INFINITY;
   c.logits[2] = INFINITY;
   CHECK(hdcc_sample(c.workspace, c.logits, NULL, 0) == 2);
-  CHECK(hdcc_sample(c.workspace, c.logits, &(hdcc_sampling){.temperature = 1 << 16}, 0) == 2);
+  CHECK(hdcc_sample(c.workspace, c.logits,
+                    &(hdcc_sampling){.temperature = 1 << 16}, 0) == 2);
   hdcc_model_free(NULL);
   hdcc_stream_free(NULL);
   end(c);
 }
 
 int main(int count, char **arguments) {
-  CHECK(count == 2 && !hdcc_model_load_file(path = arguments[1], NULL, NULL, &model, NULL));
+  CHECK(count == 2 &&
+        !hdcc_model_load_file(path = arguments[1], NULL, NULL, &model, NULL));
   vocabulary = hdcc_model_describe(model)->vocabulary;
-  for (size_t i = 0; i < TOKENS; i++) ids[i] = (uint32_t)((size_t)rand() % vocabulary);
+  for (size_t i = 0; i < TOKENS; i++)
+    ids[i] = (uint32_t)((size_t)rand() % vocabulary);
   caller serial = begin(model, NULL);
-  hdcc_feed all = {serial.stream, ids, TOKENS, expected = serial.logits, .wanted = TOKENS};
+  hdcc_feed all = {serial.stream, ids, TOKENS, expected = serial.logits,
+                   .wanted = TOKENS};
   CHECK(!hdcc_advance(serial.workspace, &all, 1));
 
   hdcc_threads *pool;
@@ -166,7 +204,8 @@ int main(int count, char **arguments) {
   if_one_feed_fails_no_stream_moves();
   misuse_is_a_status();
   stream(&(hdcc_threads){5, run_backwards, &calls});
-  CHECK(calls > 4 * 2); /* the prefill, then the projection and the attention of each later call */
+  CHECK(calls > 4 * 2); /* the prefill, then the projection and the attention of
+                           each later call */
   stream(pool);
   call_together(stream, pool);
 

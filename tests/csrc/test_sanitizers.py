@@ -7,6 +7,7 @@ from hdcc.runtime.format.model_file import Role, encode_model
 
 from .fuzzing import compare_engines, fuzz, sanitized
 from .toolchains import conform, run
+from .write_hybrid_vectors import hybrid_block
 from .write_model_vectors import StageDraft, small_model
 from .write_vectors import Draft
 
@@ -32,14 +33,16 @@ def large(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def large_model(tmp_path_factory):
-    """With a mesh, and a block whose projection and attention threads share even for one token."""
+    """With a mesh, a carried state, and a block whose work threads share even for one token."""
     d = StageDraft(6, 30)
     wide = d.mapped(d.quantised(d.spread(0, 2048)), 128, 4)
     d.picked(d.q32(d.attend(wide, wide, wide, heads=4), 24), range(0, 128, 22))
     *body, first_head, second_head = small_model(mesh=True, context=160)
     path = tmp_path_factory.mktemp("large") / "model.hdc"
     path.write_bytes(
-        encode_model([*body, d.stage(Role.BLOCK), first_head, second_head], 7, 160, {})
+        encode_model(
+            [*body, hybrid_block(6), d.stage(Role.BLOCK), first_head, second_head], 7, 160, {}
+        )
     )
     return path
 
