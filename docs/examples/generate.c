@@ -1,4 +1,4 @@
-/* Continues a prompt by 16 sampled tokens, and prints their ids.  generate model.hdc */
+/* Continues a prompt by up to 16 sampled tokens, and prints their text.  generate model.hdc */
 #include <hdcc.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -23,7 +23,9 @@ int main(int count, char **arguments) {
   const hdcc_sampling sampling = {.temperature = 3 << 14 /* 0.75 */, .top_k = 40, .seed = 7};
   for (int i = 0; i < 16 && !hdcc_advance(workspace, &feed, 1); i++, feed.count = 1) {
     ids[0] = hdcc_sample(workspace, logits, &sampling, hdcc_stream_position(stream));
-    printf("%u\n", (unsigned)ids[0]);
+    const char *text = hdcc_token_bytes(model, ids[0], &size);
+    if (!text || hdcc_token_stops(model, ids[0])) break;
+    fwrite(text, 1, size, stdout);
   }
   if (feed.status) return fprintf(stderr, "%s\n", hdcc_message(feed.status)), 1;
 

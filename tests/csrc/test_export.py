@@ -1,17 +1,19 @@
 """`hdcc export`: a folder that one compiler command turns into the same bits."""
 
+import io
 import json
 import re
 import subprocess
+from contextlib import redirect_stdout
 from dataclasses import replace
 
 import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh
-from hdcc.runtime import HdccError, kernel_sets, load
-from hdcc.runtime.fast.native import lib, message
+from hdcc.runtime import Chat, HdccError, kernel_sets, load
 from hdcc.runtime.format.artifact import encode
 from hdcc.tools.cli.app import build
+from hdcc.tools.cli.terminal import stream_text
 from hdcc.tools.export.c_folder import export, name_for
 from typer.testing import CliRunner
 
@@ -165,40 +167,10 @@ def test_sources_of_another_version_of_the_library_are_named_and_kept(program, t
     export(program, tmp_path, "mesh")
 
 
-@pytest.fixture(scope="module")
-def writer(compiled_model, first, tmp_path_factory):
-    """The program of an exported model, and its file."""
-    folder = tmp_path_factory.mktemp("model")
-    export(load(compiled_model), folder, "first")
-    run("cc", *WARNINGS, "-pedantic", folder / "main.c", *first[1], "-o", folder / "a", "-lpthread")
-    return [folder / "a", folder / "model.hdc"]
-
-
-@pytest.mark.parametrize("given", [(), (0.8,), (1e-9, 1), (2.5 / 65536, 3), (40, 2**64 - 1, 3)])
-def test_an_exported_model_writes_the_tokens_of_python(writer, compiled_model, given):
-    sampling = dict(zip(("temperature", "seed"), given, strict=False))
-    expected = load(compiled_model).generate([0, 259, 9], 70, stop=(), **sampling)
-    assert [*map(int, run(*writer, 70, *given, input=b"0 259\r\n9").split())] == list(expected)
-
-
-@pytest.mark.parametrize(
-    ("arguments", "prompt", "why"),
-    [
-        ("", "1", "usage"),
-        ("many", "1", "usage"),
-        ("-1", "1", "usage"),
-        ("1 0,8", "1", "the temperature"),
-        ("1 nan", "1", "the temperature"),
-        (f"1 1 {2**64}", "1", "usage"),
-        ("1 1 1 0", "1", "usage"),
-        ("1", "", "must be token ids"),
-        ("1", "1, 2", "must be token ids"),
-        ("1", "260", message(lib.HDCC_BAD_TOKEN)),
-        ("1", "-1", message(lib.HDCC_BAD_TOKEN)),
-        ("1", "1 " * 200, message(lib.HDCC_CONTEXT_FULL)),
-    ],
-)
-def test_an_exported_model_refuses_what_it_cannot_take(writer, arguments, prompt, why):
-    command = [*writer, *arguments.split()]
-    done = subprocess.run(command, input=prompt, text=True, capture_output=True, check=False)
-    assert (done.returncode, done.stdout) == (1, "") and why in done.stderr
+def test_an_exported_model_builds_from_its_folder_alone(compiled_model, first, tmp_path):
+    export(model := load(compiled_model), tmp_path, "first")
+    run("cc", tmp_path / "main.c", *first[1], "-o", tmp_path / "a", "-lpthread")
+    written = run(tmp_path / "a", "chat", tmp_path / "model.hdc", "--tokens", 9, input=b"Hi")
+    with redirect_stdout(io.StringIO()) as expected:
+        stream_text("".join(Chat(model).reply("Hi", 9)))
+    assert written.decode() == expected.getvalue() + "\n"

@@ -68,9 +68,10 @@ def test_find_package_builds_the_examples(prefix, artifact, printed, compiled_mo
     run("cmake", "--build", tmp_path)
     for name, expected in printed.items():
         assert lines(tmp_path / name, artifact) == expected
-    sampling = {"temperature": 0.75, "top_k": 40, "seed": 7, "stop": ()}
+    sampling = {"temperature": 0.75, "top_k": 40, "seed": 7}
     written = load(compiled_model, "literal").generate([57, 76, 73], 16, **sampling)
-    assert lines(tmp_path / "generate", compiled_model) == list(map(str, written))
+    text = run(tmp_path / "generate", compiled_model).decode(errors="replace")
+    assert text and text == load(compiled_model).decode(written)
 
 
 def test_pkg_config_builds_the_example(prefix, artifact, printed, tmp_path):

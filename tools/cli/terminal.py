@@ -11,6 +11,8 @@ import typer
 from ...runtime.errors import inert
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
+KEPT_IN_TEXT = "\n\t\xa0\u200c\u200d\u202f\u3000"
+"""Line ends, tabs, spaces and emoji's joiners stay as they are in a model's text."""
 
 
 def say(*lines: object) -> None:
@@ -23,9 +25,9 @@ def warn(line: str) -> None:
 
 
 def stream_text(text: str) -> None:
-    """A piece of a model's text. Line ends, tabs, spaces and emoji's joiners stay as they are."""
+    """A piece of a model's text."""
     print(
-        re.sub(r"[^\n\t\xa0\u200c\u200d\u202f\u3000]+", lambda run: inert(run[0]), text),
+        re.sub(f"[^{KEPT_IN_TEXT}]+", lambda run: inert(run[0]), text),
         end="",
         flush=True,
     )

@@ -9,6 +9,8 @@ from ...runtime import HdccError, Model, Program
 from ...runtime.fast.native import PREFIX
 from ...runtime.files import WHOLE_MODEL, check_output, replacing
 from ...runtime.format.model_file import COMPILED_MODEL
+from ..cli.terminal import warn
+from .text_tables import NO_TOKEN, text_tables
 
 BYTES_PER_LINE = 23
 IN_THE_WAY = (
@@ -28,7 +30,8 @@ def name_for(folder: Path) -> str:
 def export(program: Program | Model, folder: Path, name: str, force: bool = False) -> list[str]:
     """Write the files, and return their names. No text from the artifact appears in them.
 
-    A mesh becomes C. A whole model stays a file, which the program is given when it runs.
+    A mesh becomes C. A whole model stays a file, which the program is given when it runs; only
+    its tokenizer and template become C, as numbers.
     """
     if not re.fullmatch(r"[A-Za-z][0-9A-Za-z_]{0,79}", name):
         raise HdccError(f"the name must be a letter, then letters, digits or _; not {name!r}")
@@ -47,13 +50,20 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
     code["hdcc.h"] = render("hdcc.h", symbols=symbols, header=code["hdcc.h"])
     whole = isinstance(program, Model)
     code["main.c"] = render("model_main.c" if whole else "main.c")
-    data = {}
+    code |= {header: render(header) for header in ("characters.h", "tokenizer.h") if whole}
     _refuse_another_library(folder, code)
     if isinstance(program, Model) and (folder / WHOLE_MODEL).exists():
         check_output(folder / WHOLE_MODEL, COMPILED_MODEL)
         if not (force or (folder / "hdcc.h").exists() or _holds(folder / WHOLE_MODEL, program)):
             raise HdccError(IN_THE_WAY.format(folder / WHOLE_MODEL))
-    if not whole:
+    if isinstance(program, Model):
+        tables = text_tables(program)
+        fields = {"digest": bytes.fromhex(program.digest), "no_token": NO_TOKEN}
+        data = {"text_tables.h": render("text_tables.h", text=tables, **fields)}
+        if tables.no_text or (program.text.template and tables.no_chat):
+            task = "take text" if tables.no_text else "chat"
+            warn(f"the exported program cannot {task}: {tables.no_chat}")
+    else:
         lines = (
             "\\x" + program.data[at : at + BYTES_PER_LINE].hex(" ").replace(" ", "\\x")
             for at in range(0, len(program.data), BYTES_PER_LINE)
