@@ -75,7 +75,10 @@ class NativeModel:
     def __init__(self, folder: Path) -> None:
         self.kind, family, quantisation = read_family(folder)
         self._tensors = Tensors(folder, WRAPPERS, UNREAD.get(self.kind, {}), quantisation)
-        self._family = family = _as_saved(family, self._tensors)
+        saved = _as_saved(family, self._tensors)
+        self.needs_mlx = saved is not family or bool(self._tensors.schemes)
+        """Whether it is in a form of MLX's own, which transformers cannot read."""
+        self._family = family = saved
         self.architecture = family.architecture
         self.depth = len(self.architecture.attention)
         self.placements: Sequence[Placement] = ()
@@ -223,7 +226,7 @@ def _as_saved(family: Family, tensors: Tensors) -> Family:
         blocks = (_shapes(*form.stored(i)) for i in range(len(form.architecture.attention)))
         return sum(len(block.items() & tensors.shapes.items()) for block in blocks)
 
-    forms = [family, replace(family, **family.in_mlx)]
+    forms = [family, replace(family, **family.in_mlx) if family.in_mlx else family]
     return max(forms[::-1] if tensors.saved_by_mlx else forms, key=fitting)
 
 

@@ -84,6 +84,7 @@ def test_a_published_qwen_in_bfloat16_compiles_as_mlx_converts_it(quantised, tmp
     model.set_dtype(mx.float32)
     compiled = load(compile_model(converted).data)
     assert kl(np.array(model(mx.array(IDS[None]))[0]), compiled(IDS)) < 5e-3
+    assert NativeModel(converted).needs_mlx and not NativeModel(folder).needs_mlx
     assert compiled.provenance.get("checkpoint_bits") == ([4] if quantised else None)
 
 
