@@ -39,13 +39,15 @@ class Scheme(NamedTuple):
         """A row's numbers follow each other from its lowest bit, so 8 of them fill `bits` bytes."""
         eights = np.zeros((words.nbytes // self.bits, 8), np.uint8)
         eights[:, : self.bits] = words.view(np.uint8).reshape(-1, self.bits)
-        joined, weights = eights.view("<u8")[:, 0], np.empty(eights.shape, np.float32)
-        for place in range(8):
-            weights[:, place] = (joined >> place * self.bits).astype(np.uint8) & 2**self.bits - 1
-        groups = weights.reshape(*scales.shape, self.group)
-        groups *= scales[..., None]
+        for count in 4, 2, 1:  # Each lane parts into two, until every number has a byte.
+            lanes, used = eights.view(f"<u{2 * count}"), count * self.bits
+            upper = lanes >> used
+            upper <<= 8 * count
+            lanes &= (1 << used) - 1
+            lanes |= upper
+        groups = eights.reshape(*scales.shape, self.group) * scales[..., None]
         groups += biases[..., None]
-        return weights.reshape(len(words), -1)
+        return np.asarray(groups.reshape(len(words), -1))
 
 
 @dataclass(frozen=True)

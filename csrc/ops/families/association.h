@@ -13,13 +13,13 @@ typedef struct {
   uint8_t elements[4 * MAX_KEY_WIDTH]; /* each in a word's top half, to meet that of a cell */
   uint32_t half_sum;                   /* which makes up for the cells' lower halves */
   uint32_t peak;                       /* float32 bits */
-} unit;
+} unit_vector;
 
 typedef struct {
-  unit key, query;
+  unit_vector key, query;
 } cue;
 
-KERNEL void make_unit(unit *to, const tile *t, const operation *op, const operation *source,
+KERNEL void make_unit(unit_vector *to, const tile *t, const operation *op, const operation *source,
                       size_t row, size_t head) {
   const size_t width = (size_t)GIVEN(associate, op).key_width;
   const int64_t epsilon_root = GIVEN(associate, op).epsilon_root;
@@ -101,12 +101,12 @@ INLINE void walk_strip(const strip *s, int vectors, size_t n) {
   }
   row = s->sizes;
   for (size_t i = 0; row += stride, i < rows; i++) {
-    const ints key = splat(read_u32(keys + 4 * i)) >> 16, query = splat(read_u32(queries + 4 * i));
+    const ints key = splat(read_u32(keys + 4 * i)) >> 16, asked = splat(read_u32(queries + 4 * i));
     UNROLLED(v, vectors) {
       ints cells = in_register(load(row, (size_t)v * LANES, n));
       cells = ((cells + cells) >> by[v].shift) + key * by[v].change;
       store(row, (size_t)v * LANES, n, cells);
-      sums[v] = dot_halves(sums[v], query, cells);
+      sums[v] = dot_halves(sums[v], asked, cells);
     }
   }
   UNROLLED(v, vectors) {
