@@ -141,6 +141,17 @@ def test_a_chat_that_fills_the_context_ends_with_the_reason(hdcc, model, capsys)
     assert done.out.startswith(replies(model, capsys, ["Hi"], 4))
 
 
+def test_at_a_terminal_a_refused_message_does_not_end_the_conversation(hdcc, model, capsys):
+    done = hdcc("chat tiny.hdc --tokens 4", b"a" * 99 + b"\ncaf\xe9\nHi\n", terminal=True)
+    assert not done.error and done.warned.count("that message is left out") == 2
+    assert replies(model, capsys, ["Hi"], 4) in done.out
+
+
+def test_a_reply_that_fills_the_context_ends_the_chat(hdcc):
+    done = hdcc("chat tiny.hdc", b"a" * 72 + b"\nHi\n", terminal=True)
+    assert "has filled the model's context of 96 tokens" in done.error
+
+
 @pytest.mark.parametrize("given", [b"caf\xe9\n", "Hi\n".encode("utf-16")])
 def test_a_chat_in_another_encoding_is_refused(hdcc, given):
     assert "not valid Unicode" in hdcc("chat tiny.hdc", given).error

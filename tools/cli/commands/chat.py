@@ -9,7 +9,7 @@ from typing import Annotated
 
 import typer
 
-from ....runtime import Chat, HdccError, load_whole
+from ....runtime import Chat, HdccError, InputError, load_whole
 from ..options.artifacts import EngineOption, ThreadsOption
 from ..options.sampling import (
     MostTokensOption,
@@ -19,7 +19,7 @@ from ..options.sampling import (
     TopKOption,
     TopPOption,
 )
-from ..terminal import stream_text
+from ..terminal import stream_text, warn
 
 
 def command(
@@ -41,6 +41,15 @@ def command(
             with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
                 for piece in chat.reply(message, tokens):
                     stream_text(piece)
+        except InputError as error:
+            if chat.stream.position + 1 >= whole.context:
+                raise InputError(
+                    f"the conversation has filled the model's context of {whole.context} tokens: "
+                    "start a new chat"
+                ) from None
+            if not sys.stdin.isatty():
+                raise
+            warn(f"that message is left out: {error}")
         finally:
             print(flush=True)
 
