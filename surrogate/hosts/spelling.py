@@ -10,7 +10,6 @@ from jinja2 import TemplateError
 from ...compiler.model.packing import Packer
 from ...runtime.errors import HdccError
 from ...runtime.text.template import render
-from ...runtime.text.vocabulary import Text
 
 Messages = Sequence[dict[str, Any]]
 
@@ -86,10 +85,10 @@ class CheckpointSpeller(Speller):
 
     def __init__(self, packer: Packer) -> None:
         shape, self.name = packer.native.architecture, packer.about["model"]
-        if not packer.tokens.tokenizer:
+        if packer.text is None:
             raise HdccError(f"{self.name} has no tokenizer, so it cannot read text")
         self.context, self.vocabulary = shape.context, shape.vocabulary
-        self._text = Text(lambda: packer.tokens.unpack_tokenizer(self.vocabulary), packer.about)
+        self._text = packer.text
         self.tokenizer, self._special = self._text.tokenizer, packer.about["special_tokens"]
 
     @property

@@ -48,7 +48,9 @@ class Article:
         """Whether `hashes` has this article, a section of it, or the text it is a section of."""
         if not hashes:
             return False
-        kin = [self.section[0]] if self.section else [part.sha256 for part in sections_of(self)]
+        kin = [self.section[0]] if self.section else []
+        if not kin and len(self.text) >= 2 * SHORTEST_SECTION:
+            kin = [part.sha256 for part in sections_of(self)]
         return any(sha in hashes or sha[:SHORT_HASH] in hashes for sha in (self.sha256, *kin))
 
 
