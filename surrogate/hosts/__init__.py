@@ -4,7 +4,7 @@ from ...compiler.names import public_name
 from .arrays import Tokens
 from .frameworks import choose_host, framework_named, framework_of, has_host
 from .interface import SMALL_MODEL, STORED, Host
-from .loading import host_of, load_host
+from .loading import host_for, host_of, load_host
 from .mlps import has_neurons, watching_mlp, watching_neurons
 from .passes import Capture, Pass
 from .spelling import ChatRefused, CheckpointSpeller, Speller
@@ -29,6 +29,7 @@ __all__ = [
     "framework_of",
     "has_host",
     "has_neurons",
+    "host_for",
     "host_of",
     "load_host",
     "public_name",

@@ -110,8 +110,9 @@ def choose_host(host: str | None = None) -> str:
     raise missing("running a model", *wanted)
 
 
-def has_host() -> bool:
-    return any(map(_installed, _NEEDS))
+def has_host(host: str | None = None) -> bool:
+    """Whether that host is installed, or with none named, any."""
+    return any(map(_installed, [host] if host else _NEEDS))
 
 
 def _installed(host: str) -> bool:

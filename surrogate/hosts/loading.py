@@ -1,9 +1,12 @@
 """Opening an original model in a host."""
 
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from ...compiler.model.checkpoint import find_checkpoint, read_json
+from ...compiler.model.native import NativeModel, compilable_checkpoint
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST
 from .frameworks import framework_named, framework_of
@@ -30,9 +33,28 @@ def load_host(
     if dtype not in (None, STORED, *DTYPES):
         raise HdccError(f"there is no dtype {dtype!r}: choose from {', '.join(DTYPES)}")
     _check_folder(model)
-    implementation = framework_named(host).Host
+    implementation = framework_named(host_for(model, host)).Host
     with refusing(partial(unopened, model, "cannot load the model")):
         return implementation.load(model, dtype, fast, trust_remote_code)
+
+
+def host_for(model: str, host: str | None) -> str | None:
+    """The host that must run this checkpoint, or None if any may.
+
+    transformers fails on the forms that are MLX's own, or reads them as another model.
+    """
+    if not _needs_mlx(model):
+        return host
+    if host == "transformers":
+        raise HdccError(f"MLX saved {model} in a form of its own, which transformers cannot read")
+    return host or "mlx"
+
+
+def _needs_mlx(model: str) -> bool:
+    with suppress(HdccError):  # a host may know a model that the compiler does not
+        settings = read_json(find_checkpoint(model, ["config.json"]) / "config.json")
+        return "quantization" in settings or NativeModel(compilable_checkpoint(model)).needs_mlx
+    return False
 
 
 def host_of(model: Any, tokenizer: Any, name: str | None = None) -> Host:

@@ -139,6 +139,15 @@ def test_a_missing_extra_gives_the_command_to_run(monkeypatch):
     assert choose_host() == "transformers"
 
 
+def test_a_checkpoint_in_a_form_of_mlx_never_goes_to_transformers(tiny_folder, tmp_path):
+    from mlx_lm import convert
+
+    convert(str(tiny_folder("qwen3")), str(tmp_path / "4-bit"), quantize=True, q_group_size=32)
+    assert load_host(str(tmp_path / "4-bit")).kind == "mlx"
+    with pytest.raises(HdccError, match="transformers cannot read"):
+        load_host(str(tmp_path / "4-bit"), "transformers")
+
+
 def test_a_folder_without_a_model_is_named(tmp_path, host_name):
     with pytest.raises(HdccError, match=f"cannot load the model {tmp_path}"):
         load_host(str(tmp_path), host_name)
