@@ -11,6 +11,8 @@ from lm_eval.api.instance import Instance
 from lm_eval.models.huggingface import HFLM
 from lm_eval.tasks import TaskManager
 
+from ..checkpoints import byte_tokenizer, saved, tiny_model
+
 LONG = "The tide came in, and the tide went out again. " * 5
 """Longer than the context, at one token a byte."""
 
@@ -68,6 +70,15 @@ def test_a_shared_start_is_computed_once_and_changes_no_bit(ours, path, monkeypa
     monkeypatch.setattr(ours.model.engine, "advance", counting)
     assert asked(ours, "loglikelihood", *pairs) == alone
     assert sum(fed) == len("<") + len(shots) + 2 * len("A" + " yes" + " no")
+
+
+def test_a_carried_state_goes_back_exactly(tmp_path, monkeypatch):
+    monkeypatch.setattr("hdcc.compiler.model.pipeline.PASSAGE_TOKENS", 32)
+    folder = saved(tiny_model("qwen3_5_text"), tmp_path, byte_tokenizer())
+    model = load(compile_model(folder, max_kl=1).data, threads=1)
+    pairs = [(f"Tide {question}?", answer) for answer in (" yes", " no") for question in "ABC"]
+    alone = [asked(HarnessModel(model), "loglikelihood", pair)[0] for pair in pairs]
+    assert asked(HarnessModel(model), "loglikelihood", *pairs) == alone
 
 
 def test_generation_stops_where_that_of_transformers_does(ours, theirs):
