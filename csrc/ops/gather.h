@@ -78,8 +78,8 @@ INLINE void gather_spans(uint8_t *const *out, uint8_t *const *in, int rows,
     memcpy(&stored, group->indices + c % SPAN, sizeof stored);
     const ints indices = CONVERT(stored, ints);
     ints found[BLOCK_ROWS] = {0};
-    for (size_t span = 0; span < needed; span++) {
-      const size_t start = group->spans[span];
+    for (size_t i = 0; i < needed; i++) {
+      const size_t start = group->spans[i];
       const ints place = indices - (int32_t)start, inside = in_register((words)place < SPAN);
       UNROLLED(r, rows) found[r] |= pick(from[r] + 4 * start, place) & inside;
     }

@@ -37,7 +37,7 @@ REPEATS = {
     "HuggingFaceTB/SmolLM2-360M-Instruct": 2,
     RANDOM: 1,
 }
-TUNED_SIZE, SMALL_SHARE = "70MB", 70 / 82
+TUNED_SIZE, SMALL_SHARE = 70_000_000, 70 / 82
 """Another model's small file is the same share of the peer's IQ4_XS."""
 TYPES = "Q4_0", "IQ4_NL", "IQ4_XS"
 """The peer's fastest in prefill. With more bits it is slower."""
@@ -79,10 +79,9 @@ class Subject:
             return path
         if self.name == RANDOM:
             compile_model(self.source, weight_bits=4, max_kl=math.inf).save(path)
-        elif self.name == TUNED:
-            compile_within(self.source, TUNED_SIZE).save(path)
         else:
-            size = round(SMALL_SHARE * self.peer_file("IQ4_XS").stat().st_size)
+            theirs = self.peer_file("IQ4_XS").stat().st_size
+            size = TUNED_SIZE if self.name == TUNED else round(SMALL_SHARE * theirs)
             compile_within(self.source, size, effort=QUICK_SIZE_EFFORT).save(path)
         return path
 
