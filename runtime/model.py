@@ -214,9 +214,12 @@ class Model:
             feed = feed._replace(tokens=np.array([token], np.uint32))
 
     def _towards(self, stream: "ModelStream", ids: Tokens) -> "ModelStream":
-        """Leaves it with some start of `ids`, short of their last."""
-        if (kept := stream.rewind_to(ids[:-1])) < len(ids) - UNSURE_TOKENS:
-            self._feed([stream], [self._unscored(stream, ids[kept:-UNSURE_TOKENS])])
+        """Leaves it with some start of `ids`, short of their last, and with a recent mark."""
+        before, kept = stream.position, stream.rewind_to(ids[:-1])
+        sure = max(kept, len(ids) - UNSURE_TOKENS)
+        # A place that it went back to is marked already, and one token more only continues a reply.
+        if sure > kept or before == kept < len(ids) - 1:
+            self._feed([stream], [self._unscored(stream, ids[kept:sure])])
             stream.mark()
         return stream
 

@@ -234,19 +234,16 @@ def _shapes(stored: Mapping[str, Stored], prefix: str) -> dict[str, tuple[int, .
     shapes = {}
     for part in stored.values():
         for name, shape in part.shapes.items():
-            shapes[prefix + name + part.suffix] = (
-                shape[::-1] if part.layout == "transposed" else shape
-            )
+            stored_shape = shape[::-1] if part.layout == "transposed" else shape
+            shapes[f"{prefix}{name}{part.suffix}"] = stored_shape
             shapes |= {f"{prefix}{name}.bias": shape[:1]} if part.bias else {}
     return shapes
 
 
 def _check_sizes(a: decoder.Architecture) -> None:
     heads = (1 + a.attention_gated) * a.heads + 2 * a.key_heads
-    sides, shared = (
-        [a.width, a.hidden * (1 + a.gated), heads * a.head_width],
-        [(a.heads, a.key_heads)],
-    )
+    sides = [a.width, a.hidden * (1 + a.gated), heads * a.head_width]
+    shared = [(a.heads, a.key_heads)]
     limits = [
         ("the context", a.context, MAX_CONTEXT),
         ("the width of a head", a.head_width, MAX_HEAD_WIDTH),

@@ -42,6 +42,15 @@ def test_going_back_starts_from_the_last_mark_or_the_last_place_gone_back_to():
             assert stream(IDS[kept:]).tobytes() == expected[kept:].tobytes()
 
 
+def test_generating_leaves_a_mark_before_whatever_the_next_prompt_may_rewrite():
+    stream = after(1)
+    for length, start in (10, 1), (20, 10), (21, 10), (21, 10), (30, 21):
+        next(stream.model.generate(IDS[:length], 1, stream=stream, stop=()))
+        rewritten = stream.copy()
+        rewritten.truncate(length - 3)
+        assert settled(rewritten) == start
+
+
 @pytest.mark.parametrize("engine", ENGINES)
 def test_a_truncated_stream_saves_and_goes_on_as_a_fresh_one(engine):
     stream = after(20)
