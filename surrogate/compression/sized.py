@@ -76,14 +76,12 @@ def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report,
         "estimate": expected,
         "selection": {"text": described},
     }
-    before = speller.weight_bytes() if isinstance(speller, Host) else None
     del speller
     gc.collect()
     with stages.during("compiling", "the model writes any text that is needed"):
         report |= sharding.led(partial(_compile, sizer, own, work, stages))
-    if before is None:
+    if not job.hosted:
         return report, UNSCORED.format(**report["validation"]["rounded"])
-    report["size"]["before"] = before
     with stages.during("comparing", "the plain 8-bit model is compiled, as a control"):
         sharding.led(partial(_compile_control, job, work))
     with stages.during("evaluating", "on text that decided nothing"):
@@ -94,6 +92,7 @@ def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report,
             against=[[work.cache / CONTROL]],
             protocol=job.protocol,
         )
+    report["size"]["before"] = report["evaluation"]["results"]["joint"]["bytes_replaced"]
     account = "`hdcc compress` took the model from {before:,} to {after:,} bytes."
     return report, account.format(**report["size"])
 

@@ -43,6 +43,7 @@ def test_the_folder_holds_the_model_that_was_scored_beside_its_control(sized):
     model, results = load(folder), report["evaluation"]["results"]
     assert 170_000 < model.size == report["size"]["after"] <= 200_000
     assert results["joint"]["artifact"]["sha256"] == model.digest == report["frozen"]["sha256"]
+    assert f"native model's {report['size']['before']:,}" in report["verdict"]["summary"]
     assert results["against"]["kl"] < results["joint"]["kl"]
     assert results["against"]["artifact"]["bytes"] > model.size
     page = (folder / "report.html").read_text()
@@ -139,10 +140,13 @@ def test_the_strip_marks_each_mesh(sized):
     assert "A mesh replaces each of these windows: 2-3 (rank 16)." in page
 
 
-def test_mlx_scores_the_same_file(sized, tmp_path):
-    pytest.importorskip("mlx.core")
-    asked, _, report = sized
-    other = compress(replace(asked, host="mlx"), tmp_path / "small")
-    assert other["frozen"] == report["frozen"]
-    kls = [own["evaluation"]["results"]["joint"]["kl"] for own in (report, other)]
-    assert kls[0] == pytest.approx(kls[1], rel=0.01)
+def test_a_quantised_checkpoint_is_scored_on_mlx(job, tiny_folder, tmp_path):
+    asked = job("mlx", {"model": str(tiny_folder("llama", "mlx", 8))}, replace=1)
+    report = compress(replace(asked, request=SIZE), tmp_path / "small")
+    results = report["evaluation"]["results"]
+    assert load(tmp_path / "small").size <= 200_000
+    assert (
+        results["against"]["kl"]
+        < results["joint"]["kl"]
+        < 2 * report["validation"]["rounded"]["kl"]
+    )
