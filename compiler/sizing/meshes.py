@@ -105,8 +105,8 @@ def fitted_maps(
         variances = np.einsum("rc,rc->r", encoder @ moments, encoder) / len(present)
         encoder /= np.sqrt(np.maximum(variances, 1e-30))[:, None]
         features = BlockArrays().remember(standard @ encoder.T)
-        sizes = np.sqrt(energies(rows(features).T))
-        decoder = _regressed(rows(features) / sizes, wanted, len(wanted))[0].T / sizes
+        sizes: Singles = np.sqrt(energies(rows(features).T))
+        decoder = _regressed(np.divide(rows(features), sizes), wanted, len(wanted))[0].T / sizes
         bias = (update - features @ decoder.T).reshape(len(usual), -1)[usual].mean(axis=0)
         yield {
             "encoder": Part(encoder / spread, -encoder @ (centre / spread)),

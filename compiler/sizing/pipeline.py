@@ -122,7 +122,7 @@ class Sizer:
         self, work: Path, text: OwnText | None = None, note: Callable[[str], None] = lambda _: None
     ) -> Compiled:
         """The folder `work` keeps what is done, for a later call to resume from or to share."""
-        record = {"fitting": text.record} if text else {}
+        record: dict[str, Any] = {"fitting": text.record} if text else {}
         overheads = self._overheads(record) if text else self.overheads
         kept = self.kept_in(work)
         fitted, validation = self._passages(kept, text)

@@ -173,7 +173,7 @@ class _Refitting(BlockArrays):
 
         # What the outputs lack, before this map is rounded, is `outputs(lacking)`.
         given, made = self._native.seen.pop(name, x), self._native.made.pop(name, None)
-        if made is None:
+        if made is None:  # A mesh's encoder was fitted to this very input, and lacks nothing.
             lacking = given.reshape(rows.shape) - rows
         else:
             wanted = (made + self._behind if self._adds(name) else made).reshape(len(rows), -1)

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from ...compiler.sizing import parse_size
@@ -10,7 +11,7 @@ from ...runtime.files import PathLike
 from ..evaluation import Protocol
 from ..fitting import Source
 from ..fitting.jobs import sources
-from ..hosts import Host, has_host, load_host
+from ..hosts import Host, has_host, host_for, load_host
 from .request import Request
 
 
@@ -56,10 +57,14 @@ class Job:
     def files(self) -> list[PathLike]:
         return [path for path in (self.text, self.held_out, *self.exclude) if path]
 
-    @property
+    @cached_property
     def hosted(self) -> bool:
         """With no host installed, a size still gives its model, and no held-out report."""
-        return not isinstance(self.request, Size) or self.host is not None or has_host()
+        return (
+            not isinstance(self.request, Size)
+            or self.host is not None
+            or has_host(host_for(self.model, None))
+        )
 
     def read(self) -> list[Source]:
         """`text` and `held_out`."""
