@@ -23,7 +23,6 @@ from ..precision.rotation import (
     feedback_from,
     round_weights,
 )
-from ..progress import track
 from . import decoder
 from .lowering import Lowered, Lowering
 from .native import Ids, NativeModel
@@ -96,10 +95,9 @@ class _Builder:
             self._table()
         entry_at = len(built.stages)
         built.stages.append(Stage(Role.ENTRY, b""))  # It follows from the embedding's rotation.
-        x, steps = native.enter(ids), native.walk()
-        for _ in track(range(len(native.steps())), title):
-            (step, parts), watcher = next(steps), Watcher()
-            x = native.apply(step, x, watcher, parts)
+        x = native.enter(ids)
+        for step, parts in native.walk(title):
+            x = native.apply(step, x, watcher := Watcher(), parts)
             if isinstance(step, Placement):
                 built.stages.append(Stage(Role.BLOCK, step.program.data))
             else:

@@ -19,6 +19,7 @@ from ...runtime.format.model_file import MAX_CONTEXT
 from ..graph.block_arrays import BlockArrays
 from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
 from ..precision.rotation import Singles
+from ..progress import track
 from . import decoder
 from .checkpoint import Tensors, find_checkpoint, read_json
 from .decoder import Association, Part, Parts
@@ -195,8 +196,11 @@ class NativeModel:
                 raise HdccError(f"the floating model's values are not finite after block {step}")
         return np.asarray(y)
 
-    def walk(self) -> Iterator[tuple[int | Placement, Parts]]:
-        return ((step, self.block(step) if isinstance(step, int) else {}) for step in self.steps())
+    def walk(
+        self, title: str = "Running the floating model"
+    ) -> Iterator[tuple[int | Placement, Parts]]:
+        for step in track(self.steps(), title):
+            yield step, self.block(step) if isinstance(step, int) else {}
 
     def leave(self, x: Singles) -> Singles:
         """The head's input, from the last block's output."""

@@ -83,7 +83,7 @@ class Packer:
     @contextmanager
     def _written(self, stages: Stages, record: dict[str, Any]) -> Iterator[Path]:
         """A model that is loaded from the file can still read it afterwards."""
-        with tempfile.NamedTemporaryFile(dir=self.scratch, prefix=".hdcc-") as file:
+        with tempfile.NamedTemporaryFile(dir=self.scratch, prefix="hdcc-draft-") as file:
             write_model(file, stages, *self._front(record))
             try:
                 yield Path(file.name)

@@ -45,7 +45,7 @@ def rank(native: NativeModel, built: Built, reference: Reference, kl: float) -> 
         np.mean(error**2) / (np.mean(w**2) or 1) for w, error in _slices(native, built, table.map)
     ]
     errors[table] = float(np.mean(lost))
-    for step, parts in native.walk():
+    for step, parts in native.walk("Finding what needs more bits"):
         y = native.apply(step, x, BlockArrays(), parts)
         sizes = np.sum((y - np.median(y, axis=(0, 1))) ** 2, axis=2) + 1e-30
         for which in (which for which in built.rotations if which.block == step):
