@@ -158,7 +158,7 @@ def _messages(cell: Any) -> list[Message]:
                 pass
             case _:
                 return []
-        role, others = role.casefold(), {k: v for k, v in rest.items() if v is not None}
+        role, others = role.strip().casefold(), {k: v for k, v in rest.items() if v is not None}
         messages.append(others | {"role": ROLES.get(role, role), "content": _text(content)})
     return messages
 

@@ -74,6 +74,7 @@ CHAT = [{"role": "user", "content": "Add.\n\n1 and 2"}, {"role": "assistant", "c
 CHATS = {
     "messages.jsonl": lines([{"id": "a", "messages": CHAT}]),
     "bare.jsonl": lines([CHAT]),
+    "spaced.jsonl": lines([[m | {"role": f" {m['role'].title()} "} for m in CHAT]]),
     "parts.jsonl": lines(
         [{"messages": [m | {"content": [{"type": "text", "text": m["content"]}]} for m in CHAT]}]
     ),

@@ -58,7 +58,8 @@ def _messages() -> Iterator[str]:
     if sys.stdin is None:
         raise HdccError("standard input is closed, so there are no messages to read")
     if isinstance(sys.stdin, io.TextIOWrapper):  # the model then says where the text is not Unicode
-        sys.stdin.reconfigure(errors="surrogateescape")
+        encoding = None if sys.stdin.isatty() else "utf-8"  # a file reads the same in any locale
+        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
     if sys.stdin.isatty():
         import readline  # noqa: F401  (it gives `input` editing, and lines of any length)
     with suppress(EOFError):
