@@ -16,6 +16,7 @@ from ...runtime.files import PathLike
 from ..array_files import bfloat16
 from .mlx import ONLY, Quantisation, Scheme
 
+SETTINGS = ("config.json",)
 FETCHED = ("*.json", "model*.safetensors", "*.jinja", "README.md", "tokenizer.model")
 DERIVED = ("*inv_freq", "*position_ids", "*.attn.bias", "*attention.bias", "*.masked_bias")
 """Tensors that old checkpoints store, and that a model computes from its settings."""
@@ -28,10 +29,12 @@ def find_checkpoint(model: PathLike, files: Iterable[str] = FETCHED) -> Path:
         return folder
     if folder.exists():
         raise HdccError(f"{model} is a file: give the checkpoint's folder, or its name on the Hub")
-    from huggingface_hub import snapshot_download
+    from huggingface_hub import hf_hub_download, snapshot_download
     from huggingface_hub.errors import HfHubHTTPError
 
     try:
+        if files == SETTINGS:  # this way shows no bar for a file that is there already
+            return Path(hf_hub_download(str(model), *SETTINGS)).parent
         return Path(
             snapshot_download(str(model), allow_patterns=list(files), ignore_patterns="*/*")
         )

@@ -21,7 +21,7 @@ from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
 from ..precision.rotation import Singles
 from ..progress import track
 from . import decoder
-from .checkpoint import Tensors, find_checkpoint, read_json
+from .checkpoint import SETTINGS, Tensors, find_checkpoint, read_json
 from .decoder import Association, Part, Parts
 from .families import FAMILIES, MULTIMODAL, UNREAD, WRAPPERS, Family, Multimodal, Stored
 from .mlx import Quantisation, read_quantisation
@@ -68,7 +68,7 @@ def _text_settings(settings: Settings, whole: Multimodal) -> Settings:
 
 def compilable_checkpoint(model: PathLike) -> Path:
     """No weights are fetched for a model whose settings are refused."""
-    read_family(find_checkpoint(model, ["config.json"]))
+    read_family(find_checkpoint(model, SETTINGS))
     return find_checkpoint(model)
 
 

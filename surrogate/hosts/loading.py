@@ -5,7 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...compiler.model.checkpoint import find_checkpoint, read_json
+from ...compiler.model.checkpoint import SETTINGS, find_checkpoint, read_json
 from ...compiler.model.native import NativeModel, compilable_checkpoint
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST
@@ -52,7 +52,7 @@ def host_for(model: str, host: str | None) -> str | None:
 
 def _needs_mlx(model: str) -> bool:
     with suppress(HdccError):  # a host may know a model that the compiler does not
-        settings = read_json(find_checkpoint(model, ["config.json"]) / "config.json")
+        settings = read_json(find_checkpoint(model, SETTINGS) / "config.json")
         return "quantization" in settings or NativeModel(compilable_checkpoint(model)).needs_mlx
     return False
 
