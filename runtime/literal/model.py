@@ -21,7 +21,7 @@ from .step import Notes
 
 CHUNK_TOKENS = 64
 KEPT_BYTES = 1 << 29
-"""A block that lies further into its file is read again for each chunk, so memory stays bounded."""
+"""The blocks of a larger file are read again for each chunk, so that memory stays bounded."""
 
 Made = TypeVar("Made")
 
@@ -100,8 +100,9 @@ class LiteralCache:
 
 def _by_stage(file: ModelFile, make: Callable[[int], Made]) -> Callable[[int], Made]:
     kept, latest = cache(make), lru_cache(1)(make)
-    passing = {i for i, s in enumerate(file.listed) if s.role is Role.BLOCK and s.at > KEPT_BYTES}
-    return lambda stage: latest(stage) if stage in passing else kept(stage)
+    if file.size <= KEPT_BYTES:
+        return kept
+    return lambda stage: latest(stage) if file.listed[stage].role is Role.BLOCK else kept(stage)
 
 
 class LiteralModel:

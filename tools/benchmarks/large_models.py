@@ -27,6 +27,8 @@ CASES = "135M-8", "1.5B-8", "135M-12", "3B-12"
 """Each is a shape, and the bits of its weights."""
 WRITTEN = "The tide", "--tokens", 16, "--temperature", 0.8, "--seed", 7, "--threads", 1
 VERIFIED_TOKENS = 8
+ANY_KL = 1
+"""So that no case searches for matrices to widen, which random weights may need."""
 HDCC = sys.executable, "-m", "hdcc.tools"
 MARKER = "<!-- python -m hdcc.tools.benchmarks.large_models writes the rest of this page -->"
 
@@ -54,7 +56,7 @@ def measure(case: str, output: Path, record: Path) -> None:
     def compiled() -> Figures:
         if not checkpoint.exists():
             measured(sys.executable, "-m", random_checkpoint.__name__, size, checkpoint)
-        options = "--weight-bits", bits, "--name", size, "-o", model
+        options = "--weight-bits", bits, "--max-kl", ANY_KL, "-o", model
         return measured(*HDCC, "compile", checkpoint, *options) | {"bytes": model.stat().st_size}
 
     def exported(folder: Path) -> Figures:
