@@ -1,7 +1,7 @@
 """Passages: rows of tokens, drawn from articles. Each starts at the model's position 0."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -62,6 +62,20 @@ def tokens_of(speller: Speller, article: Article, most: int | None = None) -> li
     return speller.tokenize(speller.chat_text(article.messages)[:enough])[:most]
 
 
+def _around_the_reply(speller: Speller, article: Article, tokens: int) -> list[int]:
+    """A chat's passage. If need be, the start of the prompt is cut out, but for its opening, so
+    that the second half is the reply: many chats share a system prompt longer than a passage.
+    """
+    roles = [message["role"] for message in article.messages]
+    if not (has_template(speller) and "assistant" in roles[1:]):
+        return tokens_of(speller, article, tokens)
+    prompt = speller.chat_text(article.messages[: roles.index("assistant", 1)], reply=True)
+    reply = len(speller.tokenize(prompt))
+    ids = tokens_of(speller, article, reply + tokens)
+    kept, cut = len(speller.opening) or 1, max(0, min(reply - tokens // 2, len(ids) - tokens))
+    return (ids[:kept] + ids[kept + cut :])[:tokens]
+
+
 def fills(speller: Speller, tokens: int, article: Article) -> bool:
     """Whether a passage can come from this article. Sections join, so they all count."""
     try:
@@ -76,7 +90,7 @@ def draw_passages(
 ) -> Passages:
     """Up to `count` passages that do not overlap, taken from each article in turn.
 
-    A chat gives one passage: its start.
+    A chat gives one passage, which reaches its first reply.
     """
     return draw_mixed(speller, articles, {tokens: count}, seed)[0]
 
@@ -115,7 +129,7 @@ def draw_whole(
     """
     opening_of(speller, count, most_tokens)
     by_length, manifest, too_short = defaultdict(list), list[str](), 0
-    refusals = _Refusals(speller)
+    refusals = _Refusals(speller, tokens_of)
     for article in shuffled(articles, seed):
         if (row := refusals.tokens(article, most_tokens)) is None:
             continue
@@ -144,12 +158,14 @@ def _passages(rows: list[Row], manifest: list[str], too_short: int) -> Passages:
 class _Refusals:
     """A few chats that the template refuses are left out. If it takes none, that is an error."""
 
-    def __init__(self, speller: Speller) -> None:
-        self._speller, self._causes = speller, list[str]()
+    def __init__(
+        self, speller: Speller, take: Callable[[Speller, Article, int], list[int]]
+    ) -> None:
+        self._speller, self._take, self._causes = speller, take, list[str]()
 
     def tokens(self, article: Article, most: int) -> list[int] | None:
         try:
-            return tokens_of(self._speller, article, most)
+            return self._take(self._speller, article, most)
         except ChatRefused as error:
             self._causes.append(str(error))
             return None
@@ -192,8 +208,8 @@ class _Pool:
 class _Drawing:
     def __init__(self, speller: Speller, articles: list[Article], seed: int) -> None:
         self._speller, self._random = speller, np.random.default_rng(seed)
-        self.unused, self.pools, self.refusals = articles, list[_Pool](), _Refusals(speller)
-        self.too_short = 0
+        self.unused, self.pools, self.too_short = articles, list[_Pool](), 0
+        self.refusals = _Refusals(speller, _around_the_reply)
 
     def rows(self, count: int, tokens: int) -> list[Row]:
         """Articles that have given nothing yet go first."""

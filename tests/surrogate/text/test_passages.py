@@ -1,3 +1,5 @@
+from functools import partial
+
 import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate.text import passages as module
@@ -93,17 +95,26 @@ def test_only_the_needed_pieces_of_a_long_article_are_encoded(tiny_host, monkeyp
     assert "".join(sorted(texts(everything))) == text and max(sizes) <= 2048
 
 
-def test_a_chat_is_the_templates_tokens_from_their_start(chat_host):
+def test_a_chat_has_the_templates_tokens(chat_host):
     chats = [chat("Is" + "it" * count + "?") for count in (1, 20, 40)]
     own = [
         chat_host.tokenizer.apply_chat_template(list(c.messages), return_dict=False) for c in chats
     ]
     assert own[0][:3] == [1, ord("["), ord("u")]
     passages = draw_passages(chat_host, chats, 9, 32)
-    assert sorted(passages.tokens.tolist()) == sorted(tokens[:32] for tokens in own[1:])
+    assert sorted(passages.tokens.tolist()) == sorted([1, *tokens[-31:]] for tokens in own[1:])
     assert passages.too_short == 1
     whole = draw_whole(chat_host, chats, 9, 100)
     assert [each.tokens.tolist() for each in whole] == [[own[2][:100]], [own[1]], [own[0]]]
+
+
+@pytest.mark.parametrize("prompt", ["?", "Be brief. " * 30])
+def test_the_second_half_of_a_chats_passage_is_its_reply(chat_host, prompt):
+    turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "Yes. " * 30}]
+    spell = partial(chat_host.tokenizer.apply_chat_template, return_dict=False)
+    own, reply = spell(turns), len(spell(turns[:1], add_generation_prompt=True))
+    (passage,) = draw_passages(chat_host, [Article.of_chat(turns)], 9, 64).tokens.tolist()
+    assert passage == (own[:64] if prompt == "?" else [own[0], *own[reply - 31 : reply + 32]])
 
 
 def test_a_chat_is_prose_to_a_model_with_no_template(tiny_host):
