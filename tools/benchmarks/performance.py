@@ -1,7 +1,6 @@
 """Regenerates docs/results/performance.md: the speed of whole models, beside llama.cpp's."""
 
 import json
-import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -78,7 +77,7 @@ class Subject:
         if (path := self.peer.work / f"{short_name(self.name)}-small.hdc").exists():
             return path
         if self.name == RANDOM:
-            compile_model(self.source, weight_bits=4, max_kl=math.inf).save(path)
+            compile_model(self.source, weight_bits=4).save(path)
         else:
             theirs = self.peer_file("IQ4_XS").stat().st_size
             size = TUNED_SIZE if self.name == TUNED else round(SMALL_SHARE * theirs)
