@@ -43,5 +43,6 @@ def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
     return {
         "stages": {stage: count * weights * rate for stage, count in products.items()},
         "memory_bytes": 3 * weights + 4 * max(fitted, 3 * surveyed) * widths,
-        "disk_bytes": sizer.native.depth * of_a_block + tries * (8 * fitted * a.width + weights),
+        "disk_bytes": sizer.native.depth * of_a_block
+        + tries * (8 * fitted * a.width + 3 * weights),
     }

@@ -5,9 +5,10 @@ put back whatever part of the errors so far its input can predict. A mesh is fit
 rounded model gives it to what the native one makes, and is then rounded as a block is.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 
 import numpy as np
 
@@ -18,6 +19,7 @@ from ..model import decoder
 from ..model.building import EMBEDDING, HEAD, Map, Watcher
 from ..model.lowering import Lowering
 from ..model.native import Ids, NativeModel
+from ..model.shelf import Shelf
 from ..precision.feedback import column_parts, factored
 from ..precision.rotation import Rotation, Rounded, Singles, onto_grid, ordinary_tokens
 from .keeping import Arrays
@@ -32,7 +34,7 @@ LARGEST_ERROR = 3.0
 """In a refit, no token's error counts as more than this many times the median one."""
 
 
-def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids) -> list[Stage]:
+def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids) -> Shelf:
     """`ids` are the passages to fit on."""
     kept, lowering = (
         survey.kept.made_from(ids, plan.meshes, list(plan.bits.values())),
@@ -76,21 +78,24 @@ def round_to(plan: Plan, native: NativeModel, survey: Survey, ids: Ids) -> list[
         keep(f"block {index}", lowering.block(index, parts, partial(_given, ops.rounded)).stage)
         return {"native": wanted, "rounded": x}
 
-    def stages(role: Role, names: list[str]) -> list[Stage]:
-        return [Stage(role, kept[name]["data"].tobytes()) for name in names]
+    def stages(role: Role, names: list[str]) -> Iterator[Stage]:
+        return (Stage(role, kept[name]["data"].tobytes()) for name in names)
 
-    def sliced(role: Role, which: Map) -> list[Stage]:
+    def sliced(role: Role, which: Map) -> Iterator[Stage]:
         return stages(role, [f"{which} {rows.start}" for rows in slices_of(plan.bits[which])])
 
     inside = {index for mesh in plan.meshes for index in range(mesh.first + 1, mesh.last + 1)}
     steps = [index for index in range(native.depth) if index not in inside]
     kept.in_turn("Rounding", steps, start, advance)
-    return [
-        *([] if native.tied else sliced(Role.TABLE, EMBEDDING)),
-        lowering.entry(survey[table].rotation),
-        *stages(Role.BLOCK, [f"block {index}" for index in steps]),
-        *sliced(Role.HEAD, HEAD),
-    ]
+    shelf = Shelf(kept.folder)
+    for stage in chain(
+        [] if native.tied else sliced(Role.TABLE, EMBEDDING),
+        [lowering.entry(survey[table].rotation)],
+        stages(Role.BLOCK, [f"block {index}" for index in steps]),
+        sliced(Role.HEAD, HEAD),
+    ):
+        shelf.append(stage)
+    return shelf
 
 
 def _given(

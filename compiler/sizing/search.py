@@ -7,10 +7,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...runtime import HdccError
-from ...runtime.format.model_file import Stage
 from ..model.native import Ids
 from ..model.packing import Packer
 from ..model.probes import Distance, Reference
+from ..model.shelf import Shelf
 from .offers import offers_within
 from .overheads import Overheads
 from .planner import BITS, Plan, Planner
@@ -36,7 +36,7 @@ class Gate(NamedTuple):
 @dataclass(frozen=True)
 class Tried:
     plan: Plan
-    stages: list[Stage]
+    stages: Shelf
     distance: Distance
     cautious: Distance
     """Worse by two standard errors, over the passages."""

@@ -41,7 +41,7 @@ PEERS = {
 """Each is a type, and any other type for the embedding."""
 MATCHED = {"135M": "IQ4_XS q5_1", "360M": "Q4_K_M", "GPT-2": "IQ4_XS"}
 """The file whose size each model is compiled to."""
-PLOTTED_MEGABYTES = 45, 50, 55, 62, 70, 120
+PLOTTED_MEGABYTES = 45, 50, 55, 62, 70
 MESHLESS_MEGABYTES = 45, 50, 55, 62
 """Above these, a plan has no meshes anyway."""
 COLOUR, PEER_COLOUR = "#2456d6", "#b8740f"
