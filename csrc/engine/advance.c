@@ -24,10 +24,13 @@ static hdcc_status check_feed(const hdcc_model *model, const hdcc_feed *feed) {
   return hdcc_stream_reserve(stream, stream->position + feed->count) ? HDCC_OK : HDCC_NO_MEMORY;
 }
 
-static void enter_stage(lane *l, const hdcc_model *model, const stage *s) {
+static void enter_stage(lane *l, const stage *s, size_t rows) {
   tile *t = &l->t;
   t->program = s->program;
-  t->rows = l->rows[s - model->stages];
+  /* The weights have pushed its operations out of the caches. Asked for together, they come so. */
+  for (size_t at = 0; at < s->program->info.operations * sizeof(operation); at += ALIGNMENT)
+    __builtin_prefetch((const char *)s->program->operations + at);
+  hdcc_place_rows(t, l->buffer, rows);
   t->page_at = s->page_at;
   t->fused = last_operation(s->program)->code == OP_PROJECT;
 }
@@ -53,7 +56,7 @@ static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint
 static void refresh_memories(lane *l, hdcc_stream *stream) {
   const hdcc_model *model = stream->model;
   for (const stage *s = model->entry; s < model->heads; s++) {
-    enter_stage(l, model, s);
+    enter_stage(l, s, TILE_ROWS);
     for (const operation *op = s->program->operations; op <= last_operation(s->program); op++)
       if (op->state_at && !carried_size(op)) replay(&l->t, op, stream, stream->state + s->state_at);
   }
@@ -118,7 +121,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
 
   t->count = count;
   for (const stage *s = model->entry; s < model->heads; s++) {
-    enter_stage(l, model, s);
+    enter_stage(l, s, count);
     for (uint32_t r = 0; r < count; r++) t->state[r] = states[r] + s->state_at;
     admit_held(t);
     if (call->sharing)
@@ -138,7 +141,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     logits[t->count++] = logits[r];
   }
   for (const stage *s = model->heads; t->count && s < model->end; s++) {
-    enter_stage(l, model, s);
+    enter_stage(l, s, t->count);
     for (uint32_t r = 0; r < t->count; r++) t->output[r] = logits[r] + 4 * (size_t)s->first_token;
     admit_held(t);
     hdcc_finish_tile(t, 0, call->sharing);

@@ -54,7 +54,7 @@ struct hdcc_stream {
 typedef struct {
   tile t;
   uint8_t *residuals[TILE_ROWS];
-  uint8_t ***rows; /* for each stage, the tile's table of rows */
+  uint8_t *buffer; /* of the stage's values */
 } lane;
 
 typedef struct {

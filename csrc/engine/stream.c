@@ -15,7 +15,7 @@ hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **created) {
   if (!model || !created) return HDCC_BAD_ARGUMENT;
   const size_t table = pages_for(model->info.context) * sizeof(uint8_t *);
   hdcc_stream *stream = *created =
-      hdcc_allocate(&model->options, sizeof *stream + table + model->state_size + ALIGNMENT);
+      hdcc_allocate_large(&model->options, sizeof *stream + table + model->state_size + ALIGNMENT);
   if (!stream) return HDCC_NO_MEMORY;
   *stream =
       (hdcc_stream){.model = model, .options = model->options, .pages = (uint8_t **)(stream + 1)};
@@ -42,7 +42,7 @@ bool hdcc_stream_reserve(hdcc_stream *stream, size_t tokens) {
   const size_t roomy = smaller(have + have / 4, pages_for(model->info.context));
   const size_t count = (needed > roomy ? needed : roomy) - have;
   const uint64_t size = (uint64_t)count * model->page_size + 2 * ALIGNMENT;
-  uint8_t *slab = size < SIZE_MAX / 2 ? hdcc_allocate(&model->options, (size_t)size) : NULL;
+  uint8_t *slab = size < SIZE_MAX / 2 ? hdcc_allocate_large(&model->options, (size_t)size) : NULL;
   if (!slab) return false;
   memset(slab, 0, (size_t)size); /* kernels read whole vectors, past the last token */
   memcpy(slab, &stream->slabs, sizeof stream->slabs);

@@ -40,18 +40,9 @@ void hdcc_share(const tile *t, const operation *op, kernel_part *part, unsigned 
   t->threads->run(t->threads->context, run_part, &job, parts);
 }
 
-/* A model's weights push all else out of the caches. Asked for together, these arrive together. */
-static void fetch_operations(const tile *t, const operation *begin, const operation *end) {
-  for (const char *line = (const char *)begin; line < (const char *)end; line += ALIGNMENT)
-    __builtin_prefetch(line);
-  for (size_t i = (size_t)(begin - t->program->operations); begin < end; begin++)
-    __builtin_prefetch(t->rows + i++ * TILE_ROWS);
-}
-
 void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threads *threads) {
   const hdcc_program *program = t->program;
   t->threads = threads && threads->count > 1 ? threads : NULL;
-  if (program->role) fetch_operations(t, program->operations + begin, program->operations + end);
   for (uint32_t i = begin; i < end; i++) {
     const operation *op = &program->operations[i];
     if (!op->idle && (!op->absorbed || t->tapped)) program->kernels->run[op->code](t, op);

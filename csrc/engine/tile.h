@@ -98,6 +98,8 @@ const kernel_set *hdcc_find_kernels(const char *name);
 bool hdcc_state_belongs(const hdcc_program *program, const void *state);
 void hdcc_state_move(void *state, size_t tokens);
 
+/* Points the first `count` rows of each value at their places, most of them in `buffer`. */
+void hdcc_place_rows(tile *t, uint8_t *buffer, size_t count);
 /* Loads up to a tile of one sequence's tokens, from `first`, behind those that the tile holds. */
 void hdcc_fill_tile(tile *t, const hdcc_sequence *s, size_t first, size_t tokens);
 /* Returns the first row with a bad value, or the tile's count. No state is touched. */

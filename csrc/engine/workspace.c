@@ -1,19 +1,20 @@
 /* Lays out a workspace in the caller's memory: a tile for each thread, with its rows. */
 #include "model.h"
 
-/* The table of a tile's rows, which lie in `buffer`. */
-static uint8_t **lay_out_rows(const hdcc_program *program, uint8_t *buffer, arena *from) {
-  const size_t count = tile_rows(program);
-  uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
-  for (size_t i = program->info.operations;
-       rows && i--;) { /* a home comes after what lives in it */
+void hdcc_place_rows(tile *t, uint8_t *buffer, size_t count) {
+  const hdcc_program *program = t->program;
+  /* A home comes after what lives in it. */
+  for (size_t i = program->info.operations; i--;) {
     const operation *op = &program->operations[i];
-    for (size_t r = 0; r < count; r++)
-      rows[op->table_at + r] = op->home      ? rows[op->home->table_at + r] + op->home_at
-                               : op->borrows ? op->data
-                                             : buffer + count * op->rows_at + r * op->stride;
+    uint8_t **rows = rows_of(t, op);
+    if (op->home) {
+      uint8_t *const *outer = rows_of(t, op->home);
+      for (size_t r = 0, at = op->home_at; r < count; r++) rows[r] = outer[r] + at;
+    } else {
+      uint8_t *first = op->borrows ? op->data : buffer + tile_rows(program) * op->rows_at;
+      for (size_t r = 0, stride = op->stride; r < count; r++) rows[r] = first + r * stride;
+    }
   }
-  return rows;
 }
 
 static uint8_t *take_zeros(arena *from, size_t width) {
@@ -31,32 +32,31 @@ static void *lay_out_for_program(const void *owner, hdcc_threads threads, arena 
     tile *t = take(from, sizeof *t);
     uint8_t *staged = take(from, count * round_up((size_t)program->info.width * 4, ALIGNMENT));
     uint8_t *zeros = take_zeros(from, program->widest);
-    uint8_t **rows = lay_out_rows(program, take(from, count * program->row_size), from);
+    uint8_t *buffer = take(from, count * program->row_size);
+    uint8_t **rows = take(from, program->info.operations * count * sizeof *rows);
     if (!workspace) continue;
     *t = (tile){.program = program, .rows = rows, .zeros = zeros, .staged = staged};
+    hdcc_place_rows(t, buffer, count);
     workspace->tiles[i] = t;
   }
   return workspace;
 }
 
 static lane *lay_out_lane(const hdcc_model *model, uint8_t **scratch, arena *from) {
-  size_t widest = 0, row_size = 0;
+  size_t widest = 0, row_size = 0, operations = 0;
   for (const stage *s = model->entry; s < model->end; s++) {
     if (s->program->widest > widest) widest = s->program->widest;
     if (s->program->row_size > row_size) row_size = s->program->row_size;
+    if (s->program->info.operations > operations) operations = s->program->info.operations;
   }
   const size_t width = (size_t)larger(model->info.width, model->entry->program->info.width);
   const size_t stride = round_up(4 * width, ALIGNMENT) | ALIGNMENT;
   lane *l = take(from, sizeof *l);
-  uint8_t ***rows = take(from, model->info.stages * sizeof *rows);
+  uint8_t **rows = take(from, operations * TILE_ROWS * sizeof *rows);
   uint8_t *zeros = take_zeros(from, widest), *residuals = take(from, TILE_ROWS * stride);
   uint8_t *buffer = take(from, TILE_ROWS * row_size);
-  if (l) *l = (lane){.t = {.zeros = zeros, .scratch = scratch}, .rows = rows};
+  if (l) *l = (lane){.t = {.zeros = zeros, .rows = rows, .scratch = scratch}, .buffer = buffer};
   for (size_t r = 0; l && r < TILE_ROWS; r++) l->residuals[r] = residuals + r * stride;
-  for (const stage *s = model->entry; s < model->end; s++) {
-    uint8_t **table = lay_out_rows(s->program, buffer, from);
-    if (l) rows[s - model->stages] = table;
-  }
   return l;
 }
 

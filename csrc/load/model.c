@@ -212,7 +212,7 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
   hdcc_unpack_tokens(stops, header, model);
 
   const uint64_t room = header->size + header->size / 16;
-  if (room < SIZE_MAX / 2) model->weights = hdcc_allocate(options, (size_t)room);
+  if (room < SIZE_MAX / 2) model->weights = hdcc_allocate_large(options, (size_t)room);
   if (!model->weights)
     return hdcc_refuse(detail, HDCC_NO_MEMORY, "%llu bytes for weights", (unsigned long long)room);
   job->weights.base = model->weights, job->weights.size = (size_t)room;

@@ -68,7 +68,7 @@ static hdcc_status allocate_and_prepare(hdcc_program *program, shared_memory *sh
                                         hdcc_detail *detail) {
   const size_t size = hdcc_prepared_size(program);
   void *memory = shared ? take_shared(shared, size) : NULL;
-  if (!memory) memory = program->memory = hdcc_allocate(&program->options, size);
+  if (!memory) memory = program->memory = hdcc_allocate_large(&program->options, size);
   if (!memory) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes for weights", size);
   return hdcc_prepare(program, memset(memory, 0, size), detail);
 }

@@ -26,6 +26,9 @@ static void project_plan(hdcc_program *program, operation *op) {
   const int bits = GIVEN(project, op).bits;
   const bool nibbles = bits <= 4;
   op->weights.run = MAX_WIDTH;
+  /* In a model the last projection always writes the stage's output, and not rows of its own. */
+  if (program->role && op == last_operation(program) && op->arguments[1]->home != op)
+    op->stride = 0;
   if (operand->held == HELD_HALVES)
     op->weights.held = HELD_HALVES;
   else if (program->role && bits < 8 && bits != 4 && op->weights.depth % 32 == 0 &&

@@ -8,19 +8,22 @@
 
 #include "platform.h"
 
+void *hdcc_allocate(const hdcc_options *options, size_t size) {
+  return options->allocate ? options->allocate(options->context, size) : malloc(size);
+}
+
 /* One token reads every weight once. In small pages it misses each one's translation, and weights
  * that would just fit the L2 cache collide in it, by the luck of where the pages lie. */
-void *hdcc_allocate(const hdcc_options *options, size_t size) {
-  if (options->allocate) return options->allocate(options->context, size);
+void *hdcc_allocate_large(const hdcc_options *options, size_t size) {
 #ifdef MADV_HUGEPAGE
   const size_t page = 2 << 20, whole = round_up(size, page);
-  if (size >= page / 4) {
+  if (!options->allocate && size >= page / 4) {
     void *memory = aligned_alloc(page, whole);
     if (memory) madvise(memory, whole, MADV_HUGEPAGE);
     return memory;
   }
 #endif
-  return malloc(size);
+  return hdcc_allocate(options, size);
 }
 
 void hdcc_release(const hdcc_options *options, void *memory) {

@@ -23,6 +23,8 @@ unsigned hdcc_cpu_features(void);
 
 /* The caller's allocator, or else the C library's. */
 void *hdcc_allocate(const hdcc_options *options, size_t size);
+/* For what every token reads: in huge pages, if it would fill a good part of one. */
+void *hdcc_allocate_large(const hdcc_options *options, size_t size);
 void hdcc_release(const hdcc_options *options, void *memory);
 
 /* Hands out aligned pieces of one block. With no block, it only measures. */
