@@ -48,9 +48,11 @@ def load_mesh(
     return program
 
 
-def load_whole(source: Source, engine: str = "fast", threads: int | None = None) -> Model:
+def load_whole(
+    source: Source, engine: str = "fast", threads: int | None = None, isa: str | None = None
+) -> Model:
     """As `load`, where only a whole model will do."""
-    if not isinstance(model := load(source, engine, threads), Model):
+    if not isinstance(model := load(source, engine, threads, isa), Model):
         name = "this" if isinstance(source, bytes) else source
         raise HdccError(f"{name} is a mesh: put it in a model with `hdcc compile MODEL --mesh`")
     return model

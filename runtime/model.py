@@ -5,7 +5,7 @@ import threading
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
@@ -239,7 +239,8 @@ class Model:
         """The tokenizer, the chat template and the stop tokens."""
         from .text.vocabulary import Text
 
-        return Text(self.file.tokenizer if self.file.packed_tokenizer else None, self.provenance)
+        read = partial(self.file.tokens.unpack_tokenizer, self.vocabulary)
+        return Text(read if self.file.packed_tokenizer else None, self.provenance)
 
     def encode(self, prompt: str) -> list[int]:
         """The tokens of a text, after any that the tokenizer starts every text with."""

@@ -137,10 +137,6 @@ class ModelFile:
     def packed_tokenizer(self) -> bytes:
         return self.tokens.tokenizer
 
-    def tokenizer(self) -> str:
-        """The text of the model's `tokenizer.json`."""
-        return self.tokens.unpack_tokenizer(self.vocabulary)
-
 
 def _check_record(read: Reader, index: int, stage: Listed) -> None:
     """A stage's record is the one part of it that the C library does not read."""

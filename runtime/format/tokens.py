@@ -6,13 +6,17 @@ neither is spelled out. See docs/spec/format.md.
 
 import json
 import zlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from ..errors import ArtifactError, HdccError
+
+if TYPE_CHECKING:  # A program that runs only meshes need not import it.
+    from tokenizers import Tokenizer
 
 MAX_JOINED_SIZE = 64
 MAX_TOKENIZER_SIZE = 1 << 28
@@ -25,6 +29,21 @@ NAMINGS: dict[str, Callable[[bytes], str]] = {
     "bytes": lambda own: own.decode("latin-1").translate(BYTE_LEVEL),
     "pieces": lambda own: own.decode(errors="replace").replace(" ", "\u2581"),
 }
+BPE_OPTIONS = (
+    "dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "fuse_unk",
+    "byte_fallback", "ignore_merges",
+)  # fmt: skip
+ADDED_OPTIONS = "content", "single_word", "lstrip", "rstrip", "normalized", "special"
+
+
+@contextmanager
+def blaming_the_tokenizer(task: str) -> Iterator[None]:
+    try:
+        yield
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # the library's panics are not even an Exception
+        raise ArtifactError(f"malformed: the tokenizer cannot {task}: {error}") from None
 
 
 class PackedTokens(NamedTuple):
@@ -47,23 +66,24 @@ class PackedTokens(NamedTuple):
         numbers = digits.reshape(-1, bits) @ (1 << np.arange(bits, dtype=np.int32))
         tokens: list[bytes] = []
         at = -(-count // 8)
-        for left, right in numbers.reshape(-1, 2).tolist():
+        for left, right in zip(numbers[::2].tolist(), numbers[1::2].tolist(), strict=True):
             if left == vocabulary:
                 tokens.append(packed[at : (at := at + right)])
             else:
                 tokens.append(tokens[left] + tokens[right])
         return tokens
 
-    def unpack_tokenizer(self, vocabulary: int) -> str:
-        """The text of the model's `tokenizer.json`."""
+    def unpack_tokenizer(self, vocabulary: int) -> "Tokenizer":
+        from tokenizers import Tokenizer
+
         unpacker = zlib.decompressobj()
-        try:
+        with blaming_the_tokenizer("be unpacked"):
             text = unpacker.decompress(self.tokenizer, MAX_TOKENIZER_SIZE)
             if not unpacker.eof:
                 raise ValueError(f"it is cut short, or has over {MAX_TOKENIZER_SIZE} bytes")
-            return json.dumps(_lengthened(json.loads(text), self.unpack_bytes(vocabulary)))
-        except (zlib.error, ValueError, LookupError, TypeError, RecursionError) as error:
-            raise ArtifactError(f"malformed: the tokenizer cannot be unpacked: {error}") from None
+            if "short" not in (stored := json.loads(text)):
+                return Tokenizer.from_buffer(text)
+            return _lengthened(stored, self.unpack_bytes(vocabulary))
 
 
 def _number_bits(vocabulary: int) -> int:
@@ -114,18 +134,21 @@ def _shortened(tokenizer: dict[str, Any], tokens: Sequence[bytes]) -> dict[str, 
     return tokenizer | {"model": model | {"vocab": {}, "merges": []}, "short": short}
 
 
-def _lengthened(tokenizer: Any, tokens: Sequence[bytes]) -> Any:
-    if "short" not in tokenizer:
-        return tokenizer
-    short = tokenizer["short"]
-    del tokenizer["short"]
+def _lengthened(stored: Any, tokens: Sequence[bytes]) -> "Tokenizer":
+    """The pairs go straight to the library: through JSON, they would take four times as long."""
+    from tokenizers import AddedToken, Tokenizer, models
+
+    short, added = stored.pop("short"), stored["added_tokens"]
     named = NAMINGS[short["naming"]]
     names = [named(tokens[n]) if own is None else own for n, own in enumerate(short["names"])]
     merged = [names[token] for token in accumulate(short["steps"])]
     if sum(map(str.__len__, merged)) > MAX_TOKENIZER_SIZE:
         raise ValueError(f"it has over {MAX_TOKENIZER_SIZE} bytes")
-    tokenizer["model"]["vocab"] = {name: token for token, name in enumerate(names)}
-    tokenizer["model"]["merges"] = [
-        (name[:cut], name[cut:]) for name, cut in zip(merged, short["cuts"], strict=True)
-    ]
+    merges = [(name[:cut], name[cut:]) for name, cut in zip(merged, short["cuts"], strict=True)]
+    options = {key: own for key in BPE_OPTIONS if (own := stored["model"].get(key)) is not None}
+    tokenizer = Tokenizer.from_str(json.dumps(stored | {"added_tokens": []}))
+    tokenizer.model = models.BPE(
+        {name: token for token, name in enumerate(names)}, merges, **options
+    )
+    tokenizer.add_tokens([AddedToken(**{key: own[key] for key in ADDED_OPTIONS}) for own in added])
     return tokenizer

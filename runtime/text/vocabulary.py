@@ -1,13 +1,13 @@
 """From text to tokens and back, with what a model's file holds."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from ..errors import ArtifactError, HdccError, InputError
+from ..format.tokens import blaming_the_tokenizer
 from .template import render
 
 Messages = Sequence[Mapping[str, Any]]
@@ -15,18 +15,10 @@ LONGEST_CHARACTER = 4
 """In tokens: UTF-8 has at most so many bytes for one."""
 
 
-@contextmanager
-def _blaming_the_tokenizer(task: str) -> Iterator[None]:
-    try:
-        yield
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # the library's panics are not even an Exception
-        raise ArtifactError(f"malformed: the tokenizer cannot {task}: {error}") from None
-
-
 class Text:
-    def __init__(self, read_tokenizer: Callable[[], str] | None, record: Mapping[str, Any]) -> None:
+    def __init__(
+        self, read_tokenizer: Callable[[], Tokenizer] | None, record: Mapping[str, Any]
+    ) -> None:
         self._read_tokenizer = read_tokenizer
         self.template: str | None = record.get("chat_template")
         self.stop_tokens: list[int] = record.get("stop_tokens", [])
@@ -39,9 +31,7 @@ class Text:
     def tokenizer(self) -> Tokenizer:
         if self._read_tokenizer is None:
             raise HdccError("this model was compiled with no tokenizer, so it takes only token ids")
-        stored = self._read_tokenizer()
-        with _blaming_the_tokenizer("be read"):
-            tokenizer = Tokenizer.from_str(stored)
+        tokenizer = self._read_tokenizer()
         tokenizer.no_padding()
         tokenizer.no_truncation()
         return tokenizer
@@ -54,7 +44,7 @@ class Text:
         except UnicodeEncodeError as error:
             raise InputError(f"the text is not valid Unicode, at character {error.start}") from None
         tokenizer = self.tokenizer
-        with _blaming_the_tokenizer("encode this text"):
+        with blaming_the_tokenizer("encode this text"):
             return list(tokenizer.encode(text, add_special_tokens=with_start).ids)
 
     def encode_chats(self, chats: Sequence[Messages]) -> list[list[int]]:
@@ -74,7 +64,7 @@ class Text:
 
     def decode(self, tokens: Sequence[int]) -> str:
         tokenizer = self.tokenizer
-        with _blaming_the_tokenizer("decode these tokens"):
+        with blaming_the_tokenizer("decode these tokens"):
             return str(tokenizer.decode(tokens, skip_special_tokens=False))
 
     def pieces(

@@ -125,7 +125,7 @@ def test_a_hostile_tokenizer_is_a_plain_error(monkeypatch):
         (zlib.compress(b"\xff"), "a", "cannot be unpacked"),
         (packed()[:-9], "a", "cut short"),
         (zlib.compress(b" " * 1001), "a", "over 1000 bytes"),
-        (zlib.compress(b"[]"), "a", "cannot be read"),
+        (zlib.compress(b"[]"), "a", "cannot be unpacked"),
         (packed(), "c", "cannot encode"),
         (packed(post_processor=template), "a", "the tokenizer cannot"),
     ]:

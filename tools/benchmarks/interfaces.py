@@ -32,8 +32,9 @@ from hdcc.runtime import load
 def kilobytes(key):  # getrusage would give the peak of the parent process
     return int(pathlib.Path("/proc/self/status").read_text().split(key)[1].split()[0])
 before = kilobytes("VmRSS:")
-load(sys.argv[1])([1] * 8, last=True)
-print(kilobytes("VmHWM:") - before)
+model = load(sys.argv[1])
+model([1] * 512, last=True)
+print(kilobytes("VmHWM:") - before - 512 * model.bytes_per_token // 1024)
 """
 
 

@@ -52,7 +52,7 @@ def test_spaces_and_stray_bytes_of_a_sentencepiece_tokenizer():
         decoders.Strip(" ", 1),
     )
     inner.decoder = decoders.Sequence(list(steps))
-    text = Text(inner.to_str, {})
+    text = Text(lambda: inner, {})
     assert list(text.pieces([1, 2, 3, 4, 0], after=[0])) == [" b", "c", "é", " a"]
     assert "".join(text.pieces([3, 4, 5, 2])) == "é\ufffdc"
 

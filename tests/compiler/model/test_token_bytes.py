@@ -87,7 +87,7 @@ def test_names_that_follow_from_the_bytes_are_not_stored_again(make):
     packed = PackedTokens.of(tokenizer.to_str(), token_bytes(tokenizer, fewer))
     names = json.loads(zlib.decompress(packed.tokenizer))["short"]["names"]
     assert len({*names} - {None, *BYTES}) == 2
-    assert Tokenizer.from_str(packed.unpack_tokenizer(fewer)).to_str() == tokenizer.to_str()
+    assert packed.unpack_tokenizer(fewer).to_str() == tokenizer.to_str()
 
 
 def test_a_vocabulary_past_16_bits_and_tokens_too_long_to_join():
