@@ -52,8 +52,9 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     ) -> None:
         """The harness gives the last three to every model, and they mean nothing here."""
         super().__init__()
-        loaded = isinstance(pretrained, Model)
-        self.model: Any = pretrained if loaded else load_whole(str(pretrained), threads=threads)
+        if not isinstance(pretrained, Model):
+            pretrained = load_whole(str(pretrained), threads=threads)
+        self.model = pretrained
         self.max_length = self.model.context if max_length is None else max_length
         if not 1 < self.max_length <= self.model.context:
             raise HdccError(f"max_length is from 2 to {self.model.context}, not {max_length}")
@@ -75,7 +76,7 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     @property
     def tokenizer_name(self) -> str:
-        return str(self.model.digest)
+        return self.model.digest
 
     def get_model_info(self) -> dict[str, Any]:
         return {"model_sha": self.model.digest}
@@ -83,12 +84,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:
             add_special_tokens = not self.model.text.is_opened(string)
-        return list(self.model.text.encode(string, add_special_tokens))
+        return self.model.text.encode(string, add_special_tokens)
 
     def chat_template(self, chat_template: bool | str = False) -> str:
         if chat_template not in (True, False, "default"):
             raise HdccError(f"a compiled model has one chat template, and no {chat_template!r}")
-        return str(self.model.text.need_template())
+        return self.model.text.need_template()
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
@@ -172,9 +173,13 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         for name, value in others.items():
             if not (name in ("num_beams", "repetition_penalty") and value == 1):
                 raise HdccError(f"the task asks for {name}={value}, which hdcc does not implement")
-        sampling = {"temperature": temperature * do_sample, "top_k": top_k, "top_p": top_p}
+        sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "seed": seed}
         written = self.model.generate(
-            prompt, max_gen_toks, stream=self._stream, seed=seed, **sampling
+            prompt,
+            max_gen_toks,
+            temperature=temperature * do_sample,
+            stream=self._stream,
+            **sampling,
         )
         stops, tokens, decode = [*filter(None, until)], [], self.model.text.tokenizer.decode
         for token in written:
