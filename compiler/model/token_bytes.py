@@ -31,7 +31,7 @@ def token_bytes(tokenizer: Tokenizer, vocabulary: int) -> list[bytes]:
         text = decode(*word, token, *word).removeprefix(before).removesuffix(after)
         if "\ufffd" not in text:
             return text.encode()
-        parts = _parts_of_characters(tokenizer.id_to_token(token))
+        parts = _parts_of_characters(tokenizer.id_to_token(token) or "")
         return next((raw for raw in parts if raw.decode(errors="replace") == text), text.encode())
 
     return [own(token) for token in range(vocabulary)]

@@ -4,6 +4,7 @@ It has SmolLM2's tokenizer, so that llama.cpp's converter takes it too.
 """
 
 import json
+import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
@@ -52,7 +53,15 @@ class Shape(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return sum(int(np.prod(shape)) for shard in self.shards() for shape in shard.values())
+        return sum(map(_parameters_in, self.shards()))
+
+    @property
+    def block_parameters(self) -> int:
+        return _parameters_in(list(self.shards())[-1])
+
+
+def _parameters_in(shard: dict[str, tuple[int, ...]]) -> int:
+    return sum(map(math.prod, shard.values()))
 
 
 SHAPES = {
@@ -67,7 +76,8 @@ def write_checkpoint(shape: Shape, folder: Path, tokenizer: str | None = TOKENIZ
     folder.mkdir(parents=True)
     for name in TOKENIZER_FILES if tokenizer else ():
         shutil.copyfile(find_checkpoint(str(tokenizer), TOKENIZER_FILES) / name, folder / name)
-    random, shards, places = np.random.default_rng(0), list(shape.shards()), {}
+    random, shards = np.random.default_rng(0), list(shape.shards())
+    places: dict[str, str] = {}
     for number, shard in enumerate(track(shards, "Writing"), 1):
         tensors = {}
         for name, own in shard.items():
