@@ -1,11 +1,8 @@
 """The least time that a call could take on this CPU, from two measured rates."""
 
-import statistics
 import subprocess
 import tempfile
-import timeit
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from functools import cache, partial
 from importlib.resources import files
 from typing import Any
@@ -51,17 +48,3 @@ def ceiling_calls(program: Program, tokens: int) -> dict[str, Callable[[], objec
         "instructions": partial(probes().dot_products, rounds),
         "bandwidth": partial(probes().read_all, memory, size),
     }
-
-
-def bytes_a_second(size: int, threads: int) -> float:
-    """How fast so many threads read so much memory, again and again, doing nothing else."""
-    parts = [_ffi.from_buffer(aligned(np.ones(size // threads, np.uint8))) for _ in range(threads)]
-    passes = (1 << 30) // size + 1
-
-    def read(part: Any) -> None:
-        for _ in range(passes):
-            probes().read_all(part, len(part))
-
-    with ThreadPoolExecutor(threads) as pool:
-        seconds = timeit.repeat(lambda: list(pool.map(read, parts)), number=1, repeat=9)
-    return passes * size / statistics.median(seconds)

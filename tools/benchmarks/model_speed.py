@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...runtime import Model, load_whole
-from .ceiling import bytes_a_second
 from .llama_peer import LlamaPeer, Speeds
 
 PROMPT, WRITTEN, DEPTH = 512, 64, 4096
@@ -101,16 +100,6 @@ class Contest(NamedTuple):
             for phase, speeds in timed.speeds.items():
                 peer, fastest = max((own[phase, count], kind) for kind, own in theirs.items())
                 speed = statistics.median(speeds)
-                row = {"phase": phase, "depth": case.depth, "streams": case.streams}
-                row |= {
-                    "file": name,
-                    "threads": count,
-                    "hdcc": speed,
-                    "type": fastest,
-                    "peer": peer,
-                }
-                if phase == "decode" and not case.depth:
-                    row["of_limit"] = (
-                        speed * timed.model.size / bytes_a_second(timed.model.size, count)
-                    )
+                row = {"phase": phase, "depth": case.depth, "streams": case.streams, "file": name}
+                row |= {"threads": count, "hdcc": speed, "type": fastest, "peer": peer}
                 yield row | {"ratio": speed / peer}
