@@ -71,13 +71,17 @@ class Contest(NamedTuple):
     threads: Sequence[int]
     repeats: int
 
+    def _repeats(self, case: Case) -> int:
+        """Cases with an empty context are short, and so can afford more."""
+        return self.repeats if case.depth else max(self.repeats, 2)
+
     def _theirs(self, case: Case, file: Path) -> Speeds:
         if case.streams > 1:
             return self.peer.batched_speeds(
                 file, self.threads, case.streams, case.depth, case.written
             )
         return self.peer.speeds(
-            file, self.threads, case.prompt, case.written, case.depth, self.repeats
+            file, self.threads, case.prompt, case.written, case.depth, self._repeats(case)
         )
 
     def rows(self, case: Case) -> Iterator[dict[str, Any]]:
@@ -89,7 +93,7 @@ class Contest(NamedTuple):
         }
 
         def repeat() -> None:
-            for _ in range(self.repeats):
+            for _ in range(self._repeats(case)):
                 for timed in ours.values():
                     timed.repeat()
 
