@@ -75,17 +75,20 @@ class Text:
         A token's text can depend on the one before, so each is decoded behind the last piece.
         `seen` is called with each token.
         """
-        before, pending = list(after), []
+        before, pending, held = list(after), [], 0
         for token in tokens:
             seen(token)
             pending.append(token)
-            piece = self._behind(before, pending)
-            if piece and (not piece.endswith("\ufffd") or len(pending) > 4 * LONGEST_CHARACTER):
-                yield piece
-                before, pending = pending, []
-        if pending:
-            yield self._behind(before, pending)
+            piece = self._behind(before, pending, held)
+            unfinished = piece.endswith("\ufffd")
+            if piece and (not unfinished or len(pending) > 4 * LONGEST_CHARACTER):
+                yield piece.removesuffix("\ufffd")
+                before, pending, held = pending, [], int(unfinished)
+        if pending or held:
+            yield self._behind(before, pending, held)
 
-    def _behind(self, before: list[int], tokens: list[int]) -> str:
+    def _behind(self, before: list[int], tokens: list[int], held: int) -> str:
+        """The last `held` characters of `before` were unfinished, and have not been given."""
         start, whole = self.decode(before), self.decode(before + tokens)
+        start = start[: len(start) - held]
         return whole[len(start) :] if whole.startswith(start) else self.decode(tokens)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_model
 from hdcc.runtime import Chat, HdccError, InputError, load
+from hdcc.runtime.format.tokens import BYTE_LEVEL
 from hdcc.runtime.text import template
 from hdcc.runtime.text.vocabulary import Text
 from tokenizers import Tokenizer, decoders, models
@@ -40,6 +41,16 @@ def test_a_character_that_spans_tokens_is_streamed_whole(model):
     pieces = list(model.text.pieces(ids, after=[0]))
     assert "".join(pieces) == TEXT and {"\N{WATER WAVE}", "潮"} <= set(pieces)
     assert "".join(model.text.pieces(ids[:8])) == "Tides \ufffd"
+
+
+@pytest.mark.parametrize("count", [16, 17, 34, 60])
+def test_a_long_run_of_tokens_that_each_end_inside_a_character(count):
+    own = "é".encode().decode("latin-1").translate(BYTE_LEVEL)
+    inner = Tokenizer(models.BPE({own[0]: 0, own[::-1]: 1, own[1]: 2}, []))
+    inner.decoder = decoders.ByteLevel()
+    text, ids = Text(lambda: inner, {}), [0, *[1] * (count - 1)]
+    assert "".join(text.pieces([*ids, 2])) == "é" * count
+    assert "".join(text.pieces(ids)) == "é" * (count - 1) + "\ufffd"
 
 
 def test_spaces_and_stray_bytes_of_a_sentencepiece_tokenizer():
