@@ -41,9 +41,8 @@ PEERS = {
 """Each is a type, and any other type for the embedding."""
 MATCHED = {"135M": "IQ4_XS q5_1", "360M": "Q4_K_M", "GPT-2": "IQ4_XS"}
 """The file whose size each model is compiled to."""
-PLOTTED_MEGABYTES = 45, 50, 55, 62, 70
-MESHLESS_MEGABYTES = 45, 50, 55, 62
-"""Above these, a plan has no meshes anyway."""
+PLOTTED_MEGABYTES = 45, 50, 55, 70
+MESHLESS_MEGABYTES = 45, 50, 55
 COLOUR, PEER_COLOUR = "#2456d6", "#b8740f"
 RESAMPLES = 10_000
 MARKER = "<!-- python -m hdcc.tools.benchmarks.sizes writes the rest of this page -->"
@@ -100,6 +99,18 @@ def scores_of(figures: Figures) -> Scores:
     return Scores(figures["kl"], figures["agreement"])
 
 
+def passes(figures: Figures) -> bool:
+    scores, gate = scores_of(figures), Gate()
+    return scores.mean <= gate.kl and scores.agreement >= gate.agreement
+
+
+def smallest_passing(results: dict[str, Figures]) -> list[str]:
+    """hdcc's own choice, whether it passes or not; and the smallest of llama.cpp's that does."""
+    theirs = [name for name in results if name.startswith("135M llama") and passes(results[name])]
+    ours = [name for name in results if name == "135M quick gate"]
+    return ours + sorted(theirs, key=lambda name: results[name]["bytes"])[:1]
+
+
 def ratio(ours: Figures, theirs: Figures) -> Figures:
     """Of the KLs: on each kind, and their geometric mean with its paired 95% interval."""
     pairs = np.array([[own["kl"][kind] for kind in KINDS] for own in (ours, theirs)])
@@ -117,19 +128,26 @@ def plot(results: dict[str, Figures], path: Path) -> None:
         return sorted((own["bytes"] / 1e6, scores_of(own).geometric_mean) for own in chosen)
 
     ours, theirs = points("135M quick", "135M plain"), points("135M llama.cpp")
-    lowered = points("135M meshless")
-    meshless = lowered + [point for point in ours if point[0] > lowered[-1][0] + 1][:1]
+    meshless = points("135M meshless")
     axes = (figure := Figure((7.6, 4.4), dpi=130, layout="constrained")).subplots()
     for label, line, style, colour, size in (
         ("llama.cpp, with an importance matrix", theirs, "o-", PEER_COLOUR, 5),
-        ("hdcc, --quick, without meshes", meshless, "o--", "#8a93a3", 4),
-        ("hdcc, --quick", ours, "o-", COLOUR, 5),
+        ("hdcc --quick --no-meshes", meshless, "o--", "#8a93a3", 8),
+        ("hdcc --quick", ours, "o-", COLOUR, 5),
         ("hdcc", points("135M default"), "*", "#12958a", 12),
     ):
-        axes.semilogy(*zip(*line, strict=True), style, color=colour, label=label, ms=size)
+        if line:
+            axes.semilogy(*zip(*line, strict=True), style, color=colour, label=label, ms=size)
     for name in PEERS["135M"]:
-        [point], kind = points(f"135M llama.cpp {name}"), name.split()[0]
-        axes.annotate(kind, point, (6, 4), textcoords="offset points", color=PEER_COLOUR, size=8)
+        for point in points(f"135M llama.cpp {name}"):
+            axes.annotate(
+                name.split()[0],
+                point,
+                (6, 4),
+                textcoords="offset points",
+                color=PEER_COLOUR,
+                size=8,
+            )
     axes.set(xlabel="size of the file, MB", ylabel="KL from the original model (lower is better)")
     axes.set_title("SmolLM2-135M: error for the size, on four kinds of held-out text", loc="left")
     axes.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
@@ -152,7 +170,11 @@ def write_page(page: Path, results: dict[str, Figures]) -> None:
         "matched": MATCHED,
     }
     given["by_model"] = {model: [n for n in results if n.startswith(model)] for model in MODELS}
-    given["meshless"] = MESHLESS_MEGABYTES
+    given |= {
+        "meshless": MESHLESS_MEGABYTES,
+        "passes": passes,
+        "passing": smallest_passing(results),
+    }
     figures = template.render(results=results, kinds=KINDS, gate=Gate(), **given)
     page.write_text(f"{page.read_text().partition(MARKER)[0]}{MARKER}\n\n{figures}")
     plot(results, page.with_suffix(".png"))
