@@ -29,7 +29,7 @@ from .survey import Survey
 PASSAGE_TOKENS = 192
 FITTED_TOKENS, SURVEYED_TOKENS, VALIDATION_TOKENS = 24_576, 6_144, 6_144
 """At an effort of 1. The last is for a gate, and a size needs a quarter of it."""
-PREDICTING_TOKENS, PREDICTED_SHARE = 2_048, 0.6
+PREDICTING_TOKENS, PREDICTED_SHARE = 2_048, 0.8
 """A survey of so many tokens finds this share of the KL that a report would measure."""
 LEAST_PASSAGES, MOST_EFFORT = 4, 64
 LATEST_START = 8
