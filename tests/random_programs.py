@@ -13,11 +13,16 @@ WIDTHS = (1, 2, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65, 100, 128, 
 _STATEFUL = (Opcode.LAG, Opcode.PREFIX_MEAN, Opcode.DECAY)
 
 
-def random_program(seed: int, width: int | None = None, steps: int = 14) -> bytes:
-    """An artifact that the loader accepts, with operations and tables drawn at random."""
-    builder = Builder(seed, width)
+def random_program(
+    seed: int, width: int | None = None, steps: int = 14, also: tuple[Opcode, ...] = ()
+) -> bytes:
+    """An artifact that the loader accepts, with operations and tables drawn at random.
+
+    The operations are those of the format's first version, and any of `also`.
+    """
+    builder, codes = Builder(seed, width), [*map(Opcode, range(Opcode.PROJECT + 1)), *also]
     for _ in range(steps):
-        builder.attempt(Opcode(int(builder.rng.integers(1, Opcode.PROJECT + 1))))
+        builder.attempt(codes[builder.rng.integers(1, len(codes))])
     return builder.finish()
 
 

@@ -7,11 +7,15 @@ import numpy as np
 import pytest
 from hdcc.compiler import compile_mesh, read_mesh
 from hdcc.runtime import Chain, kernel_sets, load
-from hdcc.runtime.format.ir import DESCRIPTIONS
+from hdcc.runtime.format.ir import DESCRIPTIONS, Opcode
 from hdcc.runtime.rows import to_q24
 from hdcc.runtime.verify.differences import Verifier, worst_cases
 
 from ..random_programs import random_inputs, random_program
+
+
+def any_program(seed):
+    return random_program(seed, also=(Opcode.ASSOCIATE,) * (seed % 2))
 
 
 def same(a, b):
@@ -20,7 +24,7 @@ def same(a, b):
 
 @pytest.mark.parametrize("seed", range(60))
 def test_every_value_of_a_random_program_agrees_and_is_within_its_proof(seed):
-    verifier = Verifier(random_program(seed))
+    verifier = Verifier(any_program(seed))
     literal = verifier.literal
     x = random_inputs(literal, 61, seed)
     u = to_q24(x, literal.artifact.exponent)
@@ -39,14 +43,14 @@ def test_every_value_of_a_random_program_agrees_and_is_within_its_proof(seed):
 
 
 def test_the_random_programs_use_every_operation_of_a_mesh():
-    programs = [load(random_program(seed)) for seed in range(20)]
+    programs = [load(any_program(seed)) for seed in range(20)]
     expected = {code for code, row in DESCRIPTIONS.items() if not row.needs_model}
     assert {op.code for p in programs for op in p.artifact.operations} == expected
 
 
 @pytest.mark.parametrize("seed", range(100, 120))
 def test_chunking_batching_and_threads_change_nothing(seed):
-    rng, data = np.random.default_rng(seed), random_program(seed)
+    rng, data = np.random.default_rng(seed), any_program(seed)
     literal = load(data, "literal")
     sequences = [random_inputs(literal, n, seed + n) for n in (1, 23, 24, 25, 70, 130)]
     program = load(data, isa=rng.choice(kernel_sets()), threads=1 + seed % 3)

@@ -9,7 +9,7 @@ import pytest
 from hdcc.compiler import read_mesh
 from hdcc.runtime import HdccError
 from hdcc.surrogate import Protocol, compression
-from hdcc.surrogate.compression import Request, pipeline
+from hdcc.surrogate.compression import Request
 from hdcc.surrogate.fitting import jobs
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
@@ -29,7 +29,7 @@ STUDIES = COMMANDS[:3]
 def hdcc(tiny_folder, tiny_text, tiny_mesh, tmp_path, monkeypatch):
     """`hdcc(command, words)`: its JSON report. A later option overrides one of `BASE`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(pipeline, "write_report", lambda *_: None)
+    monkeypatch.setattr("hdcc.surrogate.report.write_report", lambda *_: None)
     least = partial(Protocol.of, slices=False, speed=False, continuations=0)
     monkeypatch.setattr(Protocol, "of", least)
     tiny_mesh().save("mesh.npz")
