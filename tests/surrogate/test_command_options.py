@@ -29,7 +29,6 @@ STUDIES = COMMANDS[:3]
 def hdcc(tiny_folder, tiny_text, tiny_mesh, tmp_path, monkeypatch):
     """`hdcc(command, words)`: its JSON report. A later option overrides one of `BASE`."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("hdcc.surrogate.report.write_report", lambda *_: None)
     least = partial(Protocol.of, slices=False, speed=False, continuations=0)
     monkeypatch.setattr(Protocol, "of", least)
     tiny_mesh().save("mesh.npz")
@@ -39,7 +38,10 @@ def hdcc(tiny_folder, tiny_text, tiny_mesh, tmp_path, monkeypatch):
 
     def run(name, words="", base=None):
         words = [name, str(tiny_folder()), *(base or BASE[name]).split(), *words.split(), "--json"]
-        result = CliRunner().invoke(build(), words, catch_exceptions=False)
+        with monkeypatch.context() as patch:
+            if name == "compress":  # Its page is slow to draw, and is tested elsewhere.
+                patch.setattr("hdcc.surrogate.report.write_report", lambda *_: None)
+            result = CliRunner().invoke(build(), words, catch_exceptions=False)
         if result.exit_code == 2:
             raise HdccError(result.stderr)
         assert result.exit_code == 0, result.output
