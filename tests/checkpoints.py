@@ -6,6 +6,7 @@ import numpy as np
 import torch
 import transformers
 from hdcc.compiler import Mesh, compile_mesh
+from hdcc.compiler.model.native import NativeModel
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 transformers.logging.set_verbosity_error()
@@ -83,3 +84,10 @@ def tiny_mesh(blocks, width=48, compiled=True, **fields):
     weights = {key: rng.normal(size=shape) / 6 for key, shape in shapes.items()}
     mesh = Mesh("multiscale" if blocks[0] % 2 else "causal", weights, 2.0, blocks=blocks, **fields)
     return compile_mesh(mesh) if compiled else mesh
+
+
+def floating(folder, ids):
+    """The logits of hdcc's own floating model of a checkpoint."""
+    native = NativeModel(folder)
+    native.check_tensors()
+    return native.logits(ids[None])[0]

@@ -21,6 +21,7 @@ from ...runtime.verify.models import LiteralRun
 from ...surrogate import attach
 from .four_kinds import KINDS, FourKinds, Scores
 from .llama_peer import LlamaPeer
+from .performance import Subject
 from .quality import kept_json
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
@@ -37,17 +38,13 @@ class Run:
     peer: LlamaPeer
     meshes: list[Path]
 
-    def compiled(self, model: str) -> Path:
-        if not (path := self.peer.work / f"{short_name(model)}.hdc").exists():
-            compile_model(model).save(path)
-        return path
-
     @cached_property
     def four_kinds(self) -> FourKinds:
         return FourKinds(SMALL, self.corpora)
 
     def quality(self, model: str, full: bool) -> dict[str, Any]:
-        compiled = load(self.compiled(model), threads=torch.get_num_threads())
+        path = Subject(model, self.peer, self.corpora).compiled()
+        compiled = load(path, threads=torch.get_num_threads())
         if full:
             kinds = FourKinds(model, self.corpora, 1, None)
         else:

@@ -4,11 +4,10 @@ import numpy as np
 import pytest
 import torch
 from hdcc.compiler import compile_model
-from hdcc.compiler.model.native import NativeModel
 from hdcc.runtime import HdccError, load
 from safetensors.torch import load_file, save_file
 
-from ...checkpoints import VOCABULARY, edit_settings, kl, logits_of, saved, tiny_model
+from ...checkpoints import VOCABULARY, edit_settings, floating, kl, logits_of, saved, tiny_model
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=96)
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
@@ -72,17 +71,11 @@ CASES = {
 }  # fmt: skip
 
 
-def floating(folder):
-    native = NativeModel(folder)
-    native.check_tensors()
-    return native.logits(IDS[None])[0]
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_the_floating_and_the_integer_model_are_those_of_transformers(case, tmp_path):
     model = tiny_model(CASES[case][0], **CASES[case][1])
     expected, folder = logits_of(model, IDS), saved(model, tmp_path)
-    np.testing.assert_allclose(floating(folder), expected, atol=2e-4)
+    np.testing.assert_allclose(floating(folder, IDS), expected, atol=2e-4)
     assert kl(expected, load(compile_model(folder).data)(IDS)) < 5e-3
     wide = load(compile_model(folder, weight_bits=16, operand_bits=16).data)(IDS)
     assert kl(expected, wide) < 5e-5
@@ -105,7 +98,7 @@ def test_the_floating_and_the_integer_model_are_those_of_transformers(case, tmp_
 def test_the_settings_of_transformers_4_mean_the_same(case, older, tmp_path):
     model = tiny_model(CASES[case][0], **CASES[case][1])
     edit_settings(saved(model, tmp_path), without=("rope_parameters", "layer_types"), **older)
-    np.testing.assert_allclose(floating(tmp_path), logits_of(model, IDS), atol=2e-4)
+    np.testing.assert_allclose(floating(tmp_path, IDS), logits_of(model, IDS), atol=2e-4)
 
 
 def rewrite(folder, change):
@@ -118,7 +111,9 @@ def test_however_the_tensors_are_stored_the_model_is_the_same(family, tmp_path):
     plain = load(compile_model(saved(model, tmp_path / "a/tiny")).data)
     sharded = saved(model.half().float(), tmp_path / "b/tiny", max_shard_size="20kB")
     assert len(list(sharded.glob("*.safetensors"))) > 2
-    np.testing.assert_allclose(floating(sharded), floating(tmp_path / "a/tiny"), atol=1e-4)
+    np.testing.assert_allclose(
+        floating(sharded, IDS), floating(tmp_path / "a/tiny", IDS), atol=1e-4
+    )
 
     def bare(tensors):
         """With no prefix, a copy of the embedding as the head, and an old buffer."""

@@ -13,7 +13,15 @@ from hdcc.runtime import HdccError, load
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
 from safetensors.numpy import load_file, save_file
 
-from ...checkpoints import VOCABULARY, byte_tokenizer, edit_settings, kl, saved, tiny_model
+from ...checkpoints import (
+    VOCABULARY,
+    byte_tokenizer,
+    edit_settings,
+    floating,
+    kl,
+    saved,
+    tiny_model,
+)
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=24)
 WIDE = {"hidden_size": 64, "intermediate_size": 128}
@@ -55,12 +63,6 @@ def mixed(path, module):
     return not path.endswith(("o_proj", "in_proj_a"))
 
 
-def floating(folder):
-    native = NativeModel(folder)
-    native.check_tensors()
-    return native.logits(IDS[None])[0]
-
-
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_family_gives_the_logits_of_mlx(family, tmp_path):
     """These are the steps of `convert`, which keep the model: mlx-lm cannot load its own GPT-2."""
@@ -69,7 +71,7 @@ def test_each_family_gives_the_logits_of_mlx(family, tmp_path):
     save_model(tmp_path / "mlx", model)
     save_config(config, tmp_path / "mlx/config.json")
     expected = np.array(model(mx.array(IDS[None]))[0])
-    np.testing.assert_allclose(floating(tmp_path / "mlx"), expected, atol=2e-4)
+    np.testing.assert_allclose(floating(tmp_path / "mlx", IDS), expected, atol=2e-4)
 
 
 @pytest.mark.parametrize("quantised", [True, False])
@@ -104,9 +106,9 @@ def quantised(tmp_path):
 
 
 def test_slices_of_a_quantised_vocabulary_are_read_alone(quantised, monkeypatch):
-    whole = floating(quantised)
+    whole = floating(quantised, IDS)
     monkeypatch.setattr("hdcc.compiler.model.native.SLICE_ROWS", 100)
-    np.testing.assert_allclose(floating(quantised), whole, atol=1e-5)
+    np.testing.assert_allclose(floating(quantised, IDS), whole, atol=1e-5)
 
 
 def test_other_schemes_and_settings_that_disagree_are_refused_by_name(quantised):
