@@ -51,11 +51,11 @@ class StageBuilder(Builder):
     def draw(self, code):
         a, pick = self.q64(), self.pick
         width = self.width(a)
-        if code is Opcode.STANDARDISE:
+        if code is Opcode.RMS_NORM:
             a, root = pick((a, 0, self.clip(a))), pick((1, 53054, 1 << 24))
             group = self.divisor(width := self.width(a))
             self.push(code, width, a, group=group, centred=pick((0, 1)), epsilon_root=root)
-        elif code is Opcode.ROTATE:
+        elif code is Opcode.HADAMARD:
             a, levels = pick((a, 0, self.clip(a))), pick((6, 6, 7, 8))
             gains, centres = self.rng.integers(-(2**31), 2**31, (2, self.width(a)))
             shifts = {"gain_shift": pick((28, 34, 60)), "centre_shift": pick((0, 0, 9))}
@@ -78,7 +78,7 @@ class StageBuilder(Builder):
         elif code is Opcode.POSITION:
             values = self.rng.integers(-(2**15), 2**15, (self.context, pick((1, 3, 17))))
             self.push(code, values.shape[1], rows=self.context, shift=pick((0, 9)), values=values)
-        elif code is Opcode.TURN:
+        elif code is Opcode.ROPE:
             group = pick((2, 6, 34, 64))
             a, pairs = self.q64(group * pick((1, 3))), pick((1, group // 2))
             tables = {"curve": self.curve(), "frequencies": self.rng.integers(0, 2**32, pairs)}
@@ -93,7 +93,7 @@ class StageBuilder(Builder):
             taps, size = pick((2, 4, 4, 16)), 1 << pick((3, 24, 31))
             weights = self.rng.integers(-size, size, (taps, width))
             self.push(code, width, a, taps=taps, shift=pick((0, 0, 5)), weights=weights)
-        elif code is Opcode.BEND:
+        elif code is Opcode.SPLINE:
             sides = {"below": self.curve(), "above": self.curve()}
             self.push(code, width, a, shift=pick((20, 23, 24, 30)), **sides)
         else:
@@ -117,9 +117,7 @@ def _matrix_stages(role, seed, width, rows, context):
     for index, count in enumerate(rows):
         b = StageBuilder(seed + index, width, context)
         b.header = 0, 40
-        b.matrix(
-            b.push(Opcode.STANDARDISE, width, 0, group=width, centred=0, epsilon_root=9), count
-        )
+        b.matrix(b.push(Opcode.RMS_NORM, width, 0, group=width, centred=0, epsilon_root=9), count)
         yield b.stage(role)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .association import associated
+from .delta_rule import associated
 from .ops import CLIP, EPSILON, NORMALISED_CLIP, Array
 
 DECAY_BLOCK = 64
@@ -86,7 +86,7 @@ class ArrayOps:
         self._remember(blocks[-1], 1)
         return self._in_time(blocks[1:])
 
-    def associate(
+    def delta_rule(
         self,
         queries: Array,
         keys: Array,

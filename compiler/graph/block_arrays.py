@@ -24,7 +24,7 @@ class BlockArrays:
     def rescale(self, x: Array, gain: Array, offset: Array | None = None) -> Array:
         return x * gain if offset is None else x * gain + offset
 
-    def standardise(self, x: Array, group: int, epsilon: float, centred: bool) -> Array:
+    def rms_norm(self, x: Array, group: int, epsilon: float, centred: bool) -> Array:
         groups = x.reshape(-1, group)
         if centred:
             groups = groups - groups.mean(axis=1, keepdims=True)
@@ -47,7 +47,7 @@ class BlockArrays:
             y[:, back:] += x[:, :-back] * weights
         return y
 
-    def associate(
+    def delta_rule(
         self,
         queries: Array,
         keys: Array,
@@ -58,7 +58,7 @@ class BlockArrays:
     ) -> Array:
         sequences = zip(queries, keys, values, -np.expm1(-rates), writes, strict=True)
         return np.stack(
-            [ArrayOps().associate(q, k, v, f, w, key_heads) for q, k, v, f, w in sequences]
+            [ArrayOps().delta_rule(q, k, v, f, w, key_heads) for q, k, v, f, w in sequences]
         )
 
     def remember(self, x: Array) -> Array:
@@ -71,7 +71,7 @@ class BlockArrays:
     def position(self, like: Array, table: Array) -> Array:
         return table[: like.shape[1]]
 
-    def turn(self, x: Array, group: int, rotary: Rotary) -> Array:
+    def rope(self, x: Array, group: int, rotary: Rotary) -> Array:
         pairs, angles = len(rotary.frequencies), np.outer(range(x.shape[1]), rotary.frequencies)
         sine, cosine = (
             (rotary.amplitude * f(angles)[:, None]).astype(x.dtype) for f in (np.sin, np.cos)

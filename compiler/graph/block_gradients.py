@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .association import association_gradients
 from .block_arrays import BlockArrays, attention_weights, by_head, by_token
 from .block_ops import Activation, Rotary
+from .delta_rule import delta_rule_gradients
 from .ops import Array
 
 NUDGE = 2.0**-7
@@ -62,8 +62,8 @@ class BlockGradients:
     def rescale(self, x: Taped, gain: Array, offset: Array | None = None) -> Taped:
         return self._note(self._ops.rescale(x.value, gain, offset), lambda g: [g * gain], x)
 
-    def standardise(self, x: Taped, group: int, epsilon: float, centred: bool) -> Taped:
-        y = self._ops.standardise(x.value, group, epsilon, centred)
+    def rms_norm(self, x: Taped, group: int, epsilon: float, centred: bool) -> Taped:
+        y = self._ops.rms_norm(x.value, group, epsilon, centred)
 
         def back(gradient: Array) -> list[Array]:
             g, given, made = (a.reshape(-1, group) for a in (gradient, x.value, y))
@@ -99,7 +99,7 @@ class BlockGradients:
         y = self._ops.convolve(x.value, taps)
         return self._note(y, lambda g: [self._ops.convolve(g[:, ::-1], taps)[:, ::-1]], x)
 
-    def associate(
+    def delta_rule(
         self,
         queries: Taped,
         keys: Taped,
@@ -112,11 +112,11 @@ class BlockGradients:
 
         def back(gradient: Array) -> list[Array]:
             sequences = zip(q, k, v, np.exp(-r), w, gradient, strict=True)
-            found = [association_gradients(given, key_heads, g) for *given, g in sequences]
+            found = [delta_rule_gradients(given, key_heads, g) for *given, g in sequences]
             *vectors, of_logs, of_writes = map(np.stack, zip(*found, strict=True))
             return [*vectors, -of_logs, of_writes]
 
-        y = self._ops.associate(q, k, v, r, w, key_heads)
+        y = self._ops.delta_rule(q, k, v, r, w, key_heads)
         return self._note(y, back, queries, keys, values, rates, writes)
 
     def remember(self, x: Taped) -> Taped:
@@ -125,10 +125,10 @@ class BlockGradients:
     def position(self, like: Taped, table: Array) -> Taped:
         return Taped(self._ops.position(like.value, table))
 
-    def turn(self, x: Taped, group: int, rotary: Rotary) -> Taped:
+    def rope(self, x: Taped, group: int, rotary: Rotary) -> Taped:
         undone = rotary._replace(frequencies=-rotary.frequencies)
-        y = self._ops.turn(x.value, group, rotary)
-        return self._note(y, lambda g: [self._ops.turn(g, group, undone)], x)
+        y = self._ops.rope(x.value, group, rotary)
+        return self._note(y, lambda g: [self._ops.rope(g, group, undone)], x)
 
     def attend(
         self, queries: Taped, keys: Taped, values: Taped, heads: int, scale: float, window: int

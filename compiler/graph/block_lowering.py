@@ -107,7 +107,7 @@ class BlockTracer:
         }
         tables = {"gains": np.rint(np.ldexp(gains, gain_shift)), "centres": stored_centres}
         width = -(-len(gains) >> levels) << levels
-        return self.listing.append(Operation(Opcode.ROTATE, width, (x,), parameters, tables))
+        return self.listing.append(Operation(Opcode.HADAMARD, width, (x,), parameters, tables))
 
     def channels(self, x: Traced, start: int, stop: int) -> Traced:
         places = np.arange(start, stop) if x.order is None else x.order[start:stop]
@@ -124,9 +124,9 @@ class BlockTracer:
         gain = np.asarray(gain, np.float64)
         return Traced(x.at, gain if x.gain is None else gain * x.gain, offset, x.order)
 
-    def standardise(self, x: Traced, group: int, epsilon: float, centred: bool) -> Traced:
+    def rms_norm(self, x: Traced, group: int, epsilon: float, centred: bool) -> Traced:
         root = epsilon_root(epsilon)
-        return self._apply(Opcode.STANDARDISE, x, group=group, centred=centred, epsilon_root=root)
+        return self._apply(Opcode.RMS_NORM, x, group=group, centred=centred, epsilon_root=root)
 
     def activate(self, x: Traced, activation: Activation, times: Traced | None = None) -> Traced:
         curve = fitted_curve(lambda size: activation.gate(-size), activation.reach)
@@ -151,7 +151,7 @@ class BlockTracer:
         """In pieces of length 1."""
         below = fitted_curve(lambda size: function(-size), PIECES)
         tables = {"below": below, "above": fitted_curve(function, PIECES)}
-        return self._apply(Opcode.BEND, x, tables=tables, shift=FRACTION_BITS)
+        return self._apply(Opcode.SPLINE, x, tables=tables, shift=FRACTION_BITS)
 
     def convolve(self, x: Traced, taps: Array) -> Traced:
         if len(taps) == 1:
@@ -160,7 +160,7 @@ class BlockTracer:
         tables = {"weights": weights}
         return self._apply(Opcode.CONVOLVE, x, tables=tables, taps=len(taps), shift=shift)
 
-    def associate(
+    def delta_rule(
         self,
         queries: Traced,
         keys: Traced,
@@ -170,7 +170,7 @@ class BlockTracer:
         key_heads: int,
     ) -> Traced:
         given = queries, keys, values, self.activate(rates, FORGETTING), writes
-        return Traced(self.listing.associate(*map(self.settled, given), key_heads=key_heads))
+        return Traced(self.listing.delta_rule(*map(self.settled, given), key_heads=key_heads))
 
     def remember(self, x: Traced) -> Traced:
         listing, parts = self.listing, []
@@ -190,13 +190,13 @@ class BlockTracer:
         stored = Operation(Opcode.POSITION, table.shape[1], (), parameters, {"values": values})
         return Traced(self.listing.append(stored))
 
-    def turn(self, x: Traced, group: int, rotary: Rotary) -> Traced:
+    def rope(self, x: Traced, group: int, rotary: Rotary) -> Traced:
         tables = {
             "curve": fitted_curve(lambda angle: rotary.amplitude * np.sin(angle), 2 * math.pi),
             "frequencies": np.rint(rotary.frequencies / (2 * math.pi) * 2**32) % 2**32,
         }
         return self._apply(
-            Opcode.TURN, x, tables=tables, group=group, pairs=len(rotary.frequencies)
+            Opcode.ROPE, x, tables=tables, group=group, pairs=len(rotary.frequencies)
         )
 
     def attend(

@@ -73,7 +73,7 @@ class BlockOps(Protocol):
     def rescale(self, x: Value, gain: Array, offset: Array | None = None) -> Value:
         """`gain * x + offset`, with an entry of each for each channel."""
 
-    def standardise(self, x: Value, group: int, epsilon: float, centred: bool) -> Value:
+    def rms_norm(self, x: Value, group: int, epsilon: float, centred: bool) -> Value:
         """Each `group` of channels, less its mean if `centred`, over its root mean square."""
 
     def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
@@ -88,7 +88,7 @@ class BlockOps(Protocol):
     def convolve(self, x: Value, taps: Array) -> Value:
         """The sum of `taps[j] * x[t - j]`, channel by channel. `x` is zero before the start."""
 
-    def associate(
+    def delta_rule(
         self,
         queries: Value,
         keys: Value,
@@ -105,7 +105,7 @@ class BlockOps(Protocol):
     def position(self, like: Value, table: Array) -> Value:
         """For each token of `like`, the row of `table` at its position."""
 
-    def turn(self, x: Value, group: int, rotary: Rotary) -> Value:
+    def rope(self, x: Value, group: int, rotary: Rotary) -> Value:
         """Rotary positions, in each head of `group` channels. Channel i pairs with i + pairs."""
 
     def attend(

@@ -37,11 +37,11 @@ class Listing:
             return x
         return self.append(Operation(Opcode.GATHER, len(indices), (x,), {}, {"indices": indices}))
 
-    def associate(self, *arguments: int, key_heads: int) -> int:
+    def delta_rule(self, *arguments: int, key_heads: int) -> int:
         _, keys, width, heads, _ = map(self.width, arguments)
         shape = {"heads": heads, "key_heads": key_heads, "key_width": keys // key_heads}
         shape["epsilon_root"] = epsilon_root(UNIT_EPSILON / shape["key_width"])
-        return self.append(Operation(Opcode.ASSOCIATE, width, arguments, shape, {}))
+        return self.append(Operation(Opcode.DELTA_RULE, width, arguments, shape, {}))
 
     def constant(self, vector: Array) -> int:
         shift, values = as_shifted(vector, 31)

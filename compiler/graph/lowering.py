@@ -90,10 +90,10 @@ class _Tracer:
     def decay(self, x: int, shift: int) -> int:
         return self._listing.like_first(Opcode.DECAY, x, shift=shift)
 
-    def associate(
+    def delta_rule(
         self, queries: int, keys: int, values: int, forgets: int, writes: int, key_heads: int
     ) -> int:
-        return self._listing.associate(queries, keys, values, forgets, writes, key_heads=key_heads)
+        return self._listing.delta_rule(queries, keys, values, forgets, writes, key_heads=key_heads)
 
     def normalise(self, x: int, reference: int) -> int:
         return self._listing.like_first(Opcode.NORMALISE, x, reference)

@@ -11,7 +11,7 @@ NORMALISED_CLIP = 65536.0
 EPSILON = 2.0**-48
 """Added to the mean square in `normalise`: one Q24 step, squared."""
 UNIT_EPSILON = 1e-6
-"""Added to the squared length of a key or a query, in `associate`."""
+"""Added to the squared length of a key or a query, in `delta_rule`."""
 
 Array = Any
 """A NumPy, torch or MLX array."""
@@ -58,7 +58,7 @@ class Ops(Protocol):
     def decay(self, x: Value, shift: int) -> Value:
         """`e[t] = k e[t-1] + (1 - k) x[t]` with `k = 1 - 2^-shift`."""
 
-    def associate(
+    def delta_rule(
         self,
         queries: Value,
         keys: Value,

@@ -20,7 +20,7 @@ class Attention(NamedTuple):
     rotary: Rotary | None
 
 
-class Association(NamedTuple):
+class DeltaNet(NamedTuple):
     """Of a block that has the gated delta rule in the place of attention."""
 
     heads: int
@@ -47,7 +47,7 @@ class Architecture:
     heads: int
     key_heads: int
     head_width: int
-    attention: Sequence[Attention | Association]
+    attention: Sequence[Attention | DeltaNet]
     activation: Activation
     epsilon: float
     gated: bool = True
@@ -91,15 +91,15 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
         q, k, v, *gate = _split(ops, affine("qkv", seen), *widths)
         q, k = norm("query_norm", q, a.heads), norm("key_norm", k, a.key_heads)
         if rotary is not None:
-            q, k = ops.turn(q, a.head_width, rotary), ops.turn(k, a.head_width, rotary)
+            q, k = ops.rope(q, a.head_width, rotary), ops.rope(k, a.head_width, rotary)
         mixed = ops.attend(q, k, v, a.heads, scale, window)
         return ops.sigmoid(gate[0], mixed) if gate else mixed
 
     seen, own = norm("attention_norm", x), a.attention[index]
     if "encoder" in parts:
         mixed = affine("decoder", ops.remember(affine("encoder", seen)))
-    elif isinstance(own, Association):
-        mixed = affine("out", _association(ops, a, own, parts, affine("qkv", seen)))
+    elif isinstance(own, DeltaNet):
+        mixed = affine("out", _delta_net(ops, a, own, parts, affine("qkv", seen)))
     else:
         mixed = affine("out", attention(seen, *own))
     attended = norm("attended_norm", mixed)
@@ -113,7 +113,7 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
     return ops.add(attended, norm("down_norm", affine("down", hidden)))
 
 
-def _association(ops: BlockOps, a: Architecture, own: Association, parts: Parts, x: Value) -> Value:
+def _delta_net(ops: BlockOps, a: Architecture, own: DeltaNet, parts: Parts, x: Value) -> Value:
     """Qwen3.5's gated delta rule, between its two affine maps."""
     three = own.keys, own.keys, own.values
     together, gate, writes, rates = _split(ops, x, sum(three), own.values, own.heads, own.heads)
@@ -121,9 +121,9 @@ def _association(ops: BlockOps, a: Architecture, own: Association, parts: Parts,
     q, k, v = _split(ops, ops.activate(ops.convolve(together, taps), a.activation), *three)
     rates = ops.rescale(rates, np.ones(own.heads, np.float32), parts["rate_bias"].weight)
     rates = ops.rescale(ops.softplus(rates), np.exp(parts["log_rates"].weight))
-    recalled = ops.associate(q, k, v, rates, ops.sigmoid(writes), own.key_heads)
+    recalled = ops.delta_rule(q, k, v, rates, ops.sigmoid(writes), own.key_heads)
     # The queries should be shorter, by the root of their width. Only the norm's epsilon sees that.
-    recalled = ops.standardise(recalled, own.value_width, a.epsilon * own.key_width, False)
+    recalled = ops.rms_norm(recalled, own.value_width, a.epsilon * own.key_width, False)
     gains = np.tile(parts["recalled_norm"].weight, own.heads)
     return ops.activate(gate, SILU, ops.rescale(recalled, gains))
 
@@ -133,5 +133,5 @@ def _split(ops: BlockOps, x: Value, *widths: int) -> list[Value]:
 
 
 def normed(ops: BlockOps, a: Architecture, norm: Part, x: Value, groups: int = 1) -> Value:
-    x = ops.standardise(x, len(norm.weight), a.epsilon, a.centred)
+    x = ops.rms_norm(x, len(norm.weight), a.epsilon, a.centred)
     return ops.rescale(x, np.tile(norm.weight + a.norm_offset, groups), norm.bias)

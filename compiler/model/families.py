@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from ..graph.block_ops import ACTIVATIONS, Activation, Rotary
-from .decoder import Architecture, Association, Attention
+from .decoder import Architecture, Attention, DeltaNet
 from .rotary import read_rotary
 from .settings import Settings
 
@@ -37,15 +37,15 @@ class Family:
     embedding: str
     head: str
     tied: bool
-    associating: Mapping[str, Stored] = field(default_factory=dict)
+    delta_net_block: Mapping[str, Stored] = field(default_factory=dict)
     """In the place of `block`, for one that has an association."""
     in_mlx: Mapping[str, Any] = field(default_factory=dict)
     """The fields that differ where MLX saved it."""
 
     def stored(self, index: int) -> tuple[Mapping[str, Stored], str]:
         """A block's parts, and what their names begin with."""
-        associates = isinstance(self.architecture.attention[index], Association)
-        return self.associating if associates else self.block, f"{self.blocks}.{index}."
+        associates = isinstance(self.architecture.attention[index], DeltaNet)
+        return self.delta_net_block if associates else self.block, f"{self.blocks}.{index}."
 
 
 def _activation(settings: Settings, key: str, default: str) -> Activation:
@@ -181,7 +181,7 @@ def _qwen3_5(settings: Settings) -> Family:
     )  # fmt: skip
     sizes = {"num_value_heads": 32, "num_key_heads": 16, "key_head_dim": 128}
     sizes |= {"value_head_dim": 128, "conv_kernel_dim": 4}
-    own = Association(*(settings.take(f"linear_{key}", usual) for key, usual in sizes.items()))
+    own = DeltaNet(*(settings.take(f"linear_{key}", usual) for key, usual in sizes.items()))
     a, every = family.architecture, settings.take("full_attention_interval", 4)
     usual = [LINEAR if (i + 1) % every else FULL for i in range(len(a.attention))]
     kinds = [own if kind == LINEAR else a.attention[0] for kind in _kinds(settings, usual, LINEAR)]
@@ -194,7 +194,9 @@ def _qwen3_5(settings: Settings) -> Family:
     qkv, queries = family.block["qkv"], {"self_attn.q_proj": (2 * a.heads * a.head_width, a.width)}
     block = {**family.block, "qkv": Stored({**qkv.shapes, **queries}, qkv.bias, "gated")}
     rows = {"qkv": 2 * own.keys + own.values, "z": own.values, "b": own.heads, "a": own.heads}
-    associating = {part: block[part] for part in ("attention_norm", "mlp_norm", "up", "down")} | {
+    delta_net_block = {
+        part: block[part] for part in ("attention_norm", "mlp_norm", "up", "down")
+    } | {
         "qkv": Stored({f"linear_attn.in_proj_{n}": (rows[n], a.width) for n in rows}),
         "convolution": Stored({"linear_attn.conv1d": (rows["qkv"], 1, own.taps)}),
         "log_rates": Stored({"linear_attn.A_log": (own.heads,)}, suffix=""),
@@ -203,9 +205,14 @@ def _qwen3_5(settings: Settings) -> Family:
         "out": Stored({"linear_attn.out_proj": (a.width, own.values)}),
     }
     turned = {"convolution": Stored({"linear_attn.conv1d": (rows["qkv"], own.taps, 1)})}
-    in_mlx = {"architecture": a, "associating": associating | turned}  # with 1 added to its norms
+    in_mlx = {
+        "architecture": a,
+        "delta_net_block": delta_net_block | turned,
+    }  # with 1 added to its norms
     a = replace(a, norm_offset=1.0)
-    return replace(family, architecture=a, block=block, associating=associating, in_mlx=in_mlx)
+    return replace(
+        family, architecture=a, block=block, delta_net_block=delta_net_block, in_mlx=in_mlx
+    )
 
 
 def _plain_block(names: str, a: Architecture, attention_bias: bool, *layouts: Any) -> Any:

@@ -22,7 +22,7 @@ from ..precision.rotation import Singles
 from ..progress import track
 from . import decoder
 from .checkpoint import SETTINGS, Tensors, find_checkpoint, read_json
-from .decoder import Association, Part, Parts
+from .decoder import DeltaNet, Part, Parts
 from .families import FAMILIES, MULTIMODAL, UNREAD, WRAPPERS, Family, Multimodal, Stored
 from .mlx import Quantisation, read_quantisation
 from .settings import Settings
@@ -253,7 +253,7 @@ def _check_sizes(a: decoder.Architecture) -> None:
         ("the width of a head", a.head_width, MAX_HEAD_WIDTH),
         ("the norms' epsilon", a.epsilon, 1),
     ]
-    for own in {own for own in a.attention if isinstance(own, Association)}:
+    for own in {own for own in a.attention if isinstance(own, DeltaNet)}:
         sides.append(2 * (own.keys + own.values + own.heads))
         shared.append((own.heads, own.key_heads))
         limits.append(("the width of a key of linear attention", own.key_width, MAX_KEY_WIDTH))

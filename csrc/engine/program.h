@@ -23,7 +23,7 @@ typedef enum {
   HELD_HALVES,  /* an operand or weights, as int16 */
   HELD_7_BIT,   /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
   HELD_NIBBLES, /* weights of at most 4 bits, two to a byte */
-  HELD_TIGHT    /* a model's weights of 2, 3, 5, 6 or 7 bits, in just those: see weights.h */
+  HELD_SUB_BYTE /* a model's weights of 2, 3, 5, 6 or 7 bits, in just those: see weights.h */
 } holding;
 
 typedef struct operation {

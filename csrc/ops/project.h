@@ -33,13 +33,13 @@ static void project_plan(hdcc_program *program, operation *op) {
     op->weights.held = HELD_HALVES;
   else if (program->role && bits < 8 && bits != 4 && op->weights.depth % 32 == 0 &&
            (!program->kernels->has_7_bit_dot || takes_7_bit_dot(program, operand)))
-    op->weights.held = HELD_TIGHT;
+    op->weights.held = HELD_SUB_BYTE;
   else if (takes_7_bit_dot(program, operand))
     op->weights.held = nibbles ? HELD_NIBBLES : HELD_7_BIT;
   else
     op->weights.held = nibbles && !program->kernels->has_7_bit_dot ? HELD_NIBBLES : HELD_BYTES;
   const size_t widened = program->kernels->panel_width * (8 + (size_t)op->weights.depth);
-  if (op->weights.held == HELD_TIGHT && widened > program->scratch_size)
+  if (op->weights.held == HELD_SUB_BYTE && widened > program->scratch_size)
     program->scratch_size = widened;
 }
 
@@ -60,7 +60,7 @@ DESCRIBE(project, ARGUMENTS(2, 2), .takes_operand = true, .parameters = {{"bits"
 
 #else
 #include "families/sweeps.h"
-#include "families/tight.h"
+#include "families/sub_byte.h"
 
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_SPLITTING = 1 << 23, PARTS_PER_THREAD = 4 };
@@ -89,16 +89,16 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
                             unsigned part) {
   const operation *operand = op->arguments[0];
   const bool fused = t->fused && op == last_operation(t->program);
-  const bool tight = op->weights.held == HELD_TIGHT;
+  const bool sub_byte = op->weights.held == HELD_SUB_BYTE;
   const size_t count = t->count, stored_size = bytes_per_output(op);
   projection p; /* not zeroed: most of it is unused in a short call */
   p.operand = rows_of(t, operand)[0] + sizeof(operand_header);
   p.stride = operand->stride;
   p.depth = op->weights.depth;
   p.run = op->weights.run;
-  p.output_size = tight ? 8 + p.depth : stored_size;
+  p.output_size = sub_byte ? 8 + p.depth : stored_size;
   p.width = op->width;
-  p.weights = !tight ? op->weights.held : HAS_7_BIT_DOT ? HELD_7_BIT : HELD_BYTES;
+  p.weights = !sub_byte ? op->weights.held : HAS_7_BIT_DOT ? HELD_7_BIT : HELD_BYTES;
   p.short_run = (size_t)512 >> GIVEN(project, op).bits;
   p.bounds = limits_of(t, op);
   p.unit = power_bits(fused ? t->program->info.exponent - 24 : 0);
@@ -116,15 +116,15 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
     };
     plain[r] = header->escaped && p.weights != HELD_HALVES ? 0 : (uint8_t)(plain[r + 1] + 1);
   }
-  if (tight && count == 1 && plain[0]) {
-    sweep_tight(&p, op, begin, end - end % PANEL_WIDTH);
+  if (sub_byte && count == 1 && plain[0]) {
+    sweep_sub_byte(&p, op, begin, end - end % PANEL_WIDTH);
     begin = end - end % PANEL_WIDTH;
   }
 
   /* Weights from memory go a panel at a time, so that the next arrives while this one is in use. */
   size_t stretch = end = round_up(end, LANES);
   p.ahead_step = 0;
-  if (p.far && (tight || count > 1)) {
+  if (p.far && (sub_byte || count > 1)) {
     const size_t fetches = FETCHES * p.depth / 8 * ((count + BLOCK_ROWS - 1) / BLOCK_ROWS);
     p.ahead_step = smaller(ALIGNMENT, PANEL_WIDTH * stored_size / fetches + 1);
     stretch = PANEL_WIDTH;
@@ -135,8 +135,8 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
     const size_t stop = smaller(first + stretch, end);
     const uint8_t *panels = op->data + first * stored_size;
     p.ahead = (uintptr_t)(p.far ? op->data + stop * stored_size : p.operand);
-    if (tight) widen_panels(t->scratch[part], panels, op, stop - first);
-    sweep_tile(&p, plain, count, tight ? t->scratch[part] : panels, first, stop);
+    if (sub_byte) widen_panels(t->scratch[part], panels, op, stop - first);
+    sweep_tile(&p, plain, count, sub_byte ? t->scratch[part] : panels, first, stop);
   }
 }
 

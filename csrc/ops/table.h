@@ -21,16 +21,16 @@
   X(FIRST, first)             \
   X(NARROW, narrow)           \
   X(PROJECT, project)         \
-  X(STANDARDISE, standardise) \
-  X(ROTATE, rotate)           \
+  X(RMS_NORM, rms_norm)       \
+  X(HADAMARD, hadamard)       \
   X(QUANTISE, quantise)       \
   X(ACTIVATE, activate)       \
   X(POSITION, position)       \
-  X(TURN, turn)               \
+  X(ROPE, rope)               \
   X(ATTEND, attend)           \
-  X(ASSOCIATE, associate)     \
+  X(DELTA_RULE, delta_rule)   \
   X(CONVOLVE, convolve)       \
-  X(BEND, bend)
+  X(SPLINE, spline)
 #endif
 
 #ifdef WITH_OPERATIONS
@@ -49,14 +49,14 @@
 #include "first.h"
 #include "narrow.h"
 #include "project.h"
-#include "standardise.h"
-#include "rotate.h"
+#include "rms_norm.h"
+#include "hadamard.h"
 #include "quantise.h"
 #include "activate.h"
 #include "position.h"
-#include "turn.h"
+#include "rope.h"
 #include "attend.h"
-#include "associate.h"
+#include "delta_rule.h"
 #include "convolve.h"
-#include "bend.h"
+#include "spline.h"
 #endif

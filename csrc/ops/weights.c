@@ -105,8 +105,8 @@ static inline uint64_t low_bytes(const int16_t *eight) {
   return (uint64_t)__builtin_convertvector(values, eight_bytes);
 }
 
-/* Packs 32 weights into `bits` words: see HELD_TIGHT. */
-static void pack_tightly(uint8_t *out, size_t step, const int16_t *weights, size_t bits) {
+/* Packs 32 weights into `bits` words: see HELD_SUB_BYTE. */
+static void pack_sub_byte(uint8_t *out, size_t step, const int16_t *weights, size_t bits) {
   const uint32_t ones = 0x01010101, field = ones * ((1u << bits) - 1);
   uint32_t lines[8] = {0};
   EACH(k, 8) {
@@ -129,9 +129,9 @@ static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
     for (size_t c = 0; c < depth; c += 2, out += step) memcpy(out, weights + c, 4);
     while (!runs_fit(weights, op->weights.depth, op->weights.run)) op->weights.run /= 2;
     total = 0;
-  } else if (op->weights.held == HELD_TIGHT) {
+  } else if (op->weights.held == HELD_SUB_BYTE) {
     for (size_t c = 0; c < depth; c += 32, out += bits * step)
-      pack_tightly(out, step, weights + c, bits);
+      pack_sub_byte(out, step, weights + c, bits);
   } else if (op->weights.held == HELD_NIBBLES) {
     for (size_t c = 0; c < depth; c += 8, out += step) {
       const uint64_t nibbles = low_bytes(weights + c) & 0x0f0f0f0f0f0f0f0f;
@@ -178,7 +178,7 @@ static int32_t weight_at(const operation *op, const uint8_t *lines, size_t step,
   switch (op->weights.held) {
     case HELD_HALVES: return (int16_t)read_u16(lines + c / 2 * step + 2 * (c % 2));
     case HELD_NIBBLES: return (int8_t)(lines[c / 8 * step + c % 4] << (c & 4 ? 0 : 4)) >> 4;
-    case HELD_TIGHT: {
+    case HELD_SUB_BYTE: {
       const int32_t both = lines[at / 8 * step + c % 4] | lines[(at + bits - 1) / 8 * step + c % 4]
                                                               << 8;
       return (both >> at % 8 & ((1 << bits) - 1)) - (1 << (bits - 1));

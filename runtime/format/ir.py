@@ -41,16 +41,16 @@ class Opcode(IntEnum):
     FIRST = 12
     NARROW = 13
     PROJECT = 14
-    STANDARDISE = 15
-    ROTATE = 16
+    RMS_NORM = 15
+    HADAMARD = 16
     QUANTISE = 17
     ACTIVATE = 18
     POSITION = 19
-    TURN = 20
+    ROPE = 20
     ATTEND = 21
-    ASSOCIATE = 22
+    DELTA_RULE = 22
     CONVOLVE = 23
-    BEND = 24
+    SPLINE = 24
 
 
 class Type(Enum):
@@ -130,8 +130,8 @@ DESCRIPTIONS = {
         ("bits",),
         (Table("multipliers", "u1"), Table("exponents", "i1"), Table("planes", "u1", _planes)),
     ),
-    Opcode.STANDARDISE: _in_model(Type.Q64, ("group", "centred", "epsilon_root")),
-    Opcode.ROTATE: _in_model(
+    Opcode.RMS_NORM: _in_model(Type.Q64, ("group", "centred", "epsilon_root")),
+    Opcode.HADAMARD: _in_model(
         Type.Q64,
         ("levels", "gain_shift", "centre_shift", "bits"),
         Table("gains", "<i4", _like_argument),
@@ -144,7 +144,7 @@ DESCRIPTIONS = {
         ("rows", "shift"),
         Table("values", "<i2", lambda op, _: {"row": op.parameters["rows"], "channel": op.width}),
     ),
-    Opcode.TURN: _in_model(
+    Opcode.ROPE: _in_model(
         Type.Q64,
         ("group", "pairs"),
         CURVE,
@@ -153,7 +153,7 @@ DESCRIPTIONS = {
     Opcode.ATTEND: Description(
         Type.Q64, ("heads", "window", "factor"), history=_keys_and_values, needs_model=True
     ),
-    Opcode.ASSOCIATE: Description(
+    Opcode.DELTA_RULE: Description(
         Type.Q64,
         ("heads", "key_heads", "key_width", "epsilon_root"),
         state_rows=lambda op: 1 + op.parameters["key_width"],
@@ -169,7 +169,7 @@ DESCRIPTIONS = {
         state_rows=lambda op: op.parameters["taps"] - 1,
         needs_model=True,
     ),
-    Opcode.BEND: _in_model(
+    Opcode.SPLINE: _in_model(
         Type.Q64, ("shift",), CURVE._replace(name="below"), CURVE._replace(name="above")
     ),
 }

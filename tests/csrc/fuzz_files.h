@@ -72,9 +72,9 @@ static uint64_t blob_size(const uint8_t *op, uint64_t width, uint64_t source, ui
     case OP_GATHER: return 2 * width;
     case OP_NARROW: return 3 * width;
     case OP_PROJECT: return width * (2 + planes * ((source + 7) / 8));
-    case OP_ROTATE: return 8 * source;
+    case OP_HADAMARD: return 8 * source;
     case OP_ACTIVATE: return 256;
-    case OP_BEND: return 512;
+    case OP_SPLINE: return 512;
     case OP_CONVOLVE: return 4 * width * read_u32(op + 8);
     case OP_POSITION: return 2 * width * read_u32(op + 8);
     case OP_TURN: return 256 + 4 * (uint64_t)read_u32(op + 12);

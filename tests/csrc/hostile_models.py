@@ -92,12 +92,12 @@ FRONT = {
 
 # The first operation of a kind, and the value for one of its fields.
 FIELDS = {
-    "standardise": [(0, 0), (0, 4), (1, 2), (1, -1), (2, 0), (2, 2**24 + 1)],
-    "rotate": [(0, 5), (0, 7), (0, 13), (1, -1), (1, 61), (2, 31), (3, -1), (3, 56), (WIDTH, 6)],
+    "rms_norm": [(0, 0), (0, 4), (1, 2), (1, -1), (2, 0), (2, 2**24 + 1)],
+    "hadamard": [(0, 5), (0, 7), (0, 13), (1, -1), (1, 61), (2, 31), (3, -1), (3, 56), (WIDTH, 6)],
     "quantise": [(0, 7), (0, 12), (0, 16), (0, 17), (1, -2), (1, 63), (ARGUMENT, 0)],
     "activate": [(0, 19), (0, 31), (1, 1), (WIDTH, 7), (ARGUMENT, 0)],
     "position": [(0, 0), (0, 2**20), (0, 2**20 + 1), (1, -1), (1, 31), (WIDTH, 2**16)],
-    "turn": [(0, 1), (0, 5), (0, 1025), (1, 0), (1, 3), (1, 513), (WIDTH, 4), (ARGUMENT, 0)],
+    "rope": [(0, 1), (0, 5), (0, 1025), (1, 0), (1, 3), (1, 513), (WIDTH, 4), (ARGUMENT, 0)],
     "attend": [(0, 0), (0, 1), (0, 3), (0, 9), (1, -1), (1, 2**20 + 1), (2, 0), (2, 2**30 + 1)],
 }
 
@@ -117,7 +117,7 @@ def _attention(*widths, heads=1):
     return lambda d: d.attend(*(d.zeros(width) for width in widths), heads=heads)
 
 
-def _association(*widths, **given):
+def _delta_net(*widths, **given):
     return lambda d: associated(d, *(d.zeros(width) for width in widths), **given)
 
 
@@ -155,33 +155,33 @@ BLOCKS = {
     "uneven-groups": (MALFORMED, _attention(3, 2, 2, heads=3)),
     "wide-head": (MALFORMED, _attention(1025, 1025, 1025)),
     "attending-to-the-input": (MALFORMED, lambda d: d.attend(d.zeros(6), d.zeros(6), 0)),
-    "turning-q32": (MALFORMED, lambda d: d.turn(d.q32(0), 2, [1])),
+    "turning-q32": (MALFORMED, lambda d: d.rope(d.q32(0), 2, [1])),
     "quantising-q32": (MALFORMED, lambda d: d.quantised(d.q32(0))),
     "gating-q32": (
         MALFORMED,
         lambda d: d.map(Opcode.ACTIVATE, d.zeros(6), d.q32(0), shift=24, curve=GATE),
     ),
-    "turned-too-far": (MAY_OVERFLOW, lambda d: d.turn(_huge(d), 2, [1])),
+    "turned-too-far": (MAY_OVERFLOW, lambda d: d.rope(_huge(d), 2, [1])),
     "standardised-too-far": (MAY_OVERFLOW, lambda d: d.standardised(_huge(d), centred=1)),
     "rotated-too-far": (MAY_OVERFLOW, lambda d: d.rotated(0, 1, levels=8, bits=55)),
     "quantised-too-far": (
         MAY_OVERFLOW,
         lambda d: d.product(d.quantised(_huge(d)), [[1] * 6], 2, 0),
     ),
-    "queries-unlike-keys": (MALFORMED, _association(4, 2, 4, 2, 2)),
-    "values-in-uneven-heads": (MALFORMED, _association(2, 2, 5, 2, 2)),
-    "shares-of-other-heads": (MALFORMED, _association(2, 2, 4, 2, 1)),
-    "keys-in-uneven-heads": (MALFORMED, _association(5, 5, 4, 2, 2, key_heads=2)),
-    "keys-shared-unevenly": (MALFORMED, _association(4, 4, 3, 3, 3, key_heads=2)),
-    "wide-key": (MALFORMED, _association(257, 257, 1, 1, 1)),
-    "no-epsilon": (MALFORMED, _association(2, 2, 1, 1, 1, root=0)),
+    "queries-unlike-keys": (MALFORMED, _delta_net(4, 2, 4, 2, 2)),
+    "values-in-uneven-heads": (MALFORMED, _delta_net(2, 2, 5, 2, 2)),
+    "shares-of-other-heads": (MALFORMED, _delta_net(2, 2, 4, 2, 1)),
+    "keys-in-uneven-heads": (MALFORMED, _delta_net(5, 5, 4, 2, 2, key_heads=2)),
+    "keys-shared-unevenly": (MALFORMED, _delta_net(4, 4, 3, 3, 3, key_heads=2)),
+    "wide-key": (MALFORMED, _delta_net(257, 257, 1, 1, 1)),
+    "no-epsilon": (MALFORMED, _delta_net(2, 2, 1, 1, 1, root=0)),
     "one-tap": (MALFORMED, lambda d: convolved(d, d.zeros(2), [[1, 1]])),
     "many-taps": (MALFORMED, lambda d: convolved(d, d.zeros(1), [[1]] * 17)),
     "convolving-q32": (MALFORMED, lambda d: convolved(d, d.q32(0), [[1] * 6] * 2)),
     "bending-the-input": (MALFORMED, lambda d: bent(d, 0)),
     "bent-in-tiny-pieces": (MALFORMED, lambda d: bent(d, d.zeros(1), shift=19)),
     "convolved-too-far": (MAY_OVERFLOW, lambda d: convolved(d, _huge(d), [[1 << 30] * 6] * 3, 7)),
-    "huge-association": (OVER_LIMIT, _association(256, 256, 20_000, 1, 1)),
+    "huge-association": (OVER_LIMIT, _delta_net(256, 256, 20_000, 1, 1)),
     "many-associations": (OVER_LIMIT, _many_states),
     "huge-cache": (OVER_LIMIT, _attention(600, 600, 600, heads=600)),
     "huge-workspace": (OVER_LIMIT, _many_wide_values),
@@ -217,7 +217,7 @@ def _misjoined():
     remembering = _stage(Role.HEAD, 6, lambda d: d.map(Opcode.PREFIX_MEAN, d.q32(d.zeros(4))))
     yield (
         "head-that-associates",
-        with_stage(HEAD, _stage(Role.HEAD, 6, _association(1, 1, 4, 1, 1))),
+        with_stage(HEAD, _stage(Role.HEAD, 6, _delta_net(1, 1, 4, 1, 1))),
     )
     yield "head-that-remembers", with_stage(HEAD, remembering)
 

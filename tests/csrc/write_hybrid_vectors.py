@@ -18,7 +18,7 @@ from .write_model_vectors import GATE, ONE, WILD, StageDraft, each_row, noise, s
 def associated(d, *given, key_heads=1, root=1483):
     shape = {"heads": d.width(given[3]), "key_heads": key_heads}
     shape |= {"key_width": d.width(given[1]) // key_heads, "epsilon_root": root}
-    return d.push(Opcode.ASSOCIATE, d.width(given[2]), *given, **shape)
+    return d.push(Opcode.DELTA_RULE, d.width(given[2]), *given, **shape)
 
 
 def convolved(d, source, weights, shift=0):
@@ -27,7 +27,7 @@ def convolved(d, source, weights, shift=0):
 
 
 def bent(d, source, below=GATE, above=GATE, shift=24):
-    return d.map(Opcode.BEND, source, shift=shift, below=below, above=above)
+    return d.map(Opcode.SPLINE, source, shift=shift, below=below, above=above)
 
 
 def _direct(name, rows, root=1):
@@ -56,7 +56,7 @@ def association():
             case.state()
         return case.text
 
-    yield comment("associate: shared keys, arguments of each type, and runs of 64 columns.")
+    yield comment("delta_rule: shared keys, arguments of each type, and runs of 64 columns.")
     yield drawn("shared", 3, 2, 6, 2, tokens=30)
     yield drawn("q32", 5, 3, 2, 2, q32=True)
     yield drawn("two-runs", 1, 67, 2)
@@ -107,13 +107,13 @@ def hybrid_model():
 
 
 def hybrids():
-    yield comment("bend: the ends of pieces and of the curves, on both sides, and zero.")
+    yield comment("spline: the ends of pieces and of the curves, on both sides, and zero.")
     rows = [[0, 1, -1, 3, -3, 2], *[[1023, 1024, -1024, 16383, 16384, -16385]] * 3, *noise(3, 6)]
     scales = [1, 1, 1, 1, 255, 131, 255], [0, 10, 14, 20, 0, 5, 23]
     for shift, sides in (24, (GATE, -GATE)), (20, (WILD, GATE)), (30, (GATE, WILD)):
         d = StageDraft(6)
         bent(d, d.times(0), *sides, shift)
-        yield each_row(f"bend-{shift}", d, rows, *scales)
+        yield each_row(f"spline-{shift}", d, rows, *scales)
 
     yield comment("convolve: ties, extreme weights, held values, trimmed sums, and the most taps.")
     for name, weights, shift in [

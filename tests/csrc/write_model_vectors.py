@@ -50,13 +50,13 @@ class StageDraft(Draft):
 
     def standardised(self, source, group=None, centred=0, root=53054):
         group = group or self.width(source)
-        return self.map(Opcode.STANDARDISE, source, group=group, centred=centred, epsilon_root=root)
+        return self.map(Opcode.RMS_NORM, source, group=group, centred=centred, epsilon_root=root)
 
     def rotated(self, source, gains, centres=0, levels=6, shifts=(24, 0), bits=40):
         zeros = np.zeros(self.width(source), int)
         given = {"gain_shift": shifts[0], "centre_shift": shifts[1], "levels": levels, "bits": bits}
         given |= {"gains": zeros + gains, "centres": zeros + centres}
-        return self.push(Opcode.ROTATE, -(-len(zeros) >> levels) << levels, source, **given)
+        return self.push(Opcode.HADAMARD, -(-len(zeros) >> levels) << levels, source, **given)
 
     def quantised(self, source, bits=8, escape=NO_ESCAPE):
         return self.map(Opcode.QUANTISE, source, bits=bits, escape=escape)
@@ -64,9 +64,9 @@ class StageDraft(Draft):
     def mapped(self, operand, rows, bits=8):
         return self.product(operand, self.weights(rows, self.width(operand), bits), bits, -bits - 8)
 
-    def turn(self, source, group, frequencies, sine=SINE):
+    def rope(self, source, group, frequencies, sine=SINE):
         given = {"pairs": len(frequencies), "frequencies": np.asarray(frequencies), "curve": sine}
-        return self.map(Opcode.TURN, source, group=group, **given)
+        return self.map(Opcode.ROPE, source, group=group, **given)
 
     def attend(self, *given, heads=1, window=0, factor=1 << 23):
         return self.map(Opcode.ATTEND, *given, heads=heads, window=window, factor=factor)
@@ -116,22 +116,20 @@ def noise(rows, width, seed=0):
 
 
 def model_operations():
-    yield comment(
-        "standardise: zeros, equal channels, ties of the mean and the squares, all sizes."
-    )
+    yield comment("rms_norm: zeros, equal channels, ties of the mean and the squares, all sizes.")
     rows = [[0] * 6, [9] * 6, [1, 0, 0, -1, 0, 0], [8191, 1, -3, 4097, -2, 6], [32767, 1, 2] * 2]
     rows = [*rows, [32767, 32766, 32767, -32768, -32767, -32767], *noise(4, 6)]
     scales = [1, 1, 1, 1, 4, 255, 255, 1, 201, 255], [0, 20, 0, 0, 0, 9, 23, -10, 3, 0]
     for group, centred, root in [(6, 0, 1), (6, 1, 1), (3, 1, 53054), (2, 0, ONE), (1, 1, 3)]:
         d = StageDraft(6)
         d.standardised(0, group, centred, root)
-        yield each_row(f"standardise-{group}-{centred}-{root}", d, rows, *scales)
+        yield each_row(f"rms_norm-{group}-{centred}-{root}", d, rows, *scales)
     d = StageDraft(6)
     wide = d.spread(d.q32(0, 29), 130)
     d.picked(d.standardised(wide, 65, 1), [0, 15, 16, 63, 64, 65, 128, 129])
-    yield each_row("standardise-wide", d, rows, *scales)
+    yield each_row("rms_norm-wide", d, rows, *scales)
 
-    yield comment("rotate: padding, ties of the gain, sums that are trimmed, and held channels.")
+    yield comment("hadamard: padding, ties of the gain, sums that are trimmed, and held channels.")
     few, sizes = [[1, 3, -1, -3, 5, 0], *noise(3, 6)], ([1, 255, 255, 3], [0, 0, 23, 9])
     for name, given in {
         "ties": {"gains": 1, "shifts": (1, 0)},
@@ -141,13 +139,13 @@ def model_operations():
     }.items():
         d = StageDraft(6)
         d.picked(d.rotated(0, **given), [0, 1, 2, 3, 4, 5, 6, 7, 8, 31, 63])
-        yield each_row(f"rotate-{name}", d, few, *sizes)
+        yield each_row(f"hadamard-{name}", d, few, *sizes)
     for width, levels in (129, 6), (130, 7), (260, 9):
         d = StageDraft(6)
         wide = d.picked(0, np.arange(width) % 6)
         mixed = d.rotated(wide, d.rng.integers(-ONE, ONE, width), levels=levels, bits=46)
         d.picked(mixed, [0, 21, 42, 63, 64, 85, 127, 128, 170, d.width(mixed) - 1])
-        yield each_row(f"rotate-{width}-{levels}", d, few, *sizes)
+        yield each_row(f"hadamard-{width}-{levels}", d, few, *sizes)
 
     yield comment("quantise, seen through an identity: where steps rise, ties, and escapes.")
     peaks = [5, 0, 127, -128, 254, 255, 32385, -32386, 32512, 32513, 32767, -32768, 16384, 32767]
@@ -173,15 +171,15 @@ def model_operations():
         d.push(Opcode.POSITION, 3, rows=3, shift=shift, values=values)
         yield each_row(f"position-{shift}", d, [[0]] * 3)
 
-    yield comment("turn: quarter turns, angles that wrap, channels left alone, and a held sine.")
+    yield comment("rope: quarter turns, angles that wrap, channels left alone, and a held sine.")
     for name, group, frequencies, sine in [
         ("whole", 6, [1 << 30, 2**32 - 1, 683565276], SINE),
         ("part", 3, [(1 << 28) - 1], SINE),
         ("held", 2, [2654435769], WILD),
     ]:
         d = StageDraft(6)
-        d.turn(d.times(0), group, frequencies, sine)
-        yield each_row(f"turn-{name}", d, noise(9, 6), [1, 255, 77], [-12, 0, 9, 23])
+        d.rope(d.times(0), group, frequencies, sine)
+        yield each_row(f"rope-{name}", d, noise(9, 6), [1, 255, 77], [-12, 0, 9, 23])
 
 
 def model_weights():
@@ -252,7 +250,7 @@ def native_block(width, seed):
         return d.quantised(d.rotated(source, gains, bits=32), bits, 28 if bits == 8 else NO_ESCAPE)
 
     normed = operand(d.standardised(0), 8)
-    q, k = (d.turn(d.mapped(normed, n, 4), 4, [683565276, 6835653]) for n in (8, 4))
+    q, k = (d.rope(d.mapped(normed, n, 4), 4, [683565276, 6835653]) for n in (8, 4))
     mixed = d.attend(q, k, d.mapped(normed, 4, 8), heads=2)
     mixed = d.times(d.q32(mixed, 28))
     gated = d.map(Opcode.ACTIVATE, mixed, d.mapped(normed, 8, 2), shift=24, curve=GATE)

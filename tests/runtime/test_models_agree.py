@@ -17,7 +17,7 @@ from ..random_models import OF_BLOCKS, StageBuilder, random_model
 from ..random_programs import random_program
 
 REMEMBERING = [Opcode.ATTEND, Opcode.DECAY, Opcode.LAG, Opcode.PREFIX_MEAN, Opcode.ATTEND]
-CARRYING = [Opcode.CONVOLVE, Opcode.ASSOCIATE, Opcode.DECAY, Opcode.ATTEND]
+CARRYING = [Opcode.CONVOLVE, Opcode.DELTA_RULE, Opcode.DECAY, Opcode.ATTEND]
 
 
 def tokens(count, seed=0):
@@ -192,7 +192,7 @@ def test_each_width_of_weights_agrees_as_a_tied_head_in_whole_and_narrow_panels(
     entry, head = StageBuilder(bits, 352, 200), StageBuilder(bits, 352, 200)
     entry.header = head.header = 0, 40
     entry.push(Opcode.BIND, 352, 0, entry.table(np.full(352, 1 << 26)))
-    a = head.push(Opcode.STANDARDISE, 352, 0, group=352, centred=0, epsilon_root=9)
+    a = head.push(Opcode.RMS_NORM, 352, 0, group=352, centred=0, epsilon_root=9)
     head.matrix(a, 299, bits)
     head.operations[-3].parameters.update(bits=8, escape=62)
     data = encode_model([entry.stage(Role.ENTRY), head.stage(Role.HEAD)], 299, 200, {})

@@ -23,7 +23,7 @@ def model_with(head, width, vocabulary):
 
 
 def standardised(stage, width):
-    return stage.push(Opcode.STANDARDISE, width, 0, group=width, centred=0, epsilon_root=9)
+    return stage.push(Opcode.RMS_NORM, width, 0, group=width, centred=0, epsilon_root=9)
 
 
 def assert_every_way_agrees(data, ids):

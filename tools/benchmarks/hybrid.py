@@ -11,14 +11,14 @@ from ...compiler.graph.block_lowering import BlockTracer, Traced
 from ...compiler.graph.block_ops import SILU
 from ...compiler.graph.ops import Array
 from ...compiler.model import decoder
-from ...compiler.model.decoder import Architecture, Association, Part
+from ...compiler.model.decoder import Architecture, DeltaNet, Part
 from ...compiler.model.lowering import INPUT_BITS
 from ...compiler.precision.rotation import Grid, Rotation, Rounded
 from ...runtime import load
 from ...runtime.format.artifact import Artifact, encode
 from ...runtime.format.model_file import Role, Stage, encode_model
 
-RULE = Association(heads=48, key_heads=16, key_width=128, value_width=128, taps=4)
+RULE = DeltaNet(heads=48, key_heads=16, key_width=128, value_width=128, taps=4)
 A = Architecture(12_288, 4096, 5120, 17_408, 24, 4, 256, [RULE], SILU, 1e-6)
 """The vocabulary is just enough for a file to be allowed the states of `COPIES` blocks."""
 COPIES = 16
@@ -57,11 +57,11 @@ def _block(ops: BlockTracer) -> Traced:
 
 
 def _rule(ops: BlockTracer) -> Traced:
-    x, keys = ops.standardise(ops.input, A.width, A.epsilon, False), RULE.keys
+    x, keys = ops.rms_norm(ops.input, A.width, A.epsilon, False), RULE.keys
     values = ops.listing.gather(x.at, np.arange(RULE.values) % A.width)
     shares = ops.sigmoid(ops.channels(x, 0, RULE.heads))
     q, k = ops.channels(x, 0, keys), ops.channels(x, keys, 2 * keys)
-    recalled = ops.associate(q, k, Traced(values), shares, shares, RULE.key_heads)
+    recalled = ops.delta_rule(q, k, Traced(values), shares, shares, RULE.key_heads)
     return ops.channels(recalled, 0, A.width)
 
 

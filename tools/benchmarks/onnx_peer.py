@@ -138,7 +138,7 @@ class _Graph:
     def shaped(self, x: str, *shape: int) -> str:
         return self.node("Reshape", x, self.fixed(shape, np.int64))
 
-    def associate(self, *given: Any, **named: Any) -> Node:
+    def delta_rule(self, *given: Any, **named: Any) -> Node:
         raise NotImplementedError("no mesh that is timed here associates")
 
     def normalise(self, x: Node, reference: Node) -> Node:

@@ -1,4 +1,4 @@
-/* The work of `associate` for one head. Each lane is a column, and no column depends on another,
+/* The work of `delta_rule` for one head. Each lane is a column, and no column depends on another,
  * so no result depends on how many of them a kernel set takes at once. */
 enum {
   CUED_TOKENS = 8,
@@ -21,8 +21,8 @@ typedef struct {
 
 KERNEL void make_unit(unit_vector *to, const tile *t, const operation *op, const operation *source,
                       size_t row, size_t head) {
-  const size_t width = (size_t)GIVEN(associate, op).key_width;
-  const int64_t epsilon_root = GIVEN(associate, op).epsilon_root;
+  const size_t width = (size_t)GIVEN(delta_rule, op).key_width;
+  const int64_t epsilon_root = GIVEN(delta_rule, op).epsilon_root;
   const floats zero = {0};
   uint8_t *elements = to->elements;
   const uint32_t peak = write_group(elements, rows_of(t, source)[row] + 4 * head * width, width,
@@ -130,10 +130,10 @@ INLINE floats share_of(const tile *t, const operation *source, size_t row, size_
 }
 
 /* Takes `count` tokens of one sequence through a head, a strip of columns at a time. */
-KERNEL void associate_head(const tile *t, const operation *op, size_t head, const cue *cues,
-                           size_t first, size_t count) {
-  const size_t width = op->width / (size_t)GIVEN(associate, op).heads;
-  strip s = {.rows = (size_t)GIVEN(associate, op).key_width};
+KERNEL void delta_rule_head(const tile *t, const operation *op, size_t head, const cue *cues,
+                            size_t first, size_t count) {
+  const size_t width = op->width / (size_t)GIVEN(delta_rule, op).heads;
+  strip s = {.rows = (size_t)GIVEN(delta_rule, op).key_width};
   for (size_t at = 0, columns; at < width; at += columns) {
     const size_t run = at - at % RUN_COLUMNS, c = head * width + at;
     const bool whole = width - at >= STRIP_VECTORS * LANES;

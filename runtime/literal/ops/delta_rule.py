@@ -1,4 +1,4 @@
-"""`associate`: a memory that binds values to keys, by the gated delta rule.
+"""`delta_rule`: a memory that binds values to keys, by the gated delta rule.
 
 Here the cells are [head, channel of the value, channel of the key], and the sizes [head, channel].
 """
@@ -13,7 +13,7 @@ from ..arithmetic import Words, scaled, trimmed
 from ..boundary import as_floats, as_integers
 from ..planes import dot_products, matrix_planes
 from ..step import Step
-from .standardise import standardised
+from .rms_norm import standardised
 
 ONE, RUN_COLUMNS, PLANES = 1 << 24, 64, 15
 MOST_ERROR, LEAST_SIZE, MOST_SIZE = 1 << 40, 1 << 24, 1 << 52

@@ -1,15 +1,15 @@
-/* bend: any smooth function of a value, from a stored curve for each side of zero. */
+/* spline: any smooth function of a value, from a stored curve for each side of zero. */
 typedef struct {
   int32_t shift;
-} bend_parameters;
+} spline_parameters;
 
 #ifdef RULES
-static const char *bend_type(operation *op) {
+static const char *spline_type(operation *op) {
   return all_q64(op) ? channel_by_channel(op, HELD_Q64) : NOT_Q64;
 }
 
 /* No piece passes the sum of its terms' magnitudes. */
-static range bend_range(operation *op) {
+static range spline_range(operation *op) {
   int64_t size = 0;
   for (size_t piece = 0; piece < 2 * CURVE_PIECES; piece++) {
     const uint8_t *terms = op->blob + piece / CURVE_PIECES * CURVE_SIZE + piece % CURVE_PIECES * 4;
@@ -21,25 +21,25 @@ static range bend_range(operation *op) {
   return either_sign(size);
 }
 
-static uint64_t bend_blob_size(const operation *op) { return (void)op, 2 * CURVE_SIZE; }
+static uint64_t spline_blob_size(const operation *op) { return (void)op, 2 * CURVE_SIZE; }
 
-static size_t bend_packed_size(const hdcc_program *program, const operation *op) {
-  return (void)program, (size_t)bend_blob_size(op);
+static size_t spline_packed_size(const hdcc_program *program, const operation *op) {
+  return (void)program, (size_t)spline_blob_size(op);
 }
 
-static const char *bend_pack(const hdcc_program *program, operation *op, int16_t *scratch) {
+static const char *spline_pack(const hdcc_program *program, operation *op, int16_t *scratch) {
   (void)program, (void)scratch;
   pack_curve(op->data, op->blob);
   return pack_curve(op->data + CURVE_SIZE, op->blob + CURVE_SIZE), NULL;
 }
 
-DESCRIBE(bend, ARGUMENTS(1, 1), .needs_model = true, .parameters = {{"shift", 20, 30}},
-         .blob_size = bend_blob_size, .packed_size = bend_packed_size, .pack = bend_pack,
+DESCRIBE(spline, ARGUMENTS(1, 1), .needs_model = true, .parameters = {{"shift", 20, 30}},
+         .blob_size = spline_blob_size, .packed_size = spline_packed_size, .pack = spline_pack,
          .overwrites = 1);
 
 #else
-KERNEL void run_bend(tile *t, const operation *op) {
-  const floats to_pieces = power_of_two(-GIVEN(bend, op).shift);
+KERNEL void run_spline(tile *t, const operation *op) {
+  const floats to_pieces = power_of_two(-GIVEN(spline, op).shift);
   const ints last = splat(power_bits(4) - 1); /* the float32 just below CURVE_PIECES */
   const uint8_t *below = op->data, *above = below + CURVE_SIZE;
   for (size_t r = 0; r < t->count; r++) {

@@ -1,4 +1,4 @@
-"""`standardise`: each group of channels, centred or not, over its own root mean square."""
+"""`rms_norm`: each group of channels, centred or not, over its own root mean square."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-"""`turn`: rotary positions. Pairs of each head's channels are points, turned by the position."""
+"""`rope`: rotary positions. Pairs of each head's channels are points, turned by the position."""
 
 import numpy as np
 

@@ -1,4 +1,4 @@
-/* associate: a memory that binds values to keys, by the gated delta rule. It fades, then corrects
+/* delta_rule: a memory that binds values to keys, by the gated delta rule. It fades, then corrects
  * what it holds under the token's key towards the token's value, and then answers the query.
  *
  * Each channel of the result has a column of cells, one for each channel of a key, and a size that
@@ -7,7 +7,7 @@
  * stays in the nearest cache while a token reads it and writes it. */
 typedef struct {
   int32_t heads, key_heads, key_width, epsilon_root;
-} associate_parameters;
+} delta_rule_parameters;
 
 enum {
   MAX_KEY_WIDTH = 256,
@@ -23,10 +23,10 @@ enum {
 enum { QUERIES, KEYS, VALUES, FORGETS, WRITES };
 
 #ifdef RULES
-static const char *associate_type(operation *op) {
-  const uint32_t heads = (uint32_t)GIVEN(associate, op).heads;
-  const uint32_t key_heads = (uint32_t)GIVEN(associate, op).key_heads;
-  const uint32_t keys = key_heads * (uint32_t)GIVEN(associate, op).key_width;
+static const char *delta_rule_type(operation *op) {
+  const uint32_t heads = (uint32_t)GIVEN(delta_rule, op).heads;
+  const uint32_t key_heads = (uint32_t)GIVEN(delta_rule, op).key_heads;
+  const uint32_t keys = key_heads * (uint32_t)GIVEN(delta_rule, op).key_width;
   const uint32_t widths[] = {keys, keys, op->width, heads, heads};
   op->held = HELD_Q64;
   if (op->width % heads || heads % key_heads)
@@ -36,16 +36,16 @@ static const char *associate_type(operation *op) {
   return NULL;
 }
 
-static range associate_range(operation *op) {
+static range delta_rule_range(operation *op) {
   return (void)op, either_sign((int64_t)1 << (31 + MOST_SIZE_BITS - READ_SHIFT));
 }
 
-static uint32_t associate_rows(const operation *op) {
-  return 1 + (uint32_t)GIVEN(associate, op).key_width;
+static uint32_t delta_rule_rows(const operation *op) {
+  return 1 + (uint32_t)GIVEN(delta_rule, op).key_width;
 }
 
-static bool associate_is_sound(const operation *op, const uint8_t *memory, int64_t position) {
-  const size_t width = op->width / (size_t)GIVEN(associate, op).heads, rows = associate_rows(op);
+static bool delta_rule_is_sound(const operation *op, const uint8_t *memory, int64_t position) {
+  const size_t width = op->width / (size_t)GIVEN(delta_rule, op).heads, rows = delta_rule_rows(op);
   if (!position) return all_zero(memory, 4 * rows * op->width);
   for (size_t first = 0, columns; first < op->width; first += columns) {
     columns = smaller(RUN_COLUMNS, width - first % width);
@@ -59,23 +59,23 @@ static bool associate_is_sound(const operation *op, const uint8_t *memory, int64
   return true;
 }
 
-DESCRIBE(associate, ARGUMENTS(5, 5),
+DESCRIBE(delta_rule, ARGUMENTS(5, 5),
          .parameters = {{"heads", 1, MAX_WIDTH},
                         {"key_heads", 1, MAX_WIDTH},
                         {"key_width", 1, MAX_KEY_WIDTH},
                         {"epsilon_root", 1, 1 << 24}},
-         .state_rows = associate_rows, .state_is_sound = associate_is_sound, .history = &CARRIED);
+         .state_rows = delta_rule_rows, .state_is_sound = delta_rule_is_sound, .history = &CARRIED);
 
 #else
-#include "families/association.h"
+#include "families/delta_memory.h"
 
 /* Cells for all of a tile's tokens, below which waking a thread costs more than it saves. */
-enum { WORTH_ASSOCIATING_APART = 1 << 16 };
+enum { WORTH_HEADS_APART = 1 << 16 };
 
 /* Each part takes a stretch of the heads, and a few tokens of one sequence at a time. */
-KERNEL void associate_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
-  const size_t heads = (size_t)GIVEN(associate, op).heads, end = heads * (part + 1) / parts;
-  const size_t shared = heads / (size_t)GIVEN(associate, op).key_heads;
+KERNEL void delta_rule_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
+  const size_t heads = (size_t)GIVEN(delta_rule, op).heads, end = heads * (part + 1) / parts;
+  const size_t shared = heads / (size_t)GIVEN(delta_rule, op).key_heads;
   cue cues[CUED_TOKENS];
   for (size_t head = heads * part / parts, next; head < end; head = next) {
     next = smaller(end, round_up(head + 1, shared));
@@ -85,16 +85,16 @@ KERNEL void associate_part(const tile *t, const operation *op, unsigned part, un
         make_unit(&cues[i].key, t, op, op->arguments[KEYS], first + i, head / shared);
         make_unit(&cues[i].query, t, op, op->arguments[QUERIES], first + i, head / shared);
       }
-      for (size_t own = head; own < next; own++) associate_head(t, op, own, cues, first, count);
+      for (size_t own = head; own < next; own++) delta_rule_head(t, op, own, cues, first, count);
     }
   }
 }
 
-KERNEL void run_associate(tile *t, const operation *op) {
-  const uint64_t cells = (uint64_t)op->width * (uint64_t)GIVEN(associate, op).key_width;
-  if (t->threads && cells * t->count >= WORTH_ASSOCIATING_APART)
-    hdcc_share(t, op, associate_part, t->threads->count);
+KERNEL void run_delta_rule(tile *t, const operation *op) {
+  const uint64_t cells = (uint64_t)op->width * (uint64_t)GIVEN(delta_rule, op).key_width;
+  if (t->threads && cells * t->count >= WORTH_HEADS_APART)
+    hdcc_share(t, op, delta_rule_part, t->threads->count);
   else
-    associate_part(t, op, 0, 1);
+    delta_rule_part(t, op, 0, 1);
 }
 #endif

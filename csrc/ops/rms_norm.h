@@ -1,22 +1,22 @@
-/* standardise: each group of channels, centred or not, over its own root mean square. */
+/* rms_norm: each group of channels, centred or not, over its own root mean square. */
 typedef struct {
   int32_t group, centred, epsilon_root;
-} standardise_parameters;
+} rms_norm_parameters;
 
 #ifdef RULES
-static const char *standardise_type(operation *op) {
-  if (op->width % (uint32_t)GIVEN(standardise, op).group) return "its groups do not fill its width";
+static const char *rms_norm_type(operation *op) {
+  if (op->width % (uint32_t)GIVEN(rms_norm, op).group) return "its groups do not fill its width";
   return channel_by_channel(op, HELD_Q64);
 }
 
 /* No channel passes the root of the group's size, but for roundings of less than one. */
-static range standardise_range(operation *op) {
+static range rms_norm_range(operation *op) {
   int64_t root = 1;
-  while (root * root < GIVEN(standardise, op).group) root++;
+  while (root * root < GIVEN(rms_norm, op).group) root++;
   return either_sign(peak(op->arguments[0]) > Q64_LIMIT / 4 ? TOO_LARGE : (root + 1) << 24);
 }
 
-DESCRIBE(standardise, ARGUMENTS(1, 1), .needs_model = true,
+DESCRIBE(rms_norm, ARGUMENTS(1, 1), .needs_model = true,
          .parameters = {{"group", 1, MAX_WIDTH}, {"centred", 0, 1}, {"epsilon_root", 1, 1 << 24}},
          .overwrites = 1);
 
@@ -46,9 +46,9 @@ INLINE uint32_t write_group(uint8_t *to, const uint8_t *from, size_t width, hold
 }
 
 /* Each pass is a loop of its own, so that one row's chain of divisions overlaps the next row's. */
-KERNEL void run_standardise(tile *t, const operation *op) {
-  const size_t width = (size_t)GIVEN(standardise, op).group, count = t->count;
-  const int64_t epsilon_root = GIVEN(standardise, op).epsilon_root;
+KERNEL void run_rms_norm(tile *t, const operation *op) {
+  const size_t width = (size_t)GIVEN(rms_norm, op).group, count = t->count;
+  const int64_t epsilon_root = GIVEN(rms_norm, op).epsilon_root;
   const holding held = op->arguments[0]->held;
   const floats to_q24 = to_q24_factor(t), zero = {0};
   uint8_t **out = rows_of(t, op), **in = rows_of(t, op->arguments[0]);
@@ -59,7 +59,7 @@ KERNEL void run_standardise(tile *t, const operation *op) {
     for (size_t r = 0; r < count; r++) {
       uint8_t *row = out[r] + at;
       uint32_t peak = write_group(row, in[r] + at, width, held, to_q24, zero);
-      if (GIVEN(standardise, op).centred)
+      if (GIVEN(rms_norm, op).centred)
         peak = write_group(row, row, width, HELD_Q64, zero, mean_of(row, width, peak));
       exponents[r] = (int)larger(length_of(peak), bit_length((uint64_t)epsilon_root)) - 12;
     }

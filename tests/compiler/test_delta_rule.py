@@ -44,7 +44,7 @@ def test_on_arrays_it_is_the_plain_loop_in_any_chunks(xp, array):
     first, found = ArrayOps(xp), []
     for part in x[:, :37], x[:, 37:]:
         ops = ArrayOps(xp, first.after(37)) if found else first
-        found.append(ops.associate(*map(array, np.split(part, ENDS[:-1], 2)), KEY_HEADS))
+        found.append(ops.delta_rule(*map(array, np.split(part, ENDS[:-1], 2)), KEY_HEADS))
     expected = [token_by_token(*np.split(own, ENDS[:-1], 1), KEY_HEADS) for own in x]
     np.testing.assert_allclose(np.concatenate(found, 1), expected, atol=1e-5)
 
@@ -52,7 +52,7 @@ def test_on_arrays_it_is_the_plain_loop_in_any_chunks(xp, array):
 def recalling(ops, w, u):
     z = ops.clip(ops.affine("E", u, w["E"], w["c"]))
     parts = (ops.channels(z, start, stop) for start, stop in pairwise([0, *ENDS]))
-    return ops.affine("D", ops.clip(ops.associate(*parts, KEY_HEADS)), w["D"], w["b"])
+    return ops.affine("D", ops.clip(ops.delta_rule(*parts, KEY_HEADS)), w["D"], w["b"])
 
 
 @pytest.fixture
@@ -89,7 +89,7 @@ def alone(key_width=128, width=64):
     ]
     shape = {"heads": 1, "key_heads": 1, "key_width": key_width}
     shape["epsilon_root"] = round(1e-3 / key_width**0.5 * 2**24)
-    result = d.push(Opcode.ASSOCIATE, width, *given, **shape)
+    result = d.push(Opcode.DELTA_RULE, width, *given, **shape)
     d.push(Opcode.GATHER, int(ends[-1]), result, indices=np.arange(ends[-1]) % width)
     return load(encode(Artifact(d.operations, 0, 46))), ends[1:-1]
 

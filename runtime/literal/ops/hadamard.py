@@ -1,4 +1,4 @@
-"""`rotate`: gain and centre each channel, then mix blocks of them by a Walsh-Hadamard transform."""
+"""`hadamard`: gain and centre each channel, then rotate blocks of them by a Hadamard matrix."""
 
 import numpy as np
 

@@ -42,7 +42,7 @@ def associated(
     return _by_token(xp.concatenate(results, axis=-2)), _by_token(state)
 
 
-def association_gradients(given: list[Array], key_heads: int, gradient: Array) -> list[Array]:
+def delta_rule_gradients(given: list[Array], key_heads: int, gradient: Array) -> list[Array]:
     """Of one sequence from its start, in NumPy. That of the shares kept is by their logarithms."""
     shared = given[3].shape[-1] // key_heads
     (q, q_lengths), (k, k_lengths) = (_unit(_by_head(x, key_heads, 1)) for x in given[:2])

@@ -1,4 +1,4 @@
-"""`bend`: any smooth function of a value, from a stored curve for each side of zero."""
+"""`spline`: any smooth function of a value, from a stored curve for each side of zero."""
 
 import numpy as np
 
