@@ -6,7 +6,7 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#define HDCC_VERSION "0.1.0"
+#define HDCC_VERSION "0.2.0"
 
 #ifdef __cplusplus
 extern "C" {
