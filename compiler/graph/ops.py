@@ -6,6 +6,9 @@ On arrays (`arrays.py`) they give the floating mesh; traced (`lowering.py`) they
 from collections.abc import Sequence
 from typing import Any, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 CLIP = 16.0
 NORMALISED_CLIP = 65536.0
 EPSILON = 2.0**-48
@@ -15,6 +18,9 @@ UNIT_EPSILON = 1e-6
 
 Array = Any
 """A NumPy, torch or MLX array."""
+
+Singles = NDArray[np.float32]
+Doubles = NDArray[np.float64]
 
 Value = Any
 """What an `Ops` computes with: rows of channels, one row a token."""
