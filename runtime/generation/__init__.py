@@ -1,0 +1,1 @@
+"""The one generation loop, under `generate`, `Chat`, the commands, the harness and the server."""
