@@ -15,8 +15,9 @@ from .chain import Chain, Link
 from .errors import HdccError, InputError
 from .fast.engine import FastEngine, describe_call
 from .fast.native import ffi, lib
+from .permits import IN_USE
 from .rows import Q24, Rows, as_rows, check_out
-from .stream import IN_USE, Runner, Stream
+from .stream import Runner, Stream
 
 
 class BoundCall:
@@ -53,7 +54,7 @@ class BoundCall:
     def __call__(self) -> Rows:
         permit = self._permit
         try:
-            permit.pop()
+            del permit[0]
         except IndexError:
             raise HdccError(IN_USE) from None
         try:

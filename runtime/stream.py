@@ -9,13 +9,13 @@ from numpy.typing import ArrayLike
 
 from .errors import HdccError, InputError
 from .fast.native import ffi
+from .permits import IN_USE, Permit, holding
 from .rows import FLOAT32, BadValue, Rows, as_rows, as_sequences, check_lengths, check_out, explain
 
 State = Any
 """A pointer to one sequence's state."""
 
 STATE_TYPE = ffi.typeof("char[]")
-IN_USE = "this stream is already in use: give each thread, and each sequence, its own"
 
 
 class Runner(ABC):
@@ -66,24 +66,20 @@ class Runner(ABC):
         """
         rows = as_rows(x, self.width, integers=q24)
         check_lengths(rows, lengths, len(streams))
-        held: list[tuple[Stream, bytearray]] = []
-        try:
-            for stream in streams:
-                if stream.runner is not self and stream.runner.fresh_state != self.fresh_state:
-                    raise InputError("a stream belongs to another program")
-                try:
-                    stream.permit.pop()
-                except IndexError:
-                    raise HdccError(IN_USE) from None
-                held.append((stream, stream.memory[:]))
-            return self._run([stream.state for stream in streams], rows, lengths, out)
-        except BaseException:
-            for stream, before in held:
-                stream.memory[:] = before
-            raise
-        finally:
-            for stream, _ in held:
-                stream.permit.append(None)
+        for stream in streams:
+            if stream.runner is not self and stream.runner.fresh_state != self.fresh_state:
+                raise InputError("a stream belongs to another program")
+
+        def run() -> Rows:
+            memories = [stream.memory[:] for stream in streams]
+            try:
+                return self._run([stream.state for stream in streams], rows, lengths, out)
+            except BaseException:
+                for stream, before in zip(streams, memories, strict=True):
+                    stream.memory[:] = before
+                raise
+
+        return holding([stream.permit for stream in streams], run)
 
     def _from_fresh(self, x: Rows, out: Rows | None) -> Rows:
         batch, tokens, _ = as_sequences(x).shape
@@ -119,14 +115,13 @@ class Stream:
         self.runner = runner
         self.memory = bytearray(state)
         self.state = ffi.from_buffer(STATE_TYPE, self.memory)
-        self.permit: list[None] = [None]
-        """Empty while a call has the stream. Popping is atomic, and a third of a lock's time."""
+        self.permit: Permit = [None]
 
     def __call__(self, x: ArrayLike, out: Rows | None = None) -> Rows:
         """The outputs of the next tokens, [tokens, width]."""
         permit = self.permit
-        try:
-            permit.pop()
+        try:  # This is `holding`, without a call that would cost as much as a token does.
+            del permit[0]
         except IndexError:
             raise HdccError(IN_USE) from None
         try:
