@@ -19,7 +19,7 @@ from ..fitting import Source
 from ..fitting.texts import VALIDATION_SHARE
 from ..hosts import CheckpointSpeller, Host, Speller, Tokens
 from ..hosts.interface import SMALL_MODEL
-from ..patching.manifest import Manifest
+from ..hosts.manifest import Manifest
 from ..phrases import Report
 from ..text.corpus import SHORT_HASH, corpus_digest, split_articles
 from ..text.overlap import Seen

@@ -10,8 +10,8 @@ from ...compiler.mesh.placement import place
 from ...runtime.errors import HdccError
 from .. import sharding
 from ..hosts import Host
+from ..hosts.runs import runs
 from ..patching import fingerprint, patched
-from ..patching.windows import runs
 from ..text.corpus import Article
 from ..text.passages import Passages
 from .comparison import Comparison, rival_key, seen_by_label

@@ -10,7 +10,7 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import Host
-from ..patching.windows import Anatomy
+from ..hosts.runs import Anatomy
 from ..text.overlap import Seen
 from .moments import Floats
 from .sizes import default_budget

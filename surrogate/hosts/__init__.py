@@ -2,13 +2,21 @@
 
 from ...compiler.names import public_name
 from .arrays import Tokens
-from .frameworks import choose_host, framework_named, framework_of, has_host
+from .frameworks import (
+    attached,
+    choose_host,
+    context_of,
+    find_stack,
+    framework_named,
+    framework_of,
+    has_host,
+)
 from .interface import SMALL_MODEL, STORED, Host
 from .loading import host_for, host_of, load_host
 from .mlps import has_neurons, watching_mlp, watching_neurons
 from .passes import Capture, Pass
 from .spelling import ChatRefused, CheckpointSpeller, Speller
-from .structure import Stack, Window, context_of, find_stack
+from .structure import Stack, Window
 
 __all__ = [
     "SMALL_MODEL",
@@ -22,6 +30,7 @@ __all__ = [
     "Stack",
     "Tokens",
     "Window",
+    "attached",
     "choose_host",
     "context_of",
     "find_stack",

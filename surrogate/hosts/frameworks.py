@@ -1,24 +1,20 @@
 """The frameworks that hdcc knows, and what the folder of each one provides."""
 
-from __future__ import annotations
-
 import importlib.util
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
+from ...compiler.mesh.placement import Placement
 from ...runtime.errors import HdccError
 from ...runtime.extras import missing
-
-if TYPE_CHECKING:
-    from ..patching.checking import Tap, Values
-    from ..patching.generation import Sampling
-    from ..patching.manifest import Manifest
-    from ..patching.windows import Anatomy, Run
-    from . import interface
-    from .structure import Stack
+from . import interface
+from .interface import Sampling
+from .manifest import Manifest
+from .runs import Anatomy, Run
+from .structure import CONTEXT_SETTINGS, Stack, Tap, Values
 
 _NEEDS = {"transformers": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
 
@@ -32,8 +28,7 @@ class Framework(Protocol):
     @property
     def Host(self) -> type[interface.Host]: ...
 
-    def stacks(self, model: Any) -> list[Stack]:
-        """The lists that could be the model's blocks, the likeliest first."""
+    def find_stack(self, model: Any) -> Stack: ...
 
     def setting(self, model: Any, *names: str) -> Any:
         """The first of these that the text model's configuration has, or None."""
@@ -73,6 +68,9 @@ class Framework(Protocol):
     def save(self, model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> None:
         """Write the framework's own files, and the checkpoint's tensors that the model lacks."""
 
+    def route_saving(self, model: Any, fill_folder: Callable[..., None], undo: ExitStack) -> None:
+        """Make the model's own way of saving itself, if it has one, call `fill_folder`."""
+
     def load(
         self, folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[str, Any]
     ) -> Any:
@@ -85,8 +83,6 @@ class Framework(Protocol):
         """Call `load` with the options that put a model on the best devices."""
 
     def load_tokenizer(self, folder: Path, trust_remote_code: bool) -> Any: ...
-
-    def stop_tokens(self, model: Any, tokenizer: Any) -> set[int]: ...
 
     def continue_text(
         self,
@@ -137,3 +133,20 @@ def framework_of(model: Any) -> Framework:
     if "torch" in packages and hasattr(model, "config"):
         return framework_named("transformers")
     raise HdccError(f"a {type(model).__name__} is neither a transformers nor an mlx-lm model")
+
+
+def find_stack(model: Any) -> Stack:
+    return framework_of(model).find_stack(model)
+
+
+def context_of(model: Any) -> int | None:
+    """The most tokens that the model was made for, if it says."""
+    context: int | None = framework_of(model).setting(model, *CONTEXT_SETTINGS)
+    return context
+
+
+def attached(model: Any) -> list[Placement]:
+    """The windows of `model` that are replaced, in order."""
+    host = framework_of(model)
+    found = dict.fromkeys(map(host.run_of, find_stack(model).blocks))
+    return [window for run in found if run for window in run.windows]

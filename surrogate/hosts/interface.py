@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager, suppress
 from functools import partial
 from importlib.metadata import version
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -18,11 +18,10 @@ from ...compiler.graph.ops import Array
 from ...compiler.names import cached_folder, public_name
 from ...runtime.errors import HdccError
 from .arrays import Arrays, Tokens
-from .frameworks import framework_of
 from .passes import BlockCall, Pass
 from .refusals import refusing
 from .spelling import Messages, Speller
-from .structure import Window, context_of, find_stack, states_of
+from .structure import CONTEXT_SETTINGS, Stack, Window, states_of
 
 SMALL_MODEL = 2_000_000_000
 """Up to this many parameters, a model runs in float32 by default."""
@@ -30,6 +29,12 @@ STORED = "auto"
 """As a dtype: whatever the checkpoint has."""
 LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
+
+
+class Sampling(NamedTuple):
+    tokens: int
+    temperature: float
+    seed: int
 
 
 class Host(Arrays, Speller):
@@ -45,13 +50,13 @@ class Host(Arrays, Speller):
         self.source = name or type(model).__name__
         """The folder or the Hub name that the model came from. No result records it."""
         self.name = public_name(self.source)
-        self.blocks = find_stack(model).blocks
+        self.blocks = self._find_stack(model).blocks
         self.depth = len(self.blocks)
-        self.context = context_of(model)
+        self.context = self._setting(model, *CONTEXT_SETTINGS)
         self.bos = self.opening[0] if self.opening else None
-        self.stop_tokens = framework_of(model).stop_tokens(model, tokenizer)
+        self.stop_tokens = self._stop_tokens(model, tokenizer)
         """The tokens that end a text or a reply."""
-        if framework_of(model).setting(model, "num_kv_shared_layers"):
+        if self._setting(model, "num_kv_shared_layers"):
             raise HdccError(f"blocks of {self.name} share keys and values, so none can run alone")
         model.eval()
         self._probe()
@@ -215,7 +220,19 @@ class Host(Arrays, Speller):
 
     @classmethod
     def _block_sizes(cls, model: Any) -> list[int]:
-        return [cls._size(block) for block in [*find_stack(model).blocks, model]]
+        return [cls._size(block) for block in [*cls._find_stack(model).blocks, model]]
+
+    @staticmethod
+    @abstractmethod
+    def _find_stack(model: Any) -> Stack: ...
+
+    @staticmethod
+    @abstractmethod
+    def _setting(model: Any, *names: str) -> Any: ...
+
+    @staticmethod
+    @abstractmethod
+    def _stop_tokens(model: Any, tokenizer: Any) -> set[int]: ...
 
     @staticmethod
     @abstractmethod

@@ -1,13 +1,22 @@
 """Finding a model's blocks from its structure, with no list of model names."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from numpy.typing import NDArray
+
 from ...runtime.errors import HdccError
-from .frameworks import framework_of
 
 Window = tuple[int, int]
 """A first and a last block, from 0, inclusive."""
+Values = NDArray[Any]
+"""States or logits, [tokens, width], in the model's own type."""
+Tap = Callable[[Values, Values, int], Values | None]
+"""Gets a block's input and output, and how many of their first rows are padding. It may return
+another output."""
+
+CONTEXT_SETTINGS = ("max_position_embeddings", "n_positions", "max_seq_len")
 
 
 @dataclass(frozen=True)
@@ -20,17 +29,10 @@ class Stack:
     """The model's own list: assigning to an item changes the model."""
 
 
-def find_stack(model: Any) -> Stack:
-    if not (stacks := framework_of(model).stacks(model)):
+def likeliest_stack(model: Any, stacks: Sequence[Stack]) -> Stack:
+    if not stacks:
         raise HdccError(f"{type(model).__name__} has no single list of decoder blocks")
     return stacks[0]
-
-
-def context_of(model: Any) -> int | None:
-    """The most tokens that the model was made for, if it says."""
-    names = ("max_position_embeddings", "n_positions", "max_seq_len")
-    context: int | None = framework_of(model).setting(model, *names)
-    return context
 
 
 def states_of(output: Any) -> Any:

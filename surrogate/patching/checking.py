@@ -4,24 +4,20 @@ No list of model families can be complete, so hdcc checks the result. The refere
 with its blocks still in place, whose states are exchanged for the mesh's as they leave a window.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
-from typing import Any, NamedTuple, NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import framework_of
+from ..hosts.manifest import LogitSample
 from ..hosts.refusals import refusing
-from .windows import ProbeDone, Run, unsupported
-
-Values = NDArray[Any]
-"""States or logits, [tokens, width], in the model's own type."""
-Tap = Callable[[Values, Values, int], Values | None]
-"""Gets a block's input and output, and how many of their first rows are padding. It may return
-another output."""
+from ..hosts.runs import ProbeDone, Run, unsupported
+from ..hosts.structure import Tap, Values
 
 SAMPLE_COLUMNS = 32
 TOLERANCE = 0.005
@@ -31,24 +27,17 @@ HALF_TOLERANCE, HALF_TOLERANCE_ELSEWHERE = 0.05, 0.15
 bfloat16 alone moves the logits of small trained models by 2 to 4%."""
 
 
-class Sample(NamedTuple):
-    """Some of a model's logits for a few tokens, to compare another copy of the model with."""
+def sample_logits(model: Any, tokens: list[int]) -> LogitSample:
+    logits = framework_of(model).trial(model, [tokens], {}, cached=False, padded=False)
+    some = logits[:, :: max(1, logits.shape[1] // SAMPLE_COLUMNS)][:, :SAMPLE_COLUMNS]
+    return LogitSample(tokens, some.astype(np.float32), logits.itemsize <= 2)
 
-    tokens: list[int]
-    logits: NDArray[np.float32]
-    half: bool
 
-    @classmethod
-    def of(cls, model: Any, tokens: list[int]) -> "Sample":
-        logits = framework_of(model).trial(model, [tokens], {}, cached=False, padded=False)
-        some = logits[:, :: max(1, logits.shape[1] // SAMPLE_COLUMNS)][:, :SAMPLE_COLUMNS]
-        return cls(tokens, some.astype(np.float32), logits.itemsize <= 2)
-
-    def difference(self, model: Any) -> float:
-        """How far `model` is from this sample at most positions, or 0 if rounding explains it."""
-        other = Sample.of(model, self.tokens)
-        gap = float(np.median(_gaps(self.logits, other.logits)))
-        return gap * (gap > (HALF_TOLERANCE_ELSEWHERE if self.half or other.half else TOLERANCE))
+def difference_from(sample: LogitSample, model: Any) -> float:
+    """The median gap between `model`'s logits and the sample, or 0 if rounding explains it."""
+    other = sample_logits(model, sample.tokens)
+    gap = float(np.median(_gaps(sample.logits, other.logits)))
+    return gap * (gap > (HALF_TOLERANCE_ELSEWHERE if sample.half or other.half else TOLERANCE))
 
 
 def ordinary_tokens(model: Any, count: int) -> list[int]:

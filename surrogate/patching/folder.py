@@ -3,22 +3,22 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, PathLike
-from ..hosts import choose_host, framework_named, framework_of, public_name
+from ..hosts import attached, choose_host, framework_named, framework_of, public_name
 from ..hosts.checkpoints import checkpoint_of, fetch_companions
+from ..hosts.manifest import read_manifest, write_meshes
 from ..hosts.refusals import refusing, unopened
+from ..hosts.runs import runs
 from .carrying import carry_companions, forget_places
-from .checking import Sample, ordinary_tokens
+from .checking import difference_from, ordinary_tokens, sample_logits
 from .inventory import record_files, written_files
-from .manifest import read_manifest, write_meshes
 from .readme import README, write_readme
-from .swap import attached
-from .windows import runs
 
 FULL_DISK = 1 << 20
 """With fewer bytes free after a failed write, the disk was the cause."""
@@ -82,7 +82,7 @@ def fill_folder(
     with refusing(unwritten):
         if check:
             tokens = ordinary_tokens(model, framework.SAMPLE_TOKENS)
-            manifest = manifest._replace(sample=Sample.of(model, tokens))
+            manifest = manifest._replace(sample=sample_logits(model, tokens))
         manifest = manifest._replace(meshes=write_meshes(folder, placements))
         manifest.write(folder)
         write()
@@ -97,7 +97,7 @@ def fill_folder(
         with refusing(changed):
             saved = runs(read_manifest(folder).placements(folder, "fast", 1))
             reopened = framework.reopen(folder, manifest, saved, model)
-            if gap := manifest.sample.difference(reopened):
+            if gap := difference_from(manifest.sample, reopened):
                 lost = "hooks, changed code and adapters are not saved"
                 raise changed(f"its logits differ by {gap:.1%}: {lost}")
 
@@ -123,9 +123,10 @@ def load_model(
     refusal = partial(unopened, folder, f"{host} cannot open")
     with refusing(refusal):
         model = framework_named(host).load(path, manifest, saved, options)
+        framework_named(host).route_saving(model, fill_folder, ExitStack())
         if host == manifest.host or manifest.sample is None or altered:
             return model
-        if gap := manifest.sample.difference(model):
+        if gap := difference_from(manifest.sample, model):
             raise refusal(
                 f"its logits differ by {gap:.1%} from those in {manifest.host}, which saved it"
             )

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from ...runtime.files import MANIFEST
-from .manifest import read_manifest
+from ..hosts.manifest import read_manifest
 
 UNLISTED = (
     "config.json",

@@ -9,10 +9,11 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.mesh.placement import Placement, open_mesh, place
 from ...runtime.errors import HdccError
-from ..hosts import Host, Window, find_stack, framework_of
+from ..hosts import Host, Window, attached, find_stack, framework_of
 from ..hosts.refusals import refusing
+from ..hosts.runs import Anatomy, runs, unsupported
 from .checking import checking_swap
-from .windows import Anatomy, runs, unsupported
+from .folder import fill_folder
 
 Model = TypeVar("Model")
 
@@ -73,13 +74,6 @@ def check_saveable(host: Host) -> None:
         pass
 
 
-def attached(model: Any) -> list[Placement]:
-    """The windows of `model` that are replaced, in order."""
-    host = framework_of(model)
-    found = dict.fromkeys(map(host.run_of, find_stack(model).blocks))
-    return [window for run in found if run for window in run.windows]
-
-
 def _swap(
     model: Any,
     meshes: Sequence[Any],
@@ -107,6 +101,7 @@ def _swap(
     joined = runs(windows)
     with checking_swap(model, joined):
         host.swap(model, joined, anatomy.extras, undo)
+    host.route_saving(model, fill_folder, undo)
 
 
 def _probe(model: Any) -> Anatomy:

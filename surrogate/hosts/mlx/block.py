@@ -11,8 +11,8 @@ from mlx_lm.models.cache import _BaseCache
 
 from ....runtime.bound import BoundCall
 from ....runtime.stream import Stream
-from ...patching.history import PADDING, History, advance
-from ...patching.windows import Run
+from ..history import PADDING, History, advance
+from ..runs import Run
 from .cache import MeshCache, start, to_numpy
 
 FEW_TOKENS = 16

@@ -13,8 +13,8 @@ from mlx_lm.models import cache as native
 from numpy.typing import NDArray
 
 from ....runtime.errors import HdccError
-from ...patching.history import PADDING, TOKEN, History, Marks, advance
-from ...patching.windows import Run
+from ..history import PADDING, TOKEN, History, Marks, advance
+from ..runs import Run
 
 UNBOUNDED = 1 << 62
 ATTACHED: WeakValueDictionary[str, Run] = WeakValueDictionary()

@@ -9,9 +9,9 @@ import mlx.core as mx
 import numpy as np
 from mlx_lm.models.cache import make_prompt_cache
 
-from ...patching.checking import Tap, Values
-from ..structure import find_stack
+from ..structure import Tap, Values
 from .cache import to_numpy
+from .structure import find_stack
 
 
 class Diversion:

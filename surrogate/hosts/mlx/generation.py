@@ -7,7 +7,7 @@ import mlx.core as mx
 from mlx_lm.generate import stream_generate
 from mlx_lm.sample_utils import make_sampler
 
-from ...patching.generation import Sampling
+from ..interface import Sampling
 
 
 def stop_tokens(model: Any, tokenizer: Any) -> set[int]:

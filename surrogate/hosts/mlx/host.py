@@ -15,7 +15,9 @@ from ....compiler.graph.ops import Array
 from ..arrays import Tokens, Weights
 from ..interface import SMALL_MODEL, STORED, Host
 from .calling import Diversion, diverted
+from .generation import stop_tokens
 from .settings import translated
+from .structure import find_stack, setting
 
 SUMMED_AT_ONCE = 256
 
@@ -24,6 +26,9 @@ class MlxHost(Host):
     kind = "mlx"
     libraries = ("mlx", "mlx-lm")
     xp = mx
+    _find_stack = staticmethod(find_stack)
+    _setting = staticmethod(setting)
+    _stop_tokens = staticmethod(stop_tokens)
 
     @classmethod
     def load(cls, name: str, dtype: str | None, fast: bool, trust_remote_code: bool) -> Self:

@@ -9,11 +9,11 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from ....compiler.mesh.placement import PROBE_TOKENS
-from ...patching.windows import Anatomy, ProbeDone, Run, unsupported
-from ..structure import find_stack
+from ..runs import Anatomy, ProbeDone, Run, unsupported
 from .block import StandIn, hastened, run_of
 from .cache import ATTACHED, MeshCache, to_numpy
 from .calling import diverted
+from .structure import find_stack
 
 
 def probe(model: Any) -> Anatomy:

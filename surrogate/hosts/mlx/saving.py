@@ -5,8 +5,8 @@ import dataclasses
 import json
 import re
 from collections import defaultdict
-from collections.abc import Collection
-from contextlib import suppress
+from collections.abc import Callable, Collection
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,8 @@ import mlx.core as mx
 from mlx_lm import utils
 
 from ....compiler.model.checkpoint import DERIVED
-from ...patching.manifest import Manifest
 from ..checkpoints import CARRIED, checkpoint_of, matches, weight_files
+from ..manifest import Manifest
 from .settings import translated
 
 SAMPLE_TOKENS = 4
@@ -69,6 +69,10 @@ def save(model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> N
     (folder / "config.json").write_text(json.dumps(config, indent=2, sort_keys=True))
     if checkpoint and (unused := _unused_tensors(model, checkpoint)):
         mx.save_safetensors(str(folder / CARRIED), unused)
+
+
+def route_saving(model: Any, fill_folder: Callable[..., None], undo: ExitStack) -> None:
+    """An mlx-lm model has no method that saves it."""
 
 
 def _describes(config: dict[str, Any], model: Any) -> bool:

@@ -2,18 +2,19 @@
 
 from typing import Any
 
-from ..structure import Stack
+from ..structure import Stack, likeliest_stack
 
 
-def stacks(model: Any) -> list[Stack]:
+def find_stack(model: Any) -> Stack:
     """The list that holds `model.layers`, which may itself be a copy."""
     layers = [id(layer) for layer in getattr(model, "layers", ())]
-    return [
+    found = [
         Stack(module, f"{path}.{key}".lstrip("."), value)
         for path, module in model.named_modules()
         for key, value in module.items()
         if layers and isinstance(value, list) and [id(item) for item in value] == layers
     ]
+    return likeliest_stack(model, found)
 
 
 def setting(model: Any, *names: str) -> Any:

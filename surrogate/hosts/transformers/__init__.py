@@ -2,18 +2,19 @@
 
 from .block import run_of
 from .calling import trial
-from .generation import continue_text, stop_tokens
+from .generation import continue_text
 from .host import TransformersHost as Host
+from .loading import load, load_tokenizer, reopen
 from .model import probe, release, swap
 from .offloading import placed
-from .opening import load, load_tokenizer, reopen
-from .saving import SAMPLE_TOKENS, manifest_of, name_of, save, source_of
-from .structure import setting, stacks
+from .saving import SAMPLE_TOKENS, manifest_of, name_of, route_saving, save, source_of
+from .structure import find_stack, setting
 
 __all__ = [
     "SAMPLE_TOKENS",
     "Host",
     "continue_text",
+    "find_stack",
     "load",
     "load_tokenizer",
     "manifest_of",
@@ -22,12 +23,11 @@ __all__ = [
     "probe",
     "release",
     "reopen",
+    "route_saving",
     "run_of",
     "save",
     "setting",
     "source_of",
-    "stacks",
-    "stop_tokens",
     "swap",
     "trial",
 ]

@@ -9,13 +9,13 @@ import torch
 from transformers.cache_utils import Cache
 
 from ....compiler import FloatProgram
-from ...patching.history import History, advance, check_batch
-from ...patching.windows import Run
-from ..structure import find_stack
+from ..history import History, advance, check_batch
+from ..runs import Run
 from .cache import slot_for
 from .decoding import Decoding, as_numpy
 from .gradients import Barrier
 from .masks import INVERTED, read_marks
+from .structure import find_stack
 
 
 class StandIn(torch.nn.Module):

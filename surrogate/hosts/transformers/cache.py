@@ -6,8 +6,8 @@ from typing import Any, NoReturn
 import torch
 from transformers.cache_utils import Cache, CacheLayerMixin, LinearAttentionLayer
 
-from ...patching.history import History
-from ...patching.windows import Run
+from ..history import History
+from ..runs import Run
 from .decoding import Decoding
 
 

@@ -10,10 +10,9 @@ import numpy as np
 import torch
 from transformers.cache_utils import Cache
 
-from ...patching.checking import Tap, Values
-from ..structure import find_stack, states_of
+from ..structure import Tap, Values, states_of
 from .decoding import as_numpy
-from .structure import setting
+from .structure import find_stack, setting
 
 CACHE_KEYWORDS = ("cache", "past_key_values", "cache_params")
 

@@ -12,8 +12,8 @@ import torch
 from numpy.typing import NDArray
 
 from ....runtime.bound import BoundCall
-from ...patching.history import History
-from ...patching.windows import Run
+from ..history import History
+from ..runs import Run
 
 HALF_TYPES = {torch.bfloat16: ml_dtypes.bfloat16, torch.float16: np.float16}
 

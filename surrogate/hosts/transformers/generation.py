@@ -6,7 +6,7 @@ from typing import Any
 import torch
 import transformers
 
-from ...patching.generation import Sampling
+from ..interface import Sampling
 
 
 def stop_tokens(model: Any, tokenizer: Any) -> set[int]:

@@ -5,8 +5,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from ...patching.windows import Run
-from ..structure import find_stack
+from ..runs import Run
+from .structure import find_stack
 
 
 class Barrier:

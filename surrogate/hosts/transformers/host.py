@@ -19,13 +19,18 @@ from ..interface import SMALL_MODEL, STORED, Host
 from .calling import Conversation
 from .classes import auto_class
 from .decoding import HALF_TYPES
+from .generation import stop_tokens
 from .offloading import placed
+from .structure import find_stack, setting
 
 
 class TransformersHost(Host):
     kind = "transformers"
     libraries = ("torch", "transformers")
     xp = torch
+    _find_stack = staticmethod(find_stack)
+    _setting = staticmethod(setting)
+    _stop_tokens = staticmethod(stop_tokens)
 
     def __init__(self, model: Any, tokenizer: Any, name: str | None, fast: bool = False) -> None:
         devices = (p.device for p in model.parameters() if not p.is_meta)

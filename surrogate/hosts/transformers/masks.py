@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from ....runtime.errors import HdccError
-from ...patching.history import FIRST_TOKEN, PADDING, TOKEN, Marks
+from ..history import FIRST_TOKEN, PADDING, TOKEN, Marks
 
 INVERTED = ("mpt",)
 """The families whose masks are true where a key is hidden."""

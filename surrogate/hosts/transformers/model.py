@@ -10,11 +10,10 @@ from transformers.cache_utils import Cache
 
 from ....compiler.mesh.placement import PROBE_TOKENS
 from ....runtime.errors import HdccError
-from ...patching.windows import Anatomy, ProbeDone, Run, unsupported
-from ..structure import find_stack
+from ..runs import Anatomy, ProbeDone, Run, unsupported
 from .block import StandIn, hollow
 from .calling import as_input, inferring
-from .saving import save_pretrained
+from .structure import find_stack, override_method
 
 PAGED = ("generate_batch", "init_continuous_batching", "continuous_batching_context_manager")
 """These keep every sequence in one paged cache, which has no place for a mesh's state."""
@@ -55,11 +54,8 @@ def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack) -
     state = vars(model)
     state.pop("_cache", None)  # `generate` keeps a static cache for its next call.
     undo.callback(state.pop, "_cache", None)
-    methods: dict[str, Any] = {name: partial(_refuse_paging, name) for name in PAGED}
-    for name, method in (methods | {"save_pretrained": partial(save_pretrained, model)}).items():
-        if name not in state:
-            undo.callback(state.pop, name)
-        state[name] = method
+    for name in PAGED:
+        override_method(model, name, partial(_refuse_paging, name), undo)
 
 
 def release(blocks: list[Any]) -> None:

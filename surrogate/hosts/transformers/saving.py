@@ -1,6 +1,9 @@
 """Saving a patched transformers model."""
 
 import json
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +14,11 @@ from safetensors.torch import load_file, save_file
 from ....compiler.model.checkpoint import DERIVED
 from ....runtime.errors import HdccError
 from ....runtime.files import MANIFEST, PathLike
-from ...patching.folder import fill_folder
-from ...patching.manifest import Manifest
 from ..checkpoints import CARRIED, matches, weight_files
-from ..structure import find_stack
+from ..manifest import Manifest
 from .block import run_of
 from .classes import has_own_code
+from .structure import find_stack, override_method
 
 VARIANT = "hdcc"
 """The weights are `model.hdcc.safetensors`. Under the usual name, `from_pretrained` would open the
@@ -53,7 +55,17 @@ def save(model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> N
         save_file(unused, folder / CARRIED, metadata={"format": "pt"})
 
 
-def save_pretrained(model: Any, save_directory: PathLike, *args: Any, **kwargs: Any) -> None:
+def route_saving(model: Any, fill_folder: Callable[..., None], undo: ExitStack) -> None:
+    override_method(model, "save_pretrained", partial(_save_pretrained, model, fill_folder), undo)
+
+
+def _save_pretrained(
+    model: Any,
+    fill_folder: Callable[..., None],
+    save_directory: PathLike,
+    *args: Any,
+    **kwargs: Any,
+) -> None:
     """A patched model's own `save_pretrained`, which writes the meshes too."""
     folder = Path(save_directory)
     if weight_files(folder) and not (folder / MANIFEST).exists():

@@ -7,8 +7,8 @@ import pytest
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach
 from hdcc.surrogate.hosts import find_stack
+from hdcc.surrogate.hosts.history import FIRST_TOKEN, PADDING, TOKEN, History, advance
 from hdcc.surrogate.patching import patched
-from hdcc.surrogate.patching.history import FIRST_TOKEN, PADDING, TOKEN, History, advance
 
 # In the sliding and hybrid models, blocks 2 and 5 have full attention, and the others do not.
 LAYOUTS = [[(0, 1)], [(2, 3)], [(4, 5)], [(0, 2)], [(2, 2), (5, 5)], [(0, 1), (3, 4)], [(0, 5)]]

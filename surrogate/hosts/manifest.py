@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from ...compiler import FloatProgram
 from ...compiler.mesh.placement import (
@@ -17,7 +18,15 @@ from ...compiler.mesh.placement import (
 )
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, replacing
-from .checking import Sample
+
+
+class LogitSample(NamedTuple):
+    """Some of a model's logits for a few tokens, to compare another copy of the model with."""
+
+    tokens: list[int]
+    logits: NDArray[np.float32]
+    half: bool
+    """Whether the model computed them in a 16-bit type."""
 
 
 class Manifest(NamedTuple):
@@ -27,7 +36,7 @@ class Manifest(NamedTuple):
     own_code: bool | None = None
     """Whether the model's class is in the folder's Python files. None if the folder is silent."""
     meshes: Sequence[SavedMesh] = ()
-    sample: Sample | None = None
+    sample: LogitSample | None = None
     """Some logits of the model that was saved, against which another host is checked."""
     files: dict[str, str] | None = None
     """The name and digest of each file that hdcc wrote."""
@@ -74,7 +83,7 @@ def read_manifest(folder: Path) -> Manifest:
         if sample is not None:
             logits = np.frombuffer(bytes.fromhex(sample["logits"]), "<f4")
             tokens = list(map(int, sample["tokens"]))
-            sample = Sample(tokens, logits.reshape(len(tokens), -1), bool(sample["half"]))
+            sample = LogitSample(tokens, logits.reshape(len(tokens), -1), bool(sample["half"]))
         described = record["host"], record["model"], record["extras"], record.get("own_code")
         return Manifest(*described, meshes, sample, None if files is None else dict(files))
     except HdccError:

@@ -10,9 +10,9 @@ from typing import Any
 import transformers
 
 from ....runtime.errors import HdccError
-from ...patching.manifest import Manifest
-from ...patching.windows import Run
+from ..manifest import Manifest
 from ..refusals import untrusted
+from ..runs import Run
 from .classes import AUTO, own_class
 from .model import swap
 from .offloading import placed

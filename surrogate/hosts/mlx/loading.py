@@ -13,9 +13,9 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from ....runtime.errors import HdccError
-from ...patching.manifest import Manifest
-from ...patching.windows import Run
+from ..manifest import Manifest
 from ..refusals import untrusted
+from ..runs import Run
 from .model import swap
 from .settings import translated
 
