@@ -144,8 +144,8 @@ def mean_source(evaluation: Report) -> str:
 
 
 def bos(model: Report) -> str:
-    if len(opening := model.get("opening", ())) > 1:
-        return f"every text opened by the tokens {listing(map(str, opening))}"
+    if len(starts := model.get("opening", ())) > 1:
+        return f"every text opened by the tokens {listing(map(str, starts))}"
     return "no BOS" if model["bos"] is None else f"one BOS (token {model['bos']})"
 
 
@@ -184,10 +184,10 @@ def planned_meshes(plan: Report) -> list[str]:
         "mlp": ("A mesh replaces the MLP of each of these blocks", "{:,} gates"),
     }
     sentences = []
-    for kind, (opening, size) in kinds.items():
+    for kind, (lead, size) in kinds.items():
         own = [mesh for mesh in plan["meshes"] if mesh["replaces"] == kind]
         places = [f"{span([m['first'], m['last']])} ({size.format(m['size'])})" for m in own]
-        sentences += [f"{opening}: {', '.join(places)}."] if places else []
+        sentences += [f"{lead}: {', '.join(places)}."] if places else []
     return sentences or ["The plan has no meshes."]
 
 
@@ -200,6 +200,6 @@ def instead_of_replacing(report: Report) -> list[str]:
             about = f"{size / 1e6:,.{0 if size >= 1e7 else 2}f} MB"
             return [
                 f"For the same KL of {kl:.3g}, `--size` would make the whole model one file of "
-                f"about {about}. That is a prediction, from a short survey."
+                f"about {about}. That is a prediction, from a short measurement of sensitivity."
             ]
     return []

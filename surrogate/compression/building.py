@@ -15,7 +15,7 @@ from ..fitting import Recipe, Split, Store, fit, replacement, tune
 from ..fitting.diagnosis import column_space, split_error
 from ..fitting.recipes import FIGURES, blank_mesh
 from ..fitting.store import digest_of, opened_store
-from ..fitting.survey import Survey
+from ..fitting.window_stats import WindowStats
 from ..hosts import Window
 from .request import Request
 from .selection import blocks_in
@@ -25,7 +25,7 @@ Made = tuple[list[Mesh], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Built:
+class MeshSet:
     windows: Sequence[Window]
     meshes: list[Mesh]
     compiled: list[Compiled]
@@ -52,7 +52,7 @@ class Builder:
         self._text = digest_of(texts, split.samples.tokens.tolist(), split.describe())
         sharding.led(self._check_budget)
 
-    def build(self, windows: Sequence[Window]) -> Built:
+    def build(self, windows: Sequence[Window]) -> MeshSet:
         store, split, training = self._store, self._split, self._request.tuning
         meshes: list[Mesh] = []
         compiled: list[Compiled] = []
@@ -80,9 +80,9 @@ class Builder:
             figures = self._validate({name: both[1] for name, both in versions.items()})
         kept = min(figures, key=lambda name: figures[name]["kl"])
         report = {"validation": figures, "kept": kept, "fits": fits, "tuning": tuning}
-        return Built(windows, *versions[kept], figures[kept], report)
+        return MeshSet(windows, *versions[kept], figures[kept], report)
 
-    def error_splits(self, built: Built) -> list[dict[str, Any]]:
+    def error_splits(self, built: MeshSet) -> list[dict[str, Any]]:
         """As `diagnose` has them, on the validation text as each mesh really receives it."""
         programs, scored, found = built.programs, slice(-self._split.scored, None), []
         for number, mesh in enumerate(built.meshes):
@@ -103,7 +103,7 @@ class Builder:
         recipe = self._request.least_recipe(host.width)
         with opened_store(host, None) as scratch:
             samples = scratch.capture(self._split.samples, (0, 0))
-            blank = blank_mesh(host, self._split, samples, Survey.of(samples), recipe.budget)
+            blank = blank_mesh(host, self._split, samples, WindowStats.of(samples), recipe.budget)
         recipe.check(host, (0, 0), blank)
 
     def _fit(self, window: Window, recipe: Recipe, upstream: list[Program]) -> Made:

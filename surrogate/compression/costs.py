@@ -129,7 +129,7 @@ def costs(
     }
     boundaries = 2 * windows * (train + amounts.validation * tokens) + (depth + 1) * scanned
     training = 75 * mesh_weights + 40 * outputs.BATCH_TOKENS * d * suffix
-    surveyed = depth * (8 * PREDICTING_TOKENS * d + 40 * d * d)
+    predicting = depth * (8 * PREDICTING_TOKENS * d + 40 * d * d)
     # A small model is evaluated in float32.
     widened = 2.7 if shape.weight_bytes <= 2 * SMALL_MODEL else 1
     weights = widened * shape.weight_bytes
@@ -138,7 +138,9 @@ def costs(
         "seconds": sum(stages.values()),
         "stages": stages,
         "memory_bytes": round(LIBRARY_BYTES + weights + training + 200 * d * d),
-        "disk_bytes": round(4 * d * boundaries + surveyed + 60 * mesh_weights + shape.weight_bytes),
+        "disk_bytes": round(
+            4 * d * boundaries + predicting + 60 * mesh_weights + shape.weight_bytes
+        ),
     }
 
 

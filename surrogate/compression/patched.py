@@ -16,9 +16,9 @@ from ..hosts import STORED, Host, Tokens
 from ..patching import attach, check_saveable, save_model
 from ..phrases import Report, instead_of_replacing
 from ..text.corpus import Corpus
-from ..text.passages import opening_of
+from ..text.passages import check_passage_size
 from .beginning import begin
-from .building import Builder, Built
+from .building import Builder, MeshSet
 from .costs import Rates, Shape, costs
 from .job import Job
 from .limit import most_within
@@ -61,7 +61,7 @@ def _prepare(job: Job, request: Request) -> tuple[Host, Texts, Amounts, dict[str
     host = job.load(job.dtype, fast=True)
     request.check(host)
     check_saveable(host)
-    opening_of(host, protocol.passages, protocol.tokens)
+    check_passage_size(host, protocol.passages, protocol.tokens)
     texts = Texts.apart(host, text, held_out, protocol.tokens, protocol.seed)
     amounts = Amounts.of(request, texts.fitting, host, protocol.tokens)
     expected = costs(Shape.of(host), Rates.measure(host), request, amounts, protocol)
@@ -70,7 +70,7 @@ def _prepare(job: Job, request: Request) -> tuple[Host, Texts, Amounts, dict[str
 
 def _choose_and_build(
     job: Job, request: Request, work: Workspace, stages: Stages
-) -> tuple[Built, Corpus | None, Tokens, dict[str, Any]]:
+) -> tuple[MeshSet, Corpus | None, Tokens, dict[str, Any]]:
     """Also gives the held-out articles, which it has not used, and the validation passages."""
     protocol = job.protocol
     host, texts, amounts, expected = _prepare(job, request)
@@ -117,9 +117,9 @@ def _choose_and_build(
 
 def _most_blocks(
     limit: float, host: Host, selection: Selection, builder: Builder, stages: Stages
-) -> tuple[Built, list[dict[str, Any]]]:
+) -> tuple[MeshSet, list[dict[str, Any]]]:
     """A set is within the limit if the top of its validation interval is."""
-    builds: dict[int, Built] = {}
+    builds: dict[int, MeshSet] = {}
 
     def quick_kl(count: int) -> float:
         with stages.during("selecting", f"{count} of {host.depth} blocks"):
@@ -142,7 +142,7 @@ def _most_blocks(
     ]
 
 
-def _freeze(job: Job, built: Built, draft: Path) -> dict[str, Any]:
+def _freeze(job: Job, built: MeshSet, draft: Path) -> dict[str, Any]:
     """Save the model, in the types that it came in, and say what was saved."""
     host = job.load(STORED)
     before = host.weight_bytes()

@@ -17,13 +17,13 @@ from .. import sharding
 from ..evaluation import evaluate
 from ..fitting import Source
 from ..fitting.texts import VALIDATION_SHARE
-from ..hosts import CheckpointSpeller, Host, Speller, Tokens
+from ..hosts import CheckpointTokenizer, Host, ModelTokenizer, Tokens
 from ..hosts.interface import SMALL_MODEL
 from ..hosts.manifest import Manifest
 from ..phrases import Report
 from ..text.corpus import SHORT_HASH, corpus_digest, split_articles
 from ..text.overlap import Seen
-from ..text.passages import draw_mixed, draw_passages, fills, opening_of
+from ..text.passages import check_passage_size, draw_mixed, draw_passages, fills
 from .beginning import begin
 from .costs import DECODING_COST, LIBRARY_BYTES, TIMED_STEPS
 from .job import Job, Size
@@ -66,17 +66,17 @@ def estimate(job: Job, size: Size) -> dict[str, Any]:
 
 def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report, str]:
     """Fill the draft. Gives the report, and what the README should say of the result."""
-    sizer, speller, texts, expected = _prepare(job, size)
+    sizer, tokenizer, texts, expected = _prepare(job, size)
     begin(expected, "" if size.most else ", if the second try is close enough", work, stages)
-    own, described = _own_text(job, sizer, speller, texts.fitting)
+    own, described = _own_text(job, sizer, tokenizer, texts.fitting)
     report: dict[str, Any] = {
         "command": "compress",
-        "model": speller.describe(),
+        "model": tokenizer.describe(),
         "settings": asdict(size),
         "estimate": expected,
         "selection": {"text": described},
     }
-    del speller
+    del tokenizer
     gc.collect()
     with stages.during("compiling", "the model writes any text that is needed"):
         report |= sharding.led(partial(_compile, sizer, own, work, stages))
@@ -107,7 +107,7 @@ def size_for(job: Job, kl: float, passages: Tokens, work: Workspace) -> Report:
     return {"kl": kl, "bytes": size} | ({} if size else {"why": "8 bits would have more KL"})
 
 
-def _prepare(job: Job, size: Size) -> tuple[Sizer, Speller, Texts, dict[str, Any]]:
+def _prepare(job: Job, size: Size) -> tuple[Sizer, ModelTokenizer, Texts, dict[str, Any]]:
     protocol, goal = job.protocol, size.most or Gate(**job.gate)
     sizer = Sizer(
         job.model,
@@ -118,8 +118,8 @@ def _prepare(job: Job, size: Size) -> tuple[Sizer, Speller, Texts, dict[str, Any
         meshes=size.meshes,
     )
     text, held_out = job.read()
-    host = job.load(job.dtype, fast=True) if job.hosted else CheckpointSpeller(sizer.packer)
-    opening_of(host, protocol.passages, protocol.tokens)
+    host = job.load(job.dtype, fast=True) if job.hosted else CheckpointTokenizer(sizer.packer)
+    check_passage_size(host, protocol.passages, protocol.tokens)
     texts = Texts.apart(host, text, held_out, protocol.tokens, protocol.seed)
 
     expected, weights = costs(sizer, rate := seconds_a_product()), sizer.overheads.weights
@@ -140,7 +140,7 @@ def _prepare(job: Job, size: Size) -> tuple[Sizer, Speller, Texts, dict[str, Any
 
 
 def _own_text(
-    job: Job, sizer: Sizer, host: Speller, source: Source
+    job: Job, sizer: Sizer, host: ModelTokenizer, source: Source
 ) -> tuple[OwnText | None, Report]:
     """The passages of the user's articles, and the report's account of all the passages."""
     tokens, seed, articles = job.protocol.tokens, job.protocol.seed, source.articles
@@ -153,7 +153,7 @@ def _own_text(
         counts = {min(tokens, length): math.ceil(wanted * length / min(tokens, length) / 2)}
         counts[length] = counts.get(length, 0) + wanted // 2
         drawn = draw_mixed(host, for_fitting, counts, seed)
-        rows = np.vstack([_joined(part.tokens, length, len(host.opening)) for part in drawn])
+        rows = np.vstack([_joined(part.tokens, length, len(host.start_tokens)) for part in drawn])
         validation = draw_passages(host, apart, max(1, validated * length // tokens), tokens, seed)
         train, held = drawn[0].articles, validation.articles
         used = {*train, *held}
@@ -184,12 +184,12 @@ def _own_text(
     }
 
 
-def _joined(passages: Tokens, length: int, opening: int) -> Tokens:
+def _joined(passages: Tokens, length: int, shared: int) -> Tokens:
     """Short passages laid end to end in rows of `length`, each of which starts as a text does."""
-    each = math.ceil((length - opening) / (passages.shape[1] - opening))
+    each = math.ceil((length - shared) / (passages.shape[1] - shared))
     groups = np.resize(passages, (max(len(passages) // each, 1), each, passages.shape[1]))
-    rest = groups[:, :, opening:].reshape(len(groups), -1)
-    return np.hstack([groups[:, 0, :opening], rest])[:, :length]
+    rest = groups[:, :, shared:].reshape(len(groups), -1)
+    return np.hstack([groups[:, 0, :shared], rest])[:, :length]
 
 
 def _compile(sizer: Sizer, own: OwnText | None, work: Workspace, stages: Stages) -> Report:

@@ -5,7 +5,7 @@ from functools import partial
 
 from ...runtime.errors import HdccError
 from ..fitting import Source
-from ..hosts import Speller
+from ..hosts import ModelTokenizer
 from ..notes import note
 from ..text.corpus import Corpus, leave_out, split_articles
 from ..text.overlap import apart_from
@@ -23,7 +23,7 @@ class Texts:
 
     @classmethod
     def apart(
-        cls, host: Speller, text: Source, held_out: Source, tokens: int, seed: int
+        cls, host: ModelTokenizer, text: Source, held_out: Source, tokens: int, seed: int
     ) -> "Texts":
         """With no `held_out` articles, some of `text`'s take their place."""
         articles, held = text.articles, held_out.articles

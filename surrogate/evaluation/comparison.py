@@ -38,7 +38,7 @@ class Comparison(ABC):
         scores = self._score(passages, scored, keys)
         broken = [key for key, row in scores.rows.items() if not np.isfinite(row.kl).all()]
         if broken:
-            native = "native" in broken or not np.isfinite(scores.native_surprise).all()
+            native = "native" in broken or not np.isfinite(scores.native_nll).all()
             name = f"the native model {self.host.name}" if native else self.labels[broken[0]]
             advice = "" if self.host.dtype == "float32" else ": try --dtype float32"
             raise HdccError(f"the logits of {name} are not finite in {self.host.dtype}{advice}")

@@ -1,4 +1,4 @@
-"""What each row writes after the opening of a passage."""
+"""What each row writes after the first half of a passage."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -11,10 +11,10 @@ CONTINUED_TOKENS = 32
 
 
 def continue_greedily(
-    host: Host, models: Mapping[str, Running], openings: Tokens
+    host: Host, models: Mapping[str, Running], beginnings: Tokens
 ) -> list[dict[str, Any]]:
-    """Each row's continuation of each opening, and the first token where it leaves the native."""
-    fitting, steps = within_context(host, openings, CONTINUED_TOKENS)
+    """Each row's continuation of each prompt, and the first token where it leaves the native."""
+    fitting, steps = within_context(host, beginnings, CONTINUED_TOKENS)
     prompts, decode = fitting.tolist(), host.tokenizer.decode
     made = {key: greedy(models[key], prompts, steps) for key in track(models, "Continuing")}
     return [

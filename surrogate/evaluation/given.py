@@ -1,4 +1,4 @@
-"""Opening the artifacts and floating meshes that an evaluation is given."""
+"""Loading the artifacts and floating meshes that an evaluation is given."""
 
 import base64
 import os

@@ -99,7 +99,7 @@ def _write(host: Host, count: int, shares: Mapping[str, float], protocol: Protoc
 
 
 def _written_account(passages: Passages) -> dict[str, Any]:
-    """Text written from the scoring openings did not exist when anything was fitted."""
+    """Text written from the scoring prompts did not exist when anything was fitted."""
     return _counts(passages) | {
         "written_by_model": True,
         "sha256": hashlib.sha256(passages.tokens.astype("<i8").tobytes()).hexdigest(),

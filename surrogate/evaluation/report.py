@@ -118,10 +118,10 @@ def _decode(comparison: Comparison, text: ScoredText, protocol: Protocol) -> tup
     host, running = comparison.host, comparison.running
     writers = {key: row for key, row in running.items() if key != "skip"}
     quoted = text.passages if protocol.quote_text else text.written
-    openings = quoted.tokens[: protocol.continuations, : protocol.tokens // 2]
+    beginnings = quoted.tokens[: protocol.continuations, : protocol.tokens // 2]
     return (
         measure_speeds(host, running, text.passages.tokens[0]) if protocol.speed else {},
-        continue_greedily(host, writers, openings) if len(openings) else [],
+        continue_greedily(host, writers, beginnings) if len(beginnings) else [],
         reply_greedily(host, writers, protocol),
     )
 

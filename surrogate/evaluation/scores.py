@@ -42,7 +42,7 @@ class RowScores:
     """[passages, scored]"""
     agrees: NDArray[np.bool_]
     """[passages, scored]"""
-    surprise: NDArray[np.float32]
+    nll: NDArray[np.float32]
     """[passages, scored - 1]: minus the log-probability of the next token of the passage."""
     error: NDArray[np.float64]
     """[passages, windows]: squared error of the update, over the scored positions."""
@@ -57,7 +57,7 @@ class RowScores:
 @dataclass(frozen=True)
 class Scores:
     rows: dict[str, RowScores]
-    native_surprise: NDArray[np.float32]
+    native_nll: NDArray[np.float32]
     groups: NDArray[np.int64]
 
     @staticmethod
@@ -68,7 +68,7 @@ class Scores:
 
         return Scores(
             {name: merged([shard.rows[name] for shard in shards]) for name in shards[0].rows},
-            np.concatenate([shard.native_surprise for shard in shards]),
+            np.concatenate([shard.native_nll for shard in shards]),
             np.concatenate([shard.groups for shard in shards]),
         )
 
@@ -80,7 +80,7 @@ class Scores:
             return replace(row, kl=row.kl[:, positions], agrees=row.agrees[:, positions])
 
         rows = {name: cut(row) for name, row in self.rows.items()}
-        return Scores(rows, self.native_surprise[passages], self.groups[passages])
+        return Scores(rows, self.native_nll[passages], self.groups[passages])
 
 
 def score(host: Host, passages: Passages, rows: Rows, scored: int) -> Scores:
@@ -112,7 +112,7 @@ def _in_batches(
     return Scores.merge(sharding.gathered([score_batch(own[batch]) for batch in batches]))
 
 
-class _Native:
+class _NativePass:
     """The model's own pass over a batch, kept at the edges of the windows."""
 
     def __init__(self, host: Host, passages: Passages, rows: Rows) -> None:
@@ -128,7 +128,7 @@ class _Native:
 
 
 def _score_windows(host: Host, rows: Rows, scored: int, passages: Passages) -> Scores:
-    native, run = _Native(host, passages, rows), host.start(passages.tokens)
+    native, run = _NativePass(host, passages, rows), host.start(passages.tokens)
     reference = native.record[host.depth][:, -scored:].reshape(-1, host.width)
     finals, measures = {}, {}
     for name, row in rows.items():
@@ -179,28 +179,28 @@ def _compare(
     """
     rows, labels = list(measures), np.roll(passages.tokens, -1, axis=1)[:, -scored:].ravel()
     shape = (len(passages), scored)
-    native_surprise = np.empty(shape, np.float32)
-    kl, surprise = ({name: np.empty(shape, np.float32) for name in rows} for _ in range(2))
+    native_nll = np.empty(shape, np.float32)
+    kl, nll = ({name: np.empty(shape, np.float32) for name in rows} for _ in range(2))
     agrees = {name: np.empty(shape, bool) for name in rows}
     for chunk in host.chunks(len(labels)):
         picked = host.array(np.arange(len(labels[chunk]))), host.array(labels[chunk])
         expected = host.log_probabilities(host.array(reference[chunk]))
         top = expected.argmax(-1)
-        native_surprise.flat[chunk] = -host.numpy(expected[picked])
+        native_nll.flat[chunk] = -host.numpy(expected[picked])
         for name in rows:
             got = expected if (own := predict(name, chunk)) is None else own
             kl[name].flat[chunk] = host.numpy(host.divergence(expected, got))
             agrees[name].flat[chunk] = host.numpy(got.argmax(-1) == top)
-            surprise[name].flat[chunk] = -host.numpy(got[picked])
+            nll[name].flat[chunk] = -host.numpy(got[picked])
     scores = {
-        name: RowScores(kl[name], agrees[name], surprise[name][:, :-1], **measures[name])
+        name: RowScores(kl[name], agrees[name], nll[name][:, :-1], **measures[name])
         for name in rows
     }
-    return Scores(scores, native_surprise[:, :-1], passages.groups)
+    return Scores(scores, native_nll[:, :-1], passages.groups)
 
 
 def _run_row(
-    run: Pass, native: _Native, row: Sequence[Replacement], scored: int
+    run: Pass, native: _NativePass, row: Sequence[Replacement], scored: int
 ) -> tuple[NDArray[np.float32], dict[str, Any]]:
     """A row's final states, and how its windows' inputs and updates differ from the native ones."""
     host, record = run.host, native.record

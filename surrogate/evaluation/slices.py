@@ -57,21 +57,25 @@ def _starts(
     """Position 0, and the few after it. Where a tokenizer opens every text with a BOS, position 0
     is that one token, and a prompt of one token ends after it.
     """
-    opening, passages, written = comparison.host.opening, text.passages, text.given is None
-    own = passages.tokens[:, len(opening) :]
+    start_tokens, passages, written = (
+        comparison.host.start_tokens,
+        text.passages,
+        text.given is None,
+    )
+    own = passages.tokens[:, len(start_tokens) :]
     places = np.random.default_rng(seed).integers(
         own.shape[1], size=(len(own), PROMPTS_FROM_A_PASSAGE)
     )
     picked = np.take_along_axis(own, places, 1).ravel().tolist()
-    prompts = np.array([[*opening, token] for token in picked])
+    prompts = np.array([[*start_tokens, token] for token in picked])
     groups = passages.groups.repeat(PROMPTS_FROM_A_PASSAGE)
-    if opening:
+    if start_tokens:
         scores = comparison.score(_one_passage(prompts[0, :1]), 1, keys)
         yield Slice("position-0", "position 0", scores, 0, written)
     scores = comparison.score(Passages(prompts, groups, []), 1, keys)
-    yield Slice("first-token", "prompts of one token", scores, len(opening), written)
+    yield Slice("first-token", "prompts of one token", scores, len(start_tokens), written)
 
-    short = Passages(passages.tokens[:, : len(opening) + SHORT_PROMPT], passages.groups, [])
+    short = Passages(passages.tokens[:, : len(start_tokens) + SHORT_PROMPT], passages.groups, [])
     if (scored := short.tokens.shape[1] - prompts.shape[1]) > 0:
         scores = comparison.score(short, scored, keys)
         yield Slice("short-prompt", "short prompts", scores, prompts.shape[1], written)
@@ -87,7 +91,7 @@ def _long_passage(
     length = min(protocol.long_tokens, host.context or protocol.long_tokens)
     if length < SHORTEST_LONG_PASSAGE:
         return
-    recalled, half, start = min(RECALLED_TOKENS, length // 8), length // 2, len(host.opening)
+    recalled, half, start = min(RECALLED_TOKENS, length // 8), length // 2, len(host.start_tokens)
     tokens, written = _joined(host, text, length)
     tokens[-recalled:] = tokens[start : start + recalled]
     scores = comparison.score(_one_passage(tokens), length - half, keys)
@@ -105,14 +109,14 @@ def _joined(host: Host, text: ScoredText, length: int) -> tuple[Tokens, bool]:
     and whether any of those were needed. Too little text is repeated.
     """
     body: list[int] = []
-    start = len(host.opening)
+    start = len(host.start_tokens)
     wanted = length - start
     for article in sorted(text.given or (), key=lambda a: 0 if a.section else -len(a.text)):
         if len(body) < wanted:
             tokens = tokens_of(host, article, length)
-            body += tokens[start:] if tokens[:start] == host.opening else tokens
+            body += tokens[start:] if tokens[:start] == host.start_tokens else tokens
     filling = text.written.tokens[:, start:].ravel().tolist()
-    return np.array([*host.opening, *np.resize(body + filling, wanted)], np.int64), len(
+    return np.array([*host.start_tokens, *np.resize(body + filling, wanted)], np.int64), len(
         body
     ) < wanted
 

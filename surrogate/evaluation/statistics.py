@@ -28,8 +28,8 @@ def summarise(scores: Scores, seed: int = 0) -> dict[str, dict[str, Any]]:
             "agreement_interval": next(intervals),
             "agreed": int(row.agrees.sum()),
             "positions": row.agrees.size,
-            "perplexity": _perplexity(row.surprise),
-            "native_perplexity": _perplexity(scores.native_surprise),
+            "perplexity": _perplexity(row.nll),
+            "native_perplexity": _perplexity(scores.native_nll),
             "endpoint_error": _root_ratio(row.error.sum(), row.update.sum()),
         }
         for name, row in scores.rows.items()
@@ -82,10 +82,10 @@ def _mean(values: NDArray[Any]) -> float:
     return float(values.mean(dtype=np.float64))
 
 
-def _perplexity(surprise: NDArray[np.float32]) -> float | None:
+def _perplexity(nll: NDArray[np.float32]) -> float | None:
     """None if no next token is known, or if the figure is too large for a float."""
-    known = surprise.size and _mean(surprise) < math.log(sys.float_info.max)
-    return math.exp(_mean(surprise)) if known else None
+    known = nll.size and _mean(nll) < math.log(sys.float_info.max)
+    return math.exp(_mean(nll)) if known else None
 
 
 def _root_ratio(squares: float, reference: float) -> float | None:

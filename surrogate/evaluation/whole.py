@@ -104,9 +104,9 @@ def _check_origin(host: Host, name: str, opened: Opened) -> None:
         if own != native:
             raise HdccError(f"{refusal}: it has {own:,} {what}, and that model has {native:,}")
     if model.file.packed_tokenizer:
-        spelled = {number: token for token, number in host.tokenizer.get_vocab().items()}
+        tokens_by_id = {number: token for token, number in host.tokenizer.get_vocab().items()}
         for token, number in model.text.tokenizer.get_vocab().items():
-            if spelled.get(number, token) != token:
+            if tokens_by_id.get(number, token) != token:
                 raise HdccError(f"{refusal}: their tokenizers give the same numbers to other text")
     recorded = model.provenance.get("fingerprint")
     if recorded and not same_embeddings(recorded, fingerprint(host.model)):

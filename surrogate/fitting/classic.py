@@ -13,7 +13,7 @@ from ...compiler.progress import track
 from .endpoints import endpoint_error
 from .moments import Floats, Moments, floored, principal, ridge_solve
 from .store import Activations
-from .survey import with_weights
+from .window_stats import with_weights
 
 RIDGES = (10.0, 80.0, 800.0, 8000.0)
 

@@ -20,7 +20,7 @@ from ...runtime.files import replacing
 from ..hosts import Host
 from .learner import Latent
 
-MOMENTUM, MEMORY = 0.9, 0.99
+BETA1, BETA2 = 0.9, 0.99
 WEIGHT_DECAY = 0.005
 WARM_UP_SHARE, MOST_WARM_UP = 0.1, 20
 CLIP_ABOVE_USUAL = 1.3
@@ -109,8 +109,8 @@ def descend(
         check_progress()
     checked_at = {math.ceil(schedule.steps * n / VALIDATIONS) for n in range(1, VALIDATIONS + 1)}
     for step in track(range(state.step, schedule.steps), description):
-        _, slopes = host.gradient(partial(loss, step), state.latent)
-        _advance(host, state, slopes, schedule.at(step))
+        _, gradients = host.gradient(partial(loss, step), state.latent)
+        _advance(host, state, gradients, schedule.at(step))
         if state.step in checked_at:
             check_progress()
         if state.step == schedule.steps or time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
@@ -127,20 +127,20 @@ def norm_of(host: Host, arrays: Latent) -> float:
     return math.sqrt(float(host.numpy(sum((array * array).sum() for array in arrays.values()))))
 
 
-def _advance(host: Host, state: _State, slopes: Latent, rate: float) -> None:
-    norm = norm_of(host, slopes)
+def _advance(host: Host, state: _State, gradients: Latent, rate: float) -> None:
+    norm = norm_of(host, gradients)
     if not math.isfinite(norm):
         raise HdccError(f"the gradient is not finite at step {state.step}: lower --rate")
     clipped = min(norm, CLIP_ABOVE_USUAL * state.usual_norm or norm)
     state.usual_norm = 0.9 * state.usual_norm + 0.1 * clipped if state.usual_norm else clipped
     state.step += 1
     share = clipped / norm if norm else 0.0
-    stride = rate * math.sqrt(1 - MEMORY**state.step) / (1 - MOMENTUM**state.step)
+    stride = rate * math.sqrt(1 - BETA2**state.step) / (1 - BETA1**state.step)
     latent, mean, square = {}, {}, {}
-    for key, slope in slopes.items():
-        mean[key] = MOMENTUM * state.mean[key] + (1 - MOMENTUM) * share * slope
-        square[key] = MEMORY * state.square[key] + (1 - MEMORY) * share**2 * slope * slope
-        kept = state.latent[key] * (1 - rate * WEIGHT_DECAY * (slope.ndim == 2))
+    for key, gradient in gradients.items():
+        mean[key] = BETA1 * state.mean[key] + (1 - BETA1) * share * gradient
+        square[key] = BETA2 * state.square[key] + (1 - BETA2) * share**2 * gradient * gradient
+        kept = state.latent[key] * (1 - rate * WEIGHT_DECAY * (gradient.ndim == 2))
         latent[key] = kept - stride * mean[key] / (host.xp.sqrt(square[key]) + 1e-15)
     host.realise(latent, mean, square)
     state.latent, state.mean, state.square = latent, mean, square

@@ -19,13 +19,13 @@ from .mix import Mix
 from .moments import Floats, Moments, floored, principal, ridge_solve
 from .outputs import summed_kl
 from .store import States, Store
-from .survey import with_weights
 from .texts import Split
+from .window_stats import with_weights
 
 TOKENS_PER_CHANNEL, VALIDATION_TOKENS = 4, 128
 RIDGE = 0.05
 """Of the usual channel's variance."""
-MARK_WEIGHT = 30.0
+SPECIAL_WEIGHT = 30.0
 """A BOS, or the first token of a chat template, weighs this many times all other tokens."""
 GOOD_ENOUGH = 0.05
 """KL after one token. No more rank is spent below it."""
@@ -78,7 +78,7 @@ def fit_first_token(
 
     native, paths, kls = final(y), {}, {}
     # Where the tokenizer opens every text, no other token is ever first in ordinary use.
-    for rank in ranks[:1] if host.opening else ranks:
+    for rank in ranks[:1] if host.start_tokens else ranks:
         paths[rank] = w = regression.weights(rank)
         update = (x / scale @ w["P"][:, :-1].T + w["P"][:, -1]) @ w["Q"].T + w["b_first"]
         kls[rank] = summed_kl(host, native, final(x + scale * update)) / len(tokens)
@@ -92,12 +92,14 @@ def _training_tokens(store: Store, split: Split) -> tuple[NDArray[np.int64], Flo
     """The commonest tokens, and the special ones that really start passages, with their weights."""
     host, counts = store.host, split.train.counts(store.host.vocabulary)
     starts = {token for sheet in split.train.sheets for token in sheet[:, 0].tolist()}
-    marks = sorted(starts & {*host.opening, *host.tokenizer.all_special_ids})
-    counts[marks] = 0
+    specials = sorted(starts & {*host.start_tokens, *host.tokenizer.all_special_ids})
+    counts[specials] = 0
     common = np.argsort(-counts, kind="stable")[: TOKENS_PER_CHANNEL * host.width]
     common = common[counts[common] > 0]
     weights = np.sqrt(counts[common]) / np.sqrt(counts[common]).sum()
-    return np.append(common, marks).astype(np.int64), np.append(weights, [MARK_WEIGHT] * len(marks))
+    return np.append(common, specials).astype(np.int64), np.append(
+        weights, [SPECIAL_WEIGHT] * len(specials)
+    )
 
 
 class _Regression:

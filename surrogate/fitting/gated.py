@@ -13,9 +13,9 @@ from .moments import floored
 from .neurons import copied_gates
 from .reduced_rank import Regression, regression_moments
 from .sensitivity import fisher_moments, metric_of
-from .sizes import Size
+from .sizes import MeshSize
 from .store import Activations, Store
-from .survey import Survey, token_sizes, with_weights
+from .window_stats import WindowStats, token_sizes, with_weights
 
 ENDPOINT_RATE = 0.11
 COPIED_RATE_SHARE = 0.25
@@ -38,14 +38,14 @@ def start_learner(
     store: Store,
     train: Activations,
     blank: Mesh,
-    survey: Survey,
+    stats: WindowStats,
     start: Regression,
-    size: Size,
+    size: MeshSize,
     first: FirstTokenPath | None,
     seed: int,
 ) -> Learner:
     """The regression, and gates that as yet add little to it."""
-    mesh, random = start.mesh(blank, survey, size.rank), np.random.default_rng([seed, 4])
+    mesh, random = start.mesh(blank, stats, size.rank), np.random.default_rng([seed, 4])
     added = {
         key: random.normal(size=shape) / np.sqrt(shape[1]) if len(shape) == 2 else np.zeros(shape)
         for key, shape in size.shapes.items()
@@ -72,7 +72,7 @@ def train_to_grids(
     learner: Learner,
     train: Activations,
     start: Regression,
-    size: Size,
+    size: MeshSize,
     steps: int,
     store: Store,
     seed: int,

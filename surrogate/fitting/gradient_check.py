@@ -37,12 +37,12 @@ class GradientError(HdccError):
 
 def check_gradient(host: Host, loss: Callable[[Latent], Array], latent: Latent) -> dict[str, Any]:
     """Central differences along the gradient. Returns the sweep, or raises an error that has it."""
-    value, slopes = host.gradient(loss, latent)
-    norm = norm_of(host, slopes)
+    value, gradients = host.gradient(loss, latent)
+    norm = norm_of(host, gradients)
     usable = 0 < norm < math.inf and 0 < abs(value) < math.inf
 
     def moved(size: float) -> float:
-        there = {key: latent[key] + slopes[key] * (size / norm) for key in latent}
+        there = {key: latent[key] + gradients[key] * (size / norm) for key in latent}
         return float(host.numpy(loss(there)))
 
     sweep: list[dict[str, Any]] = []

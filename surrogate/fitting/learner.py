@@ -13,7 +13,7 @@ from ...compiler.mesh.features import FIRST_TOKEN_PATH, FORMS
 from ...runtime.format.ir import MAX_GAIN
 from ..hosts import Host
 from .moments import Floats, floored
-from .survey import token_sizes, with_weights
+from .window_stats import token_sizes, with_weights
 
 Latent = dict[str, Array]
 
@@ -24,7 +24,7 @@ STEP_IN_SPREADS = {2: 1.22, 3: 0.65, 4: 0.353, 5: 0.192, 6: 0.105, 7: 0.057}
 
 
 @dataclass(frozen=True)
-class Grid:
+class WeightGrid:
     """The values that the compiler keeps exactly: an integer, a row's step, a column's gain."""
 
     bits: int
@@ -33,7 +33,7 @@ class Grid:
     """[rows, 1]"""
 
     @classmethod
-    def chosen_for(cls, weight: Floats, bits: int) -> "Grid":
+    def chosen_for(cls, weight: Floats, bits: int) -> "WeightGrid":
         columns = floored(token_sizes(weight.T), 1 / 16)
         gains = np.log2(columns / np.median(columns)).round().astype(int)
         gains = np.minimum(gains - gains.min(), MAX_GAIN)
@@ -41,7 +41,7 @@ class Grid:
         return cls(bits, gains.tolist(), spreads * STEP_IN_SPREADS.get(bits, 2.0 ** (3 - bits)))
 
     @classmethod
-    def under(cls, weight: Floats, bits: int, gains: list[int]) -> "Grid":
+    def under(cls, weight: Floats, bits: int, gains: list[int]) -> "WeightGrid":
         """The grid that `weight` is already on."""
         peaks = floored(np.abs(np.ldexp(weight, np.negative(gains))).max(1, keepdims=True), 1e-9)
         return cls(bits, gains, peaks / (2 ** (bits - 1) - 1))
@@ -78,7 +78,7 @@ class Learner:
         weights = {key: w for key, w in mesh.weights.items() if key not in FIRST_TOKEN_PATH}
         self._fixed = {key: host.array(w) for key, w in mesh.weights.items() if key not in weights}
         self._units = {key: host.array(units[key]) for key in weights}
-        self._grids: dict[str, Grid] = {}
+        self._grids: dict[str, WeightGrid] = {}
         self._cells: dict[str, Array] = {}
 
         # With the input centred, a change to E leaves the coordinates' mean where it was.
@@ -94,7 +94,7 @@ class Learner:
                 if key in self._fixed:
                     continue
                 gains = mesh.precision.get("gains", {}).get(key) or [0] * weights[key].shape[1]
-                self._use(key, grid := Grid.under(weights[key], bits, gains))
+                self._use(key, grid := WeightGrid.under(weights[key], bits, gains))
                 # From the middle of its cell, no weight would reach another in a short training.
                 nudges = random.uniform(-0.45, 0.45, weights[key].shape) * grid.cells
                 at_peak = np.abs(weights[key]) > (2 ** (bits - 1) - 1.5) * grid.cells
@@ -105,7 +105,7 @@ class Learner:
         """From now on, these matrices are on grids."""
         weights = self.mesh().weights
         for key, count in bits.items():
-            self._use(key, Grid.chosen_for(weights[key], count))
+            self._use(key, WeightGrid.chosen_for(weights[key], count))
 
     def weights(self, latent: Latent, rounding: bool = True) -> Latent:
         weights = {key: latent[key] * unit for key, unit in self._units.items()}
@@ -141,7 +141,7 @@ class Learner:
         }
         return replace(mesh, precision=mesh.precision | trained)
 
-    def _use(self, key: str, grid: Grid) -> None:
+    def _use(self, key: str, grid: WeightGrid) -> None:
         self._grids[key], self._cells[key] = grid, self.host.array(grid.cells)
 
     def _snapped(self, key: str, weight: Array) -> Array:

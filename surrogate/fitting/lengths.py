@@ -65,7 +65,7 @@ class Lengths:
         is cut, since a chat must keep its start.
         """
         counts, rows = self.counts(tokens), written.tokens.tolist()
-        opening, body = self._host.opening, self.short - len(self._host.opening)
+        start_tokens, body = self._host.start_tokens, self.short - len(self._host.start_tokens)
         short: list[list[int]] = []
         kept: list[list[int]] = []
         wanted = sum(n * length for length, n in counts.items() if length < self.middle)
@@ -74,8 +74,8 @@ class Lengths:
             if kind == "chat" or len(short) >= wanted:
                 kept.append(row)
             else:
-                starts = range(len(opening), len(row) - body + 1, body)
-                short += [opening + row[start : start + body] for start in starts]
+                starts = range(len(start_tokens), len(row) - body + 1, body)
+                short += [start_tokens + row[start : start + body] for start in starts]
         waiting, longest = iter(kept), max(counts)
         long = self._joined(waiting, longest, counts[longest]) if longest > self.middle else []
         return _arrays(short[:wanted], list(waiting), long)
@@ -133,12 +133,16 @@ class Lengths:
 
     def _joined(self, texts: Iterator[list[int]], length: int, count: int) -> list[list[int]]:
         """Up to `count` passages. Each starts with a text, and as many follow as fill it."""
-        opening = self._host.opening
+        start_tokens = self._host.start_tokens
 
         def passages() -> Iterator[list[int]]:
             row: list[int] = []
             for text in texts:
-                row += text[len(opening) :] if row and text[: len(opening)] == opening else text
+                row += (
+                    text[len(start_tokens) :]
+                    if row and text[: len(start_tokens)] == start_tokens
+                    else text
+                )
                 if len(row) >= length:
                     yield row[:length]
                     row = []

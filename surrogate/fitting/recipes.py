@@ -25,10 +25,10 @@ from .gated import start_learner, start_regression, train_to_grids
 from .learner import Learner
 from .outputs import Training, train_on_outputs
 from .reduced_rank import Regression
-from .sizes import Size, default_budget, first_token_ranks, size_within
+from .sizes import MeshSize, default_budget, first_token_ranks, size_within
 from .store import Activations, Store
-from .survey import Survey, fingerprint_of, recorded, with_articles, with_model
 from .texts import Split
+from .window_stats import WindowStats, fingerprint_of, recorded, with_articles, with_model
 
 TRAINED = ("gated", "normalised")
 """The features that the default recipe fits. The others take the classic fit."""
@@ -90,7 +90,7 @@ class Recipe:
 
     def size_of(
         self, features: str, rank: int | None, blank: Mesh, first_token_rank: int = 0
-    ) -> Size | None:
+    ) -> MeshSize | None:
         """None for a mesh that has no matrices."""
         if features == "bias":
             return None
@@ -155,7 +155,7 @@ def refine(
     began = time.monotonic()
     window = windows_of(store.host, [mesh], window and [window])[0]
     train, samples = (store.capture(part, window) for part in (split.train, split.samples))
-    known = recorded(mesh, store.host, split, samples, Survey.of(train))
+    known = recorded(mesh, store.host, split, samples, WindowStats.of(train))
     if mesh.precision.get("budget"):
         compile_mesh(known)  # its longer record may no longer fit: say so before training
     (trained,), report = tune(store, split, [known], training)
@@ -216,16 +216,16 @@ def windows_of(
 
 
 def blank_mesh(
-    host: Host, split: Split, samples: Activations, survey: Survey, budget: int | None
+    host: Host, split: Split, samples: Activations, stats: WindowStats, budget: int | None
 ) -> Mesh:
     """The mean update, with the whole record that a fitted mesh will have."""
-    mesh = replace(survey.mean_mesh(), precision={"budget": budget} if budget else {})
-    return recorded(mesh, host, split, samples, survey)
+    mesh = replace(stats.mean_mesh(), precision={"budget": budget} if budget else {})
+    return recorded(mesh, host, split, samples, stats)
 
 
 class _Plan(NamedTuple):
     features: str
-    size: Size | None
+    size: MeshSize | None
     first: FirstTokenPath | None
 
 
@@ -239,12 +239,12 @@ class _Fitter:
         self.window, self.upstream = window, upstream
         # The samples alone show the size of the record, so a hopeless budget is refused at once.
         samples = store.capture(split.samples, window, upstream)
-        blank = blank_mesh(store.host, split, samples, Survey.of(samples), recipe.budget)
+        blank = blank_mesh(store.host, split, samples, WindowStats.of(samples), recipe.budget)
         recipe.check(store.host, window, blank)
         self.train = store.capture(split.train, window, upstream)
         self.validation = store.capture(split.validation, window, upstream)
-        self.survey = Survey.of(self.train)
-        self.blank = blank_mesh(store.host, split, samples, self.survey, recipe.budget)
+        self.stats = WindowStats.of(self.train)
+        self.blank = blank_mesh(store.host, split, samples, self.stats, recipe.budget)
         plans = (self._plan(features, rank) for features, rank in recipe.candidates)
         self.plans = {f"{p.features}-{p.size.rank}" if p.size else p.features: p for p in plans}
 
@@ -272,7 +272,7 @@ class _Fitter:
         return start_regression(self.train, self.store, self.split.seed)
 
     def candidate(
-        self, features: str, size: Size | None, first: FirstTokenPath | None
+        self, features: str, size: MeshSize | None, first: FirstTokenPath | None
     ) -> tuple[Mesh, dict[str, Any]]:
         store, seed, recipe = self.store, self.split.seed, self.recipe
         budget, texts = recipe.budget_for(features, self.blank.width), (self.train, self.validation)
@@ -283,7 +283,7 @@ class _Fitter:
         if size and features in TRAINED:
             steps = recipe.endpoint_steps_for(self.train.passages.size)
             start = self._regression
-            learner = start_learner(store, self.train, mesh, self.survey, start, size, first, seed)
+            learner = start_learner(store, self.train, mesh, self.stats, start, size, first, seed)
             report["first_token"] = first and first.report
             report["endpoints"] = train_to_grids(
                 learner, self.train, start, size, steps, store, seed

@@ -8,7 +8,7 @@ import numpy as np
 from ...compiler import Mesh
 from .moments import Floats, Moments, floored, principal, ridge_solve
 from .store import Activations
-from .survey import Survey, token_sizes, with_weights
+from .window_stats import WindowStats, token_sizes, with_weights
 
 LEAST_SPREAD = 1e-3
 """Of a normalised channel. Less is rounding, which a regression must not magnify."""
@@ -64,7 +64,7 @@ class Regression:
         )
         return cls(moments.mean[:d], moments.mean[d:], spreads, metric, encoder, decoder)
 
-    def mesh(self, blank: Mesh, survey: Survey, rank: int) -> Mesh:
+    def mesh(self, blank: Mesh, stats: WindowStats, rank: int) -> Mesh:
         return with_weights(
             blank,
             "normalised",
@@ -72,5 +72,5 @@ class Regression:
             c=self.encoder[:rank] @ self.mean_input,
             D=self.decoder[:, :rank] / blank.scale,
             b=self.mean_update / blank.scale,
-            b_first=survey.mean_first_update / blank.scale,
+            b_first=stats.mean_first_update / blank.scale,
         )

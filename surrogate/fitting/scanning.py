@@ -18,8 +18,8 @@ from .endpoints import endpoint_squares
 from .recipes import FIGURES, check_ranks, replacement
 from .reduced_rank import Regression, regression_moments
 from .store import Activations, Store
-from .survey import Survey
 from .texts import Split
+from .window_stats import WindowStats
 
 VALIDATION_TOKENS = 2048
 
@@ -42,10 +42,10 @@ def default_rank(width: int) -> int:
 
 def quick_fits(train: Activations, ranks: Sequence[int]) -> dict[str, Mesh]:
     """The mean update, and reduced-rank regressions with a bias for the first token."""
-    survey = sharding.total(map(Survey.of, train.shares()))
+    stats = sharding.total(map(WindowStats.of, train.shares()))
     regression = Regression.solve(sharding.total(map(regression_moments, train.shares())))
-    mean = survey.mean_mesh()
-    return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, survey, r) for r in ranks}
+    mean = stats.mean_mesh()
+    return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, stats, r) for r in ranks}
 
 
 def score_windows(

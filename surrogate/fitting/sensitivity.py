@@ -12,7 +12,7 @@ from .learner import Latent
 from .mix import Mix, Numbers
 from .moments import Floats, Moments, floored, power
 from .store import Activations
-from .survey import token_sizes
+from .window_stats import token_sizes
 
 SHORTLIST = 8192
 TOKENS_AT_ONCE = 512
@@ -57,9 +57,11 @@ def fisher_moments(host: Host, train: Activations, tokens: int, seed: int) -> Mo
         ids = train.passages.rows(batch)[:, :TOKENS_AT_ONCE]
         y = host.array(train.y.read(batch.tolist(), ids.shape[1]))
         loss = partial(probe, host.start(ids), shortlist.for_batch(ids))
-        slopes = host.numpy(host.gradient(loss, {"y": y})[1]["y"])
+        gradients = host.numpy(host.gradient(loss, {"y": y})[1]["y"])
         # Tempered, so that a few very sensitive tokens do not decide the metric.
-        return Moments.of(slopes[:, 1:], weights=1 / floored(token_sizes(slopes[:, 1:]), 0.01))
+        return Moments.of(
+            gradients[:, 1:], weights=1 / floored(token_sizes(gradients[:, 1:]), 0.01)
+        )
 
     return Moments.merge(map(moments, track(batches, "Measuring sensitivity")))
 

@@ -30,7 +30,7 @@ FIRST_TOKEN_SHARE, LEAST_FIRST_TOKEN_SHARE = 1 / 24, 1 / 6
 
 
 @dataclass(frozen=True)
-class Size:
+class MeshSize:
     shapes: Shapes
     bits: Mapping[str, int]
 
@@ -73,7 +73,7 @@ def first_token_ranks(width: int, budget: int) -> list[int]:
 
 def size_within(
     features: str, blank: Mesh, budget: int, rank: int | None = None, first_token_rank: int = 0
-) -> Size:
+) -> MeshSize:
     """`blank` has the width, and the provenance that the artifact must hold too."""
     if features not in SIZERS:
         raise HdccError(f"hdcc cannot size a {features} mesh: only {', '.join(SIZERS)}")
@@ -97,7 +97,7 @@ def _matrix_bytes(rows: int, columns: int, bits: int) -> int:
     return rows * (bits * math.ceil(columns / 8) + 2) + 3 * columns + BYTES_PER_MATRIX
 
 
-def _largest(make: Callable[[int], Size], most: int, room: float) -> int:
+def _largest(make: Callable[[int], MeshSize], most: int, room: float) -> int:
     """The largest side, from 1, at which `make` fits in `room`.
 
     It is rounded down to a multiple that suits the kernels, unless that gives up a sixth of it.
@@ -106,30 +106,30 @@ def _largest(make: Callable[[int], Size], most: int, room: float) -> int:
     return next(n // step * step for step in (64, 32, 16, 8, 4, 1) if n >= 6 * step or step == 1)
 
 
-def _linear(width: int, rank: int, bits: int = GATED_BITS["E"]) -> Size:
-    return Size(FORMS["normalised"].shapes({"E": (rank, width)}), {"E": bits, "D": bits})
+def _linear(width: int, rank: int, bits: int = GATED_BITS["E"]) -> MeshSize:
+    return MeshSize(FORMS["normalised"].shapes({"E": (rank, width)}), {"E": bits, "D": bits})
 
 
-def _classic_size(features: str, width: int, room: float, rank: int | None) -> Size:
-    def size(r: int) -> Size:
+def _classic_size(features: str, width: int, room: float, rank: int | None) -> MeshSize:
+    def size(r: int) -> MeshSize:
         shapes = FORMS[features].shapes({"E": (r, width), "C": (r,)})
-        return Size(shapes, dict.fromkeys("ECD", 8))
+        return MeshSize(shapes, dict.fromkeys("ECD", 8))
 
     return size(rank or _largest(size, width, room))
 
 
-def _normalised_size(width: int, room: float, rank: int | None) -> Size:
+def _normalised_size(width: int, room: float, rank: int | None) -> MeshSize:
     r = rank or _largest(partial(_linear, width), width, room)
     fitting = [bits for bits in range(2, 9) if _linear(width, r, bits).bytes <= room]
     return _linear(width, r, max(fitting, default=2))
 
 
-def _gated_size(width: int, room: float, rank: int | None) -> Size:
+def _gated_size(width: int, room: float, rank: int | None) -> MeshSize:
     r = rank or _largest(partial(_linear, width), width, room * ENDS_SHARE)
 
-    def size(memories: int, gates: int) -> Size:
+    def size(memories: int, gates: int) -> MeshSize:
         given = {"E": (r, width), "G": (gates, r), "M": (memories, r)}
-        return Size(FORMS["gated"].shapes(given), GATED_BITS)
+        return MeshSize(FORMS["gated"].shapes(given), GATED_BITS)
 
     most = MAX_WIDTH // (GATES_PER_MEMORY + 2)
     memories = _largest(lambda m: size(m, GATES_PER_MEMORY * m), most, room)
@@ -139,7 +139,7 @@ def _gated_size(width: int, room: float, rank: int | None) -> Size:
     return size(memories, gates[max(0, fitting - 1)])
 
 
-SIZERS: dict[str, Callable[[int, float, int | None], Size]] = {
+SIZERS: dict[str, Callable[[int, float, int | None], MeshSize]] = {
     "gated": _gated_size,
     "normalised": _normalised_size,
     **{features: partial(_classic_size, features) for features in CLASSIC},

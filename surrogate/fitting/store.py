@@ -196,7 +196,7 @@ class Store:
         return {p: Boundary([path(n, p) for n in numbers], mix, width) for p in places}
 
     def written(self, count: int, tokens: int, seed: int, **manner: Any) -> Written:
-        """`write`, from the openings for fitting, kept like activations."""
+        """`write`, from the prompts for fitting, kept like activations."""
         identity = self._model, FITTING, count, tokens, seed, manner
         path = self.folder / f"{digest_of(*identity)[:32]}.text"
 

@@ -25,7 +25,7 @@ from ..text.corpus import (
     shuffled,
     split_articles,
 )
-from ..text.passages import Passages, draw_passages, fills, has_template, opening_of
+from ..text.passages import Passages, check_passage_size, draw_passages, fills, has_template
 from ..text.reading import read_corpora, read_manifest
 from ..text.written import LONGEST_PIECE, Written
 from .lengths import Drawn, Lengths
@@ -101,7 +101,7 @@ class Split:
 
     def manifests(self) -> dict[str, list[str]]:
         """What a mesh carries, so that no evaluation scores these articles. Short, as its bytes
-        count against the budget; written text needs none, as evaluation uses other openings.
+        count against the budget; written text needs none, as evaluation uses other prompts.
         """
         sets = {"train": self.train.articles, "validation": self.validation.articles}
         return {name: [sha[:SHORT_HASH] for sha in hashes] for name, hashes in sets.items()}
@@ -153,7 +153,7 @@ def split_text(
     No article that `mesh` was trained on goes to validation.
     """
     host, scored = store.host, tokens // 2 if scored is None else scored
-    opening_of(host, passages, tokens)
+    check_passage_size(host, passages, tokens)
     if not 1 <= scored <= tokens:
         raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
     validation = validation or max(1, min(passages, max(4, VALIDATION_TOKENS // tokens)))

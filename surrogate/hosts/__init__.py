@@ -15,18 +15,18 @@ from .interface import SMALL_MODEL, STORED, Host
 from .loading import host_for, host_of, load_host
 from .mlps import has_neurons, watching_mlp, watching_neurons
 from .passes import Capture, Pass
-from .spelling import ChatRefused, CheckpointSpeller, Speller
 from .structure import Stack, Window
+from .tokenizing import ChatRefused, CheckpointTokenizer, ModelTokenizer
 
 __all__ = [
     "SMALL_MODEL",
     "STORED",
     "Capture",
     "ChatRefused",
-    "CheckpointSpeller",
+    "CheckpointTokenizer",
     "Host",
+    "ModelTokenizer",
     "Pass",
-    "Speller",
     "Stack",
     "Tokens",
     "Window",

@@ -13,7 +13,7 @@ from ...runtime.extras import missing
 from . import interface
 from .interface import Sampling
 from .manifest import Manifest
-from .runs import Anatomy, Run
+from .runs import BlockProbe, Run
 from .structure import CONTEXT_SETTINGS, Stack, Tap, Values
 
 _NEEDS = {"transformers": ("torch", "transformers", "accelerate"), "mlx": ("mlx", "mlx_lm")}
@@ -39,7 +39,7 @@ class Framework(Protocol):
     def run_of(self, block: Any) -> Run | None:
         """The run of meshes that stands in for this block, if any does."""
 
-    def probe(self, model: Any) -> Anatomy:
+    def probe(self, model: Any) -> BlockProbe:
         """Run the first block, and refuse a model whose blocks a mesh cannot stand in for."""
 
     def swap(self, model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack) -> None:

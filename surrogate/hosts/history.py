@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from ...runtime.errors import HdccError
 
 PADDING, TOKEN, FIRST_TOKEN = 0, 1, 2
-Marks = NDArray[np.int8]
+TokenKinds = NDArray[np.int8]
 """One of the three values above for each position. `None` in its place means all `TOKEN`."""
 
 SNAPSHOT_INTERVAL = 32
@@ -29,7 +29,7 @@ class Step(NamedTuple):
     snapshot: Any
     """The stream as it was at `start`, or None."""
     rows: NDArray[Any]
-    marks: Marks | None
+    kinds: TokenKinds | None
     held: int
     """Bytes of rows here and in all earlier steps."""
 
@@ -63,7 +63,7 @@ class History:
             step = step.previous
 
     def then(
-        self, stream: Any, rows: NDArray[Any], marks: Marks | None, truncatable: bool
+        self, stream: Any, rows: NDArray[Any], kinds: TokenKinds | None, truncatable: bool
     ) -> "History":
         """The history after `rows`, which left the stream as `stream`."""
         start, last = self.length, self.last
@@ -71,7 +71,7 @@ class History:
             return History(stream, start + len(rows))
         due = last is None or len(rows) > 1 or len(last.rows) > 1 or start % SNAPSHOT_INTERVAL == 0
         held = rows.nbytes + (last.held if last else 0)
-        step = Step(last, start, self.stream if due else None, rows.copy(), marks, held)
+        step = Step(last, start, self.stream if due else None, rows.copy(), kinds, held)
         return History(stream, start + len(rows), step)
 
     def truncated(self, program: Any, length: int) -> "History":
@@ -92,11 +92,11 @@ class History:
         if count == 0:
             return base
         rows = np.concatenate([s.rows for s in again])[:count]
-        marks = np.concatenate(
-            [np.full(len(s.rows), TOKEN, np.int8) if s.marks is None else s.marks for s in again]
+        kinds = np.concatenate(
+            [np.full(len(s.rows), TOKEN, np.int8) if s.kinds is None else s.kinds for s in again]
         )[:count]
-        _, (stream,) = advance(program, [base], rows.astype(np.float32)[None], marks[None])
-        return base.then(stream, rows, marks, truncatable=True)
+        _, (stream,) = advance(program, [base], rows.astype(np.float32)[None], kinds[None])
+        return base.then(stream, rows, kinds, truncatable=True)
 
 
 def _chained(stream: Any, length: int, steps: list[Step]) -> History:
@@ -112,7 +112,7 @@ def check_batch(histories: Sequence[History], batch: int) -> None:
 
 
 def advance(
-    program: Any, histories: Sequence[History], x: NDArray[np.float32], marks: Marks | None
+    program: Any, histories: Sequence[History], x: NDArray[np.float32], kinds: TokenKinds | None
 ) -> tuple[NDArray[np.float32], list[Any]]:
     """The output for `x`, [batch, tokens, width], and each row's stream after it.
 
@@ -121,17 +121,17 @@ def advance(
     batch, tokens, width = x.shape
     check_batch(histories, batch)
     streams = [program.stream() if p.stream is None else p.stream.copy() for p in histories]
-    if marks is None:
+    if kinds is None:
         if batch == 1:
             return streams[0](x[0])[None], streams
         y = program.advance(streams, x.reshape(-1, width), [tokens] * batch)
         return y.reshape(x.shape), streams
 
-    real = marks != PADDING
+    real = kinds != PADDING
     documents, lengths = [], []
     for row in range(batch):
-        kinds = marks[row, real[row]]
-        edges = [0, *np.flatnonzero(kinds == FIRST_TOKEN).tolist(), len(kinds)]
+        own = kinds[row, real[row]]
+        edges = [0, *np.flatnonzero(own == FIRST_TOKEN).tolist(), len(own)]
         documents += [streams[row], *(program.stream() for _ in edges[2:])]
         lengths += [end - start for start, end in pairwise(edges)]
         streams[row] = documents[-1]

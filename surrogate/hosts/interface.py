@@ -20,8 +20,8 @@ from ...runtime.errors import HdccError
 from .arrays import Arrays, Tokens
 from .passes import BlockCall, Pass
 from .refusals import refusing
-from .spelling import Messages, Speller
 from .structure import CONTEXT_SETTINGS, Stack, Window, states_of
+from .tokenizing import Messages, ModelTokenizer
 
 SMALL_MODEL = 2_000_000_000
 """Up to this many parameters, a model runs in float32 by default."""
@@ -37,7 +37,7 @@ class Sampling(NamedTuple):
     seed: int
 
 
-class Host(Arrays, Speller):
+class Host(Arrays, ModelTokenizer):
     """A loaded model. States are the framework's float32 arrays, [passages, tokens, width]."""
 
     kind: ClassVar[str]
@@ -53,7 +53,7 @@ class Host(Arrays, Speller):
         self.blocks = self._find_stack(model).blocks
         self.depth = len(self.blocks)
         self.context = self._setting(model, *CONTEXT_SETTINGS)
-        self.bos = self.opening[0] if self.opening else None
+        self.bos = self.start_tokens[0] if self.start_tokens else None
         self.stop_tokens = self._stop_tokens(model, tokenizer)
         """The tokens that end a text or a reply."""
         if self._setting(model, "num_kv_shared_layers"):
@@ -209,7 +209,7 @@ class Host(Arrays, Speller):
         originals = list(self.blocks)
         try:
             for index, block in enumerate(originals):
-                self.blocks[index] = self._stand_in(block, partial(call, index, block))
+                self.blocks[index] = self._diversion(block, partial(call, index, block))
             yield
         finally:
             for index, block in enumerate(originals):
@@ -247,7 +247,7 @@ class Host(Arrays, Speller):
         """The setting in which the model's modules run on `source`."""
 
     @abstractmethod
-    def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
+    def _diversion(self, module: Any, call: Callable[..., Any]) -> Any:
         """Something with the attributes of `module`, that runs `call`."""
 
     @abstractmethod

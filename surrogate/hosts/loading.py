@@ -1,4 +1,4 @@
-"""Opening an original model in a host."""
+"""Loading an original model in a host."""
 
 from contextlib import suppress
 from functools import partial

@@ -13,7 +13,7 @@ from ...runtime import Chain
 from ...runtime.errors import HdccError
 
 
-class Anatomy(NamedTuple):
+class BlockProbe(NamedTuple):
     """What the first block showed when `PROBE_TOKENS` went through it."""
 
     width: int
@@ -22,7 +22,7 @@ class Anatomy(NamedTuple):
     """How many items follow the hidden state in a block's result, if that is a tuple."""
 
     @classmethod
-    def of(cls, states: NDArray[np.float32], extras: int | None = None) -> "Anatomy":
+    def of(cls, states: NDArray[np.float32], extras: int | None = None) -> "BlockProbe":
         return cls(states.shape[-1], fingerprint_from(states), extras)
 
 

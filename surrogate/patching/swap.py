@@ -11,7 +11,7 @@ from ...compiler.mesh.placement import Placement, open_mesh, place
 from ...runtime.errors import HdccError
 from ..hosts import Host, Window, attached, find_stack, framework_of
 from ..hosts.refusals import refusing
-from ..hosts.runs import Anatomy, runs, unsupported
+from ..hosts.runs import BlockProbe, runs, unsupported
 from .checking import checking_swap
 from .folder import fill_folder
 
@@ -88,22 +88,22 @@ def _swap(
     if len(meshes) == 1 and isinstance(meshes[0], list | tuple):
         meshes = meshes[0]
     programs = [open_mesh(mesh, engine, threads) for mesh in meshes]
-    anatomy = _probe(model)
+    probed = _probe(model)
     windows = place(
         programs,
-        width=anatomy.width,
+        width=probed.width,
         depth=len(find_stack(model).blocks),
         name=name or host.name_of(model),
         blocks=blocks,
-        fingerprint=anatomy.fingerprint,
+        fingerprint=probed.fingerprint,
         taken=attached(model) + [Placement(first, last, None) for first, last in skip],
     )
     joined = runs(windows)
     with checking_swap(model, joined):
-        host.swap(model, joined, anatomy.extras, undo)
+        host.swap(model, joined, probed.extras, undo)
     host.route_saving(model, fill_folder, undo)
 
 
-def _probe(model: Any) -> Anatomy:
+def _probe(model: Any) -> BlockProbe:
     with refusing(lambda cause: unsupported(model, f"the model fails to run ({cause})")):
         return framework_of(model).probe(model)

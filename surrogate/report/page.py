@@ -12,7 +12,7 @@ from .. import phrases
 from ..phrases import Report
 from . import plots
 from .canvas import picture
-from .study import Study, blocks, short_name
+from .view import ReportView, blocks, short_name
 
 CONTROL_PICTURES = {code: 0x2400 + code for code in range(32) if chr(code) not in "\t\n"}
 """A browser would drop these characters, or show nothing for them."""
@@ -29,7 +29,7 @@ PAGE = Kind("a report page of hdcc", _is_page)
 
 def render(report: Report) -> str:
     """The page for what `--json` prints, or for a compressed model's `report.json`."""
-    study = Study.of(report)
+    view = ReportView.of(report)
     templates = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).with_name("templates")),
         autoescape=True,
@@ -47,7 +47,7 @@ def render(report: Report) -> str:
     )
     templates.globals.update(phrases=phrases, plots=plots, drawn=_drawn, common=commonprefix)
     page = templates.get_template("page.html").render(
-        study=study, evaluation=study.evaluation, rows=study.rows, model=study.model
+        view=view, evaluation=view.evaluation, rows=view.rows, model=view.model
     )
     return page.translate(CONTROL_PICTURES)
 

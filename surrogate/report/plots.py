@@ -7,7 +7,7 @@ import numpy as np
 
 from ..phrases import Report
 from .canvas import FAINT, INK, Axes, ticker
-from .study import ACCENT, CONTROL_COLOURS, OTHER_COLOURS, Study, colours
+from .view import ACCENT, CONTROL_COLOURS, OTHER_COLOURS, ReportView, colours
 
 GATE = "#c2362b"
 MOST_POINTS = 128
@@ -44,41 +44,41 @@ def kl_by_window(axes: Axes, scan: Report) -> None:
     _counted(axes, "first block of the window", 0, firsts[-1])
 
 
-def windows_tried(axes: Axes, study: Study) -> None:
+def windows_tried(axes: Axes, view: ReportView) -> None:
     """Each window is a bar over its blocks. A chosen one may never have been tried alone."""
-    tried = [one for one in study.compression["selection"]["windows"] if one["kl"] is not None]
-    for window in sorted(tried, key=lambda one: one["blocks"] in study.windows):
-        (first, last), chosen = window["blocks"], window["blocks"] in study.windows
+    tried = [one for one in view.compression["selection"]["windows"] if one["kl"] is not None]
+    for window in sorted(tried, key=lambda one: one["blocks"] in view.windows):
+        (first, last), chosen = window["blocks"], window["blocks"] in view.windows
         colour, width = (TRIED_COLOURS["chosen"], 5) if chosen else (TRIED_COLOURS["tried"], 3.5)
         ends, kl = [first - 0.2, last + 0.2], [window["kl"]] * 2
         axes.plot(ends, kl, color=colour, linewidth=width, solid_capstyle="round")
-    for first, last in study.windows:
+    for first, last in view.windows:
         _shade(axes, first, last)
     _logarithmic_kl(axes)
-    _counted(axes, "block", 0, study.model["blocks"] - 1)
+    _counted(axes, "block", 0, view.model["blocks"] - 1)
 
 
-def selection_growth(axes: Axes, study: Study) -> None:
-    steps = study.compression["selection"]["steps"]
+def selection_growth(axes: Axes, view: ReportView) -> None:
+    steps = view.compression["selection"]["steps"]
     counts, kls = ([step[key] for step in steps] for key in ("replaced", "kl"))
     axes.plot(counts, kls, "o-", color=GROWTH_COLOURS["quick fits"])
-    for count, kl in study.finished.items():
+    for count, kl in view.finished.items():
         _dot(axes, count, kl, GROWTH_COLOURS["finished meshes"], 11)
     axes.set(ylabel="joint KL, nats", ylim=(0, None))
     _counted(axes, "blocks replaced", 1, counts[-1])
 
 
-def quality_against_bytes(axes: Axes, study: Study, measure: str) -> None:
+def quality_against_bytes(axes: Axes, view: ReportView, measure: str) -> None:
     """The native row stands at the size of the blocks that the patched model replaces."""
-    rows = study.compared
+    rows = view.compared
     places = {key: row["bytes_added"] for key, row in rows.items()}
     places["native"] = rows["joint"]["bytes_replaced"]
     for key, row in reversed(rows.items()):
         if ends := row[f"{measure}_interval"]:
             axes.plot([places[key]] * 2, ends, color=row["colour"])
         _dot(axes, places[key], row[measure], row["colour"], 11 if key == "joint" else 9)
-    _gate(axes, study.evaluation["gate"][measure])
-    if study.whole:
+    _gate(axes, view.evaluation["gate"][measure])
+    if view.whole:
         axes.set(xlabel="bytes of the model", xlim=(0, 1.1 * max(places.values())))
         axes.locator_params("x", nbins=4)
         axes.xaxis.set_major_formatter(lambda count, _: size(count))
@@ -89,10 +89,10 @@ def quality_against_bytes(axes: Axes, study: Study, measure: str) -> None:
         axes.yaxis.set_major_formatter(lambda share, _: f"{100 * share:.4g}%")
 
 
-def paired_intervals(axes: Axes, study: Study, measure: str) -> None:
+def paired_intervals(axes: Axes, view: ReportView, measure: str) -> None:
     scale = 100 if measure == "agreement" else 1
-    others = [study.rows[pair["other"]] for pair in study.pairs]
-    for place, (pair, other) in enumerate(zip(study.pairs, others, strict=True)):
+    others = [view.rows[pair["other"]] for pair in view.pairs]
+    for place, (pair, other) in enumerate(zip(view.pairs, others, strict=True)):
         if ends := pair[f"{measure}_interval"]:
             axes.plot(np.multiply(ends, scale), [place] * 2, color=other["colour"], linewidth=2.5)
         _dot(axes, pair[measure] * scale, place, other["colour"], 9)
@@ -104,27 +104,27 @@ def paired_intervals(axes: Axes, study: Study, measure: str) -> None:
     axes.set_xlabel(better[measure])
 
 
-def kl_by_position(axes: Axes, study: Study) -> None:
+def kl_by_position(axes: Axes, view: ReportView) -> None:
     """Past `MOST_POINTS` positions, each point is the mean of a run of them."""
-    protocol = study.evaluation["protocol"]
+    protocol = view.evaluation["protocol"]
 
     def thinned(values: Any) -> list[float]:
         return [run.mean() for run in np.array_split(values, min(len(values), MOST_POINTS))]
 
     scored = range(protocol["tokens"] - protocol["scored"], protocol["tokens"])
     positions = thinned(scored)
-    for key, row in reversed(study.compared.items()):
+    for key, row in reversed(view.compared.items()):
         if key != "native":
             look = {"linewidth": 2.4 if key == "joint" else 1.4, "color": row["colour"]}
             marker = "o" if len(positions) <= 8 else ""
             axes.plot(positions, thinned(row["kl_by_position"]), marker=marker, **look)
-    _gate(axes, study.evaluation["gate"]["kl"])
+    _gate(axes, view.evaluation["gate"]["kl"])
     _counted(axes, "position in the passage", scored[0], scored[-1])
     axes.set(ylabel=MEASURES["kl"], ylim=(0, None))
 
 
-def error_split(axes: Axes, study: Study) -> None:
-    splits = study.splits
+def error_split(axes: Axes, view: ReportView) -> None:
+    splits = view.splits
     start = np.zeros(len(splits))
     for key, colour in zip(("outside_share", "inside_share"), SPLIT_COLOURS.values(), strict=True):
         shares = np.array([split[key] or 0 for split in splits.values()])

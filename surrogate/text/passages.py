@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
-from ..hosts import ChatRefused, Speller
+from ..hosts import ChatRefused, ModelTokenizer
 from ..notes import note
 from .corpus import Article, shuffled
 
@@ -39,70 +39,73 @@ class Passages:
         return replace(self, tokens=self.tokens[share], groups=self.groups[share])
 
 
-def has_template(speller: Speller) -> bool:
-    return bool(speller.template)
+def has_template(tokenizer: ModelTokenizer) -> bool:
+    return bool(tokenizer.template)
 
 
-def opening_of(speller: Speller, count: int, tokens: int) -> list[int]:
-    """What every passage of prose starts with, once the request is known to make sense."""
-    if count < 1 or tokens < (least := max(2, len(speller.opening) + 1)):
+def check_passage_size(tokenizer: ModelTokenizer, count: int, tokens: int) -> None:
+    if count < 1 or tokens < (least := max(2, len(tokenizer.start_tokens) + 1)):
         raise HdccError(
             f"{count} passages of {tokens} tokens: the least is 1 passage of {least} tokens"
         )
-    if speller.context and tokens > speller.context:
-        raise HdccError(f"{tokens} tokens is past the context of {speller.name}, {speller.context}")
-    return list(speller.opening)
+    if tokenizer.context and tokens > tokenizer.context:
+        raise HdccError(
+            f"{tokens} tokens is past the context of {tokenizer.name}, {tokenizer.context}"
+        )
 
 
-def tokens_of(speller: Speller, article: Article, most: int | None = None) -> list[int]:
+def tokens_of(tokenizer: ModelTokenizer, article: Article, most: int | None = None) -> list[int]:
     """An article from its start, up to `most` tokens. A chat goes through the model's template."""
     enough = most and most * LONGEST_TOKEN + ENCODED_AT_ONCE // 64
-    if not (article.messages and has_template(speller)):
-        return [*speller.opening, *speller.encode(article.text[:enough])][:most]
-    return speller.tokenize(speller.chat_text(article.messages)[:enough])[:most]
+    if not (article.messages and has_template(tokenizer)):
+        return [*tokenizer.start_tokens, *tokenizer.encode(article.text[:enough])][:most]
+    return tokenizer.tokenize(tokenizer.chat_text(article.messages)[:enough])[:most]
 
 
-def _around_the_reply(speller: Speller, article: Article, tokens: int) -> list[int]:
-    """A chat's passage. If need be, the start of the prompt is cut out, but for its opening, so
+def _around_the_reply(tokenizer: ModelTokenizer, article: Article, tokens: int) -> list[int]:
+    """A chat's passage. If need be, the start of the prompt is cut out, but for its first token, so
     that the second half is the reply: many chats share a system prompt longer than a passage.
     """
     roles = [message["role"] for message in article.messages]
-    if not (has_template(speller) and "assistant" in roles[1:]):
-        return tokens_of(speller, article, tokens)
-    prompt = speller.chat_text(article.messages[: roles.index("assistant", 1)], reply=True)
-    reply = len(speller.tokenize(prompt))
-    ids = tokens_of(speller, article, reply + tokens)
-    kept, cut = len(speller.opening) or 1, max(0, min(reply - tokens // 2, len(ids) - tokens))
+    if not (has_template(tokenizer) and "assistant" in roles[1:]):
+        return tokens_of(tokenizer, article, tokens)
+    prompt = tokenizer.chat_text(article.messages[: roles.index("assistant", 1)], reply=True)
+    reply = len(tokenizer.tokenize(prompt))
+    ids = tokens_of(tokenizer, article, reply + tokens)
+    kept, cut = (
+        len(tokenizer.start_tokens) or 1,
+        max(0, min(reply - tokens // 2, len(ids) - tokens)),
+    )
     return (ids[:kept] + ids[kept + cut :])[:tokens]
 
 
-def fills(speller: Speller, tokens: int, article: Article) -> bool:
+def fills(tokenizer: ModelTokenizer, tokens: int, article: Article) -> bool:
     """Whether a passage can come from this article. Sections join, so they all count."""
     try:
         joins = article.section is not None and article.section[0] != article.sha256
-        return joins or len(tokens_of(speller, article, tokens)) == tokens
+        return joins or len(tokens_of(tokenizer, article, tokens)) == tokens
     except ChatRefused:
         return True  # drawing it names the true cause
 
 
 def draw_passages(
-    speller: Speller, articles: Iterable[Article], count: int, tokens: int, seed: int = 0
+    tokenizer: ModelTokenizer, articles: Iterable[Article], count: int, tokens: int, seed: int = 0
 ) -> Passages:
     """Up to `count` passages that do not overlap, taken from each article in turn.
 
     A chat gives one passage, which reaches its first reply.
     """
-    return draw_mixed(speller, articles, {tokens: count}, seed)[0]
+    return draw_mixed(tokenizer, articles, {tokens: count}, seed)[0]
 
 
 def draw_mixed(
-    speller: Speller, articles: Iterable[Article], counts: Mapping[int, int], seed: int = 0
+    tokenizer: ModelTokenizer, articles: Iterable[Article], counts: Mapping[int, int], seed: int = 0
 ) -> list[Passages]:
     """`draw_passages` for each length in `counts`, longest first, with no text used twice.
 
     The tokens that a length cannot get go to the next. The lengths share one manifest.
     """
-    drawing, drawn, owed = _Drawing(speller, shuffled(articles, seed), seed), [], 0
+    drawing, drawn, owed = _Drawing(tokenizer, shuffled(articles, seed), seed), [], 0
     for tokens in sorted(counts, reverse=True):
         count = counts[tokens] + owed // tokens
         rows = drawing.rows(count, tokens)
@@ -111,7 +114,7 @@ def draw_mixed(
     drawing.refusals.account(bool(drawn))
     if not drawn:
         tokens, passed = min(counts), drawing.unused
-        longest = max((len(tokens_of(speller, article)) for article in passed), default=0)
+        longest = max((len(tokens_of(tokenizer, article)) for article in passed), default=0)
         raise HdccError(
             f"no article of the {len(passed):,} to draw from fills a passage of {tokens} tokens, "
             f"and the longest has {longest}: lower --tokens, or give longer text"
@@ -121,15 +124,19 @@ def draw_mixed(
 
 
 def draw_whole(
-    speller: Speller, articles: Iterable[Article], count: int, most_tokens: int, seed: int = 0
+    tokenizer: ModelTokenizer,
+    articles: Iterable[Article],
+    count: int,
+    most_tokens: int,
+    seed: int = 0,
 ) -> list[Passages]:
     """Up to `count` articles, each from its start to its end or to `most_tokens`.
 
     There is one `Passages` for each length that occurs, longest first, and they share a manifest.
     """
-    opening_of(speller, count, most_tokens)
+    check_passage_size(tokenizer, count, most_tokens)
     by_length, manifest, too_short = defaultdict(list), list[str](), 0
-    refusals = _Refusals(speller, tokens_of)
+    refusals = _Refusals(tokenizer, tokens_of)
     for article in shuffled(articles, seed):
         if (row := refusals.tokens(article, most_tokens)) is None:
             continue
@@ -159,13 +166,13 @@ class _Refusals:
     """A few chats that the template refuses are left out. If it takes none, that is an error."""
 
     def __init__(
-        self, speller: Speller, take: Callable[[Speller, Article, int], list[int]]
+        self, tokenizer: ModelTokenizer, take: Callable[[ModelTokenizer, Article, int], list[int]]
     ) -> None:
-        self._speller, self._take, self._causes = speller, take, list[str]()
+        self._tokenizer, self._take, self._causes = tokenizer, take, list[str]()
 
     def tokens(self, article: Article, most: int) -> list[int] | None:
         try:
-            return self._take(self._speller, article, most)
+            return self._take(self._tokenizer, article, most)
         except ChatRefused as error:
             self._causes.append(str(error))
             return None
@@ -182,19 +189,19 @@ class _Pool:
     """The text of one article, or of adjacent sections, that no passage has taken yet."""
 
     hashes: list[str]
-    opening: list[int]
+    start_tokens: list[int]
     free: list[Ids]
     unread: list[str]
     """Pieces of a long article, which are encoded only when they are needed."""
 
     def rows(
-        self, speller: Speller, tokens: int, random: np.random.Generator
+        self, tokenizer: ModelTokenizer, tokens: int, random: np.random.Generator
     ) -> Iterator[list[int]]:
-        length = tokens - len(self.opening)
+        length = tokens - len(self.start_tokens)
         while True:
             while self.unread and all(len(run) < length for run in self.free):
                 piece = self.unread.pop(random.integers(len(self.unread)))
-                self.free.append(np.array(speller.encode(piece), np.int32))
+                self.free.append(np.array(tokenizer.encode(piece), np.int32))
             cuts = (np.split(run, range(length, len(run), length)) for run in self.free)
             parts = [part for cut in cuts for part in cut]
             if not (whole := [part for part in parts if len(part) == length]):
@@ -202,21 +209,21 @@ class _Pool:
             self.free = [part for part in parts if len(part) < length]
             self.free += [whole[n] for n in random.permutation(len(whole))[::-1]]
             for _ in whole:
-                yield [*self.opening, *self.free.pop().tolist()]
+                yield [*self.start_tokens, *self.free.pop().tolist()]
 
 
 class _Drawing:
-    def __init__(self, speller: Speller, articles: list[Article], seed: int) -> None:
-        self._speller, self._random = speller, np.random.default_rng(seed)
+    def __init__(self, tokenizer: ModelTokenizer, articles: list[Article], seed: int) -> None:
+        self._tokenizer, self._random = tokenizer, np.random.default_rng(seed)
         self.unused, self.pools, self.too_short = articles, list[_Pool](), 0
-        self.refusals = _Refusals(speller, _around_the_reply)
+        self.refusals = _Refusals(tokenizer, _around_the_reply)
 
     def rows(self, count: int, tokens: int) -> list[Row]:
         """Articles that have given nothing yet go first."""
         first = len(self.pools)
         self._open(count, tokens)
         groups = [*range(first, len(self.pools)), *range(first)]
-        turns = {n: self.pools[n].rows(self._speller, tokens, self._random) for n in groups}
+        turns = {n: self.pools[n].rows(self._tokenizer, tokens, self._random) for n in groups}
         rows: list[Row] = []
         while turns and len(rows) < count:
             for group in list(turns)[: count - len(rows)]:
@@ -228,8 +235,8 @@ class _Drawing:
 
     def _open(self, count: int, tokens: int) -> None:
         """Make up to `count` more pools that each hold a passage. Short sections join the next."""
-        speller, wanted, waiting = self._speller, len(self.pools) + count, iter(self.unused)
-        opening = opening_of(speller, count, tokens)
+        tokenizer, wanted, waiting = self._tokenizer, len(self.pools) + count, iter(self.unused)
+        check_passage_size(tokenizer, count, tokens)
         short: list[Article] = []
         joined, ids = 0, list[int]()  # the last so many of `short` are adjacent, and have these
         for article in waiting:
@@ -239,14 +246,14 @@ class _Drawing:
             if not article.messages:
                 pieces = _pieces(article.text, max(ENCODED_AT_ONCE, tokens * LONGEST_TOKEN))
                 if len(pieces) == 1:
-                    ids += speller.encode(pieces.pop())
+                    ids += tokenizer.encode(pieces.pop())
             elif (start := self.refusals.tokens(article, tokens)) is None:
                 continue
             else:
                 ids = start
             short.append(article)
             joined += 1
-            before = [] if article.messages else opening
+            before = [] if article.messages else tokenizer.start_tokens
             if pieces or len(before) + len(ids) >= tokens:
                 hashes = [each.sha256 for each in short[-joined:]]
                 self.pools.append(_Pool(hashes, before, [np.array(ids, np.int32)], pieces))

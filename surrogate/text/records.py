@@ -68,7 +68,7 @@ def listing(columns: list[str]) -> str:
 
 
 def tidied(text: str) -> str:
-    whole = text.encode(errors="replace").decode()  # JSON can spell half of a surrogate pair
+    whole = text.encode(errors="replace").decode()  # JSON can hold half of a surrogate pair
     return unicodedata.normalize("NFC", whole.replace("\r\n", "\n")).strip()
 
 

@@ -14,7 +14,7 @@ from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import ChatRefused, Host
 from ..notes import note
-from .passages import Passages, has_template, opening_of
+from .passages import Passages, check_passage_size, has_template
 
 LONGEST_PIECE = 256
 """A longer passage is several pieces of one kind, since a token costs more the later it comes."""
@@ -31,7 +31,7 @@ class Written:
     tokens: NDArray[np.int64]
     """[passages, tokens]. Each starts as the model's tokenizer or chat template starts a text."""
     kinds: list[str]
-    """Of each passage: a key of the openings."""
+    """Of each passage: a key of the prompts."""
 
     def passages(self, kind: str | None = None) -> Passages:
         """All of them, or those of one kind. Each is a group of its own."""
@@ -41,7 +41,7 @@ class Written:
 
 def write(
     host: Host,
-    openings: Openings,
+    prompts: Openings,
     count: int,
     tokens: int,
     seed: int = 0,
@@ -49,14 +49,14 @@ def write(
     shares: Mapping[str, float] = SHARES,
     longest_piece: int = LONGEST_PIECE,
 ) -> Written:
-    """`count` passages, in the mix of `openings.mixed`. Chats need a model with a chat template.
+    """`count` passages, in the mix that `mixed` gives. Chats need a model with a chat template.
 
-    Where the model ends a text or a reply, the next opening of the same kind follows.
+    Where the model ends a text or a reply, the next prompt of the same kind follows.
     """
-    prefix = opening_of(host, count, tokens)
-    writer = _Writer(host, openings, seed)
-    kinds = [kind for kind, _ in mixed(openings, count, chat=writer.can_chat(), shares=shares)]
-    pieces, shared = math.ceil(tokens / longest_piece), len(prefix)
+    check_passage_size(host, count, tokens)
+    writer = _Writer(host, prompts, seed)
+    kinds = [kind for kind, _ in mixed(prompts, count, chat=writer.can_chat(), shares=shares)]
+    pieces, shared = math.ceil(tokens / longest_piece), len(host.start_tokens)
     length = shared + math.ceil((tokens - shared) / pieces)
     wanted = [kind for kind in kinds for _ in range(pieces)]
     most = min(WRITTEN_AT_ONCE, CACHED_AT_ONCE // (host.depth * length * host.width) or 1)
@@ -89,13 +89,13 @@ def sample(logits: NDArray[np.float32], random: np.random.Generator) -> NDArray[
 
 
 class _Writer:
-    def __init__(self, host: Host, openings: Openings, seed: int) -> None:
+    def __init__(self, host: Host, prompts: Openings, seed: int) -> None:
         self._host, self._random = host, np.random.default_rng(seed)
         self._known = min(host.vocabulary, max(host.tokenizer.get_vocab().values()) + 1)
         self._ends = {*host.tokenizer.all_special_ids, *host.stop_tokens}
         self._next: dict[str, Iterator[str]] = {
             kind: cycle([texts[n] for n in self._random.permutation(len(texts))])
-            for kind, texts in openings.items()
+            for kind, texts in prompts.items()
         }
 
     def can_chat(self) -> bool:
@@ -110,7 +110,7 @@ class _Writer:
         return True
 
     def pieces(self, kinds: Sequence[str], length: int) -> NDArray[np.int64]:
-        """All rows advance together. A row takes its opening's tokens, and then sampled ones."""
+        """All rows advance together. A row takes its prompt's tokens, and then sampled ones."""
         due = [deque(self._start(kind)) for kind in kinds]
         step, columns = self._host.decoder(), [np.array([row.popleft() for row in due])]
         while len(columns) < length:
@@ -125,17 +125,17 @@ class _Writer:
         return np.stack(columns, axis=1).astype(np.int64)
 
     def _start(self, kind: str) -> list[int]:
-        opening = next(self._next[kind])
+        prompt = next(self._next[kind])
         if kind == "chat":
-            return self._tokens(self._chat(opening))
-        return [*self._host.opening, *self._tokens(opening)]
+            return self._tokens(self._chat(prompt))
+        return [*self._host.start_tokens, *self._tokens(prompt)]
 
     def _restart(self, kind: str) -> list[int]:
         """What closes a text, and opens the next."""
-        opening = next(self._next[kind])
+        prompt = next(self._next[kind])
         if kind == "chat":
-            return self._tokens(self._chat(opening, REPLY, opening).partition(REPLY)[2])
-        return self._tokens(f"\n\n{opening}")
+            return self._tokens(self._chat(prompt, REPLY, prompt).partition(REPLY)[2])
+        return self._tokens(f"\n\n{prompt}")
 
     def _chat(self, *turns: str) -> str:
         roles = cycle(("user", "assistant"))
@@ -143,6 +143,6 @@ class _Writer:
         return self._host.chat_text(messages, reply=True)
 
     def _tokens(self, text: str) -> list[int]:
-        """Never empty, though a small vocabulary may spell nothing of an opening."""
+        """Never empty, though a small vocabulary may have no token for any part of a prompt."""
         tokens = self._host.tokenize(text)
         return [token for token in tokens if token < self._known] or [self._known - 1]

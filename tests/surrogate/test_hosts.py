@@ -66,10 +66,10 @@ def test_the_gradient_through_two_windows_matches_finite_differences(
         both = (host.log_probabilities(states.reshape(-1, 64)) for states in (native, final))
         return host.divergence(*both).mean()
 
-    value, slopes = host.gradient(loss, weights)
-    norm = np.sqrt(sum((host.numpy(slope) ** 2).sum() for slope in slopes.values()))
+    value, gradients = host.gradient(loss, weights)
+    norm = np.sqrt(sum((host.numpy(gradient) ** 2).sum() for gradient in gradients.values()))
     up, down = (
-        float(loss({key: weights[key] + slopes[key] * float(step / norm) for key in weights}))
+        float(loss({key: weights[key] + gradients[key] * float(step / norm) for key in weights}))
         for step in (1e-3, -1e-3)
     )
     assert down < value < up
@@ -176,7 +176,7 @@ def test_an_opening_of_two_tokens_is_known_whole_and_a_closing_one_is_not_in_it(
         single="<unk> <s> $A </s>", special_tokens=[("<unk>", 3), ("<s>", 1), ("</s>", 2)]
     )
     again = host_of(host.model, host.tokenizer)
-    assert (host.opening, again.opening, tiny_host("gpt2").opening) == ([1], [3, 1], [])
+    assert (host.start_tokens, again.opening, tiny_host("gpt2").opening) == ([1], [3, 1], [])
     assert again.encode("<unk><s>a") == [97]
 
 

@@ -40,10 +40,10 @@ class StandIn(Module):
 
     def __call__(self, x: mx.array, *args: Any, **kwargs: Any) -> mx.array:
         batch, tokens, _ = x.shape
-        cache, marks = _cache_among(args, kwargs), None
+        cache, kinds = _cache_among(args, kwargs), None
         if cache is not None:
             MeshCache.claim(cache, self.run)
-            marks = cache.tick(batch, tokens)
+            kinds = cache.tick(batch, tokens)
         if not self.leads:
             return x
 
@@ -54,16 +54,16 @@ class StandIn(Module):
         histories = [History()] * batch if cache is None else cache.histories
         if (
             batch == tokens == len(histories) == 1
-            and marks is None
+            and kinds is None
             and type(histories[0].stream) is Stream
         ):
             y, streams = self._next_token(histories[0].stream, wide)
         else:
-            y, streams = advance(self.run.program, histories, wide, marks)
+            y, streams = advance(self.run.program, histories, wide, kinds)
         if cache is not None:
             rows: Any = stored
-            if marks is not None:  # mlx-lm moves padding out of the way, so it has no position.
-                rows = [row[kinds != PADDING] for row, kinds in zip(stored, marks, strict=True)]
+            if kinds is not None:  # mlx-lm moves padding out of the way, so it has no position.
+                rows = [row[own != PADDING] for row, own in zip(stored, kinds, strict=True)]
             cache.histories = [
                 history.then(streams[i], rows[i], None, cache.truncatable)
                 for i, history in enumerate(histories)
@@ -97,7 +97,7 @@ def _weightless(module: Any) -> SimpleNamespace:
 
 
 @functools.cache
-def hastened(kind: type) -> type:
+def with_async_eval(kind: type) -> type:
     """A kind of block that sets the device going as soon as its own graph is built.
 
     A mesh waits for its input, which leaves the device idle. With this, the device has work again

@@ -13,7 +13,7 @@ from mlx_lm.models import cache as native
 from numpy.typing import NDArray
 
 from ....runtime.errors import HdccError
-from ..history import PADDING, TOKEN, History, Marks, advance
+from ..history import PADDING, TOKEN, History, TokenKinds, advance
 from ..runs import Run
 
 UNBOUNDED = 1 << 62
@@ -63,7 +63,7 @@ class MeshCache(native._BaseCache):
     def update_and_fetch(self, keys: Any, values: Any) -> None:
         raise self.run.cache_error()
 
-    def tick(self, batch: int, tokens: int) -> Marks | None:
+    def tick(self, batch: int, tokens: int) -> TokenKinds | None:
         """Count `tokens` positions, and say which of them are padding."""
         if len(self.histories) != batch and self.empty():
             self.histories, self.spans = self.histories[:1] * batch, self.spans[:1] * batch

@@ -76,11 +76,11 @@ class MlxHost(Host):
         training = self.model.training
         self.model.train()  # otherwise Metal picks kernels that have no gradient
         try:
-            value, slopes = mx.value_and_grad(loss)(weights)
-            mx.eval(value, slopes)
+            value, gradients = mx.value_and_grad(loss)(weights)
+            mx.eval(value, gradients)
         finally:
             self.model.train(training)
-        return float(value), slopes
+        return float(value), gradients
 
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         cache = make_prompt_cache(self.model)
@@ -103,7 +103,7 @@ class MlxHost(Host):
     def computing(self, source: Array | None) -> AbstractContextManager[Any]:
         return nullcontext()
 
-    def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
+    def _diversion(self, module: Any, call: Callable[..., Any]) -> Any:
         return Diversion(module, call)
 
     def watching(self, block: Any, name: str, outputs: list[Any]) -> AbstractContextManager[Any]:

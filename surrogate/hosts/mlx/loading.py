@@ -1,4 +1,4 @@
-"""Opening a saved, patched model in mlx-lm."""
+"""Loading a saved, patched model in mlx-lm."""
 
 import json
 import runpy

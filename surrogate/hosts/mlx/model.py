@@ -9,14 +9,14 @@ import mlx.core as mx
 from mlx_lm.models.cache import make_prompt_cache
 
 from ....compiler.mesh.placement import PROBE_TOKENS
-from ..runs import Anatomy, ProbeDone, Run, unsupported
-from .block import StandIn, hastened, run_of
+from ..runs import BlockProbe, ProbeDone, Run, unsupported
+from .block import StandIn, run_of, with_async_eval
 from .cache import ATTACHED, MeshCache, to_numpy
 from .calling import diverted
 from .structure import find_stack
 
 
-def probe(model: Any) -> Anatomy:
+def probe(model: Any) -> BlockProbe:
     blocks, cache = find_stack(model).blocks, _one_cache_each(model)
     calls: list[Any] = []
 
@@ -29,7 +29,7 @@ def probe(model: Any) -> Anatomy:
     arguments, output = calls
     if not (isinstance(output, mx.array) and output.ndim == 3 and arguments):
         raise unsupported(model, "they hand on more than one hidden state")
-    return Anatomy.of(to_numpy(arguments[0])[0])
+    return BlockProbe.of(to_numpy(arguments[0])[0])
 
 
 def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack) -> None:
@@ -46,7 +46,7 @@ def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack) -
             if not run_of(block):
                 kind: Any = type(block)
                 undo.callback(object.__setattr__, block, "__class__", kind)
-                object.__setattr__(block, "__class__", hastened(kind))
+                object.__setattr__(block, "__class__", with_async_eval(kind))
     # mlx-lm honours `max_kv_size` only for a model with no `make_cache`, so such a model gets none.
     # Its stand-ins adopt mlx-lm's own caches when they first meet them.
     if hasattr(type(model), "make_cache") and "make_cache" not in state:

@@ -14,7 +14,7 @@ from ..runs import Run
 from .cache import slot_for
 from .decoding import Decoding, as_numpy
 from .gradients import Barrier
-from .masks import INVERTED, read_marks
+from .masks import INVERTED, read_token_kinds
 from .structure import find_stack
 
 
@@ -80,13 +80,13 @@ class StandIn(torch.nn.Module):
                 slot.histories = [History(None, seen + tokens)] * batch
             return hidden_states
 
-        marks = None
+        kinds = None
         if mask is not None or tokens > 1:
             positions = arguments.get("position_ids")
             if self.inverted and mask is not None and mask.ndim == 4:
                 mask = ~mask
-            marks = read_marks(mask, positions, batch, tokens, seen, self.chunked)
-        simple = batch == tokens == 1 and marks is None and not hidden_states.requires_grad
+            kinds = read_token_kinds(mask, positions, batch, tokens, seen, self.chunked)
+        simple = batch == tokens == 1 and kinds is None and not hidden_states.requires_grad
         if simple and slot and seen and not offloading and not isinstance(program, FloatProgram):
             if slot.decoding is None:
                 check_batch(slot.histories, 1)
@@ -101,11 +101,11 @@ class StandIn(torch.nn.Module):
         except RuntimeError as error:  # The tensor has no values.
             raise self.run.tracing_error("torch.func's transforms") from error
         histories = (slot and slot.histories) or [History()] * batch
-        y, streams = advance(program, histories, x, marks)
+        y, streams = advance(program, histories, x, kinds)
         if slot:
             slot.histories = [
                 history.then(
-                    streams[i], stored[i], None if marks is None else marks[i], slot.truncatable
+                    streams[i], stored[i], None if kinds is None else kinds[i], slot.truncatable
                 )
                 for i, history in enumerate(histories)
             ]

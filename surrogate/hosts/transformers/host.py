@@ -109,8 +109,8 @@ class TransformersHost(Host):
         leaves = {key: weight.detach().requires_grad_() for key, weight in weights.items()}
         with torch.enable_grad():
             value = loss(leaves)
-            slopes = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
-        return float(value.detach()), dict(zip(leaves, slopes, strict=True))
+            gradients = torch.autograd.grad(value, list(leaves.values()), materialize_grads=True)
+        return float(value.detach()), dict(zip(leaves, gradients, strict=True))
 
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         conversation = Conversation(self.model)
@@ -150,8 +150,8 @@ class TransformersHost(Host):
         ):
             yield
 
-    def _stand_in(self, module: Any, call: Callable[..., Any]) -> Any:
-        return _StandIn(module, call)
+    def _diversion(self, module: Any, call: Callable[..., Any]) -> Any:
+        return _Diversion(module, call)
 
     def watching(self, block: Any, name: str, outputs: list[Any]) -> AbstractContextManager[Any]:
         child: torch.nn.Module = getattr(block, name)
@@ -164,7 +164,7 @@ class TransformersHost(Host):
         return states.to(self.device, torch.float32)
 
 
-class _StandIn(torch.nn.Module):
+class _Diversion(torch.nn.Module):
     def __init__(self, module: Any, call: Callable[..., Any]) -> None:
         super().__init__()
         vars(self).update(_module=module, forward=call)

@@ -1,4 +1,4 @@
-"""Opening a saved, patched transformers model."""
+"""Loading a saved, patched transformers model."""
 
 import sys
 from collections.abc import Sequence
@@ -61,8 +61,8 @@ def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[st
 def reopen(folder: Path, manifest: Manifest, runs: Sequence[Run], model: Any) -> Any:
     """What does not fit beside `model` stays on disk."""
     same = {"trust_remote_code": True, "attn_implementation": model.config._attn_implementation}
-    opening = partial(load, folder, manifest, runs)
-    return placed(lambda **places: opening(same | places), model.get_memory_footprint())
+    reload = partial(load, folder, manifest, runs)
+    return placed(lambda **places: reload(same | places), model.get_memory_footprint())
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool) -> Any:

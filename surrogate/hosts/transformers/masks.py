@@ -6,16 +6,16 @@ import numpy as np
 import torch
 
 from ....runtime.errors import HdccError
-from ..history import FIRST_TOKEN, PADDING, TOKEN, Marks
+from ..history import FIRST_TOKEN, PADDING, TOKEN, TokenKinds
 
 INVERTED = ("mpt",)
 """The families whose masks are true where a key is hidden."""
 
 
-def read_marks(
+def read_token_kinds(
     mask: Any, positions: Any, batch: int, tokens: int, seen: int, chunked: bool
-) -> Marks | None:
-    """Marks for `tokens` positions that follow `seen` cached ones.
+) -> TokenKinds | None:
+    """The kind of each of `tokens` positions that follow `seen` cached ones.
 
     `mask` is None, [batch, keys], or [batch, heads, tokens, keys] as a tensor or a `BlockMask`.
     Under `chunked` attention, a token that sees nothing before it need not begin a document.
@@ -24,11 +24,11 @@ def read_marks(
     restarts = any(0 in row[0 if seen else 1 :] for row in numbers)
     if mask is None and not restarts:
         return None
-    marks = np.full((batch, tokens), TOKEN, np.int8)
+    kinds = np.full((batch, tokens), TOKEN, np.int8)
     if restarts:
-        marks[np.broadcast_to(np.array(numbers)[:, -tokens:] == 0, marks.shape)] = FIRST_TOKEN
+        kinds[np.broadcast_to(np.array(numbers)[:, -tokens:] == 0, kinds.shape)] = FIRST_TOKEN
     if mask is not None and len(mask.shape) == 2:
-        marks[(mask[:, -tokens:] == 0).numpy(force=True)] = PADDING
+        kinds[(mask[:, -tokens:] == 0).numpy(force=True)] = PADDING
     elif mask is not None:
         # A static cache has room after the new keys, and a sliding one has dropped some before.
         offset = min(seen, mask.shape[-1] - tokens)
@@ -42,11 +42,11 @@ def read_marks(
                         f"the attention mask branches at token {query + 1}, "
                         "and a mesh follows one sequence"
                     )
-                marks[row, query + 1] = FIRST_TOKEN
-        marks[~real] = PADDING
+                kinds[row, query + 1] = FIRST_TOKEN
+        kinds[~real] = PADDING
     if seen == 0:
-        marks[marks[:, 0] == FIRST_TOKEN, 0] = TOKEN
-    return None if (marks == TOKEN).all() else marks
+        kinds[kinds[:, 0] == FIRST_TOKEN, 0] = TOKEN
+    return None if (kinds == TOKEN).all() else kinds
 
 
 def _sees(mask: Any, rows: Any, queries: Any, keys: Any) -> Any:

@@ -10,7 +10,7 @@ from transformers.cache_utils import Cache
 
 from ....compiler.mesh.placement import PROBE_TOKENS
 from ....runtime.errors import HdccError
-from ..runs import Anatomy, ProbeDone, Run, unsupported
+from ..runs import BlockProbe, ProbeDone, Run, unsupported
 from .block import StandIn, hollow
 from .calling import as_input, inferring
 from .structure import find_stack, override_method
@@ -19,7 +19,7 @@ PAGED = ("generate_batch", "init_continuous_batching", "continuous_batching_cont
 """These keep every sequence in one paged cache, which has no place for a mesh's state."""
 
 
-def probe(model: Any) -> Anatomy:
+def probe(model: Any) -> BlockProbe:
     calls: list[Any] = []
 
     def stop(block: Any, args: Any, kwargs: Any, output: Any) -> None:
@@ -41,7 +41,7 @@ def probe(model: Any) -> Anatomy:
     if not any(isinstance(argument, Cache) for argument in arguments):
         raise unsupported(model, "they do not use transformers' Cache")
     states = arguments[0].float().numpy(force=True)
-    return Anatomy.of(states, None if extras is None else len(extras))
+    return BlockProbe.of(states, None if extras is None else len(extras))
 
 
 def swap(model: Any, runs: Sequence[Run], extras: int | None, undo: ExitStack) -> None:

@@ -97,7 +97,7 @@ def test_a_model_larger_than_the_memory_limit_compresses_alike(
 
 
 def test_a_gradient_holds_no_offloaded_weights(tiny_host, monkeypatch):
-    def slope(host):
+    def gradient(host):
         def loss(at):
             with torch.autograd.graph.saved_tensors_hooks(
                 lambda t: saved.append(t) or t, lambda t: t
@@ -105,13 +105,13 @@ def test_a_gradient_holds_no_offloaded_weights(tiny_host, monkeypatch):
                 return host.start(tokens).run(at["x"], 2).square().sum()
 
         saved, tokens = [], np.arange(4, 9)[None]
-        slopes = host.gradient(loss, {"x": host.start(tokens).embedded})[1]
-        return slopes["x"], [tensor for tensor in saved if tensor.shape == (64, 128)]
+        gradients = host.gradient(loss, {"x": host.start(tokens).embedded})[1]
+        return gradients["x"], [tensor for tensor in saved if tensor.shape == (64, 128)]
 
-    expected, held = slope(tiny_host())
+    expected, held = gradient(tiny_host())
     assert held
     monkeypatch.setenv("HDCC_MAX_MEMORY", "350KB")
-    got, held = slope(offloaded := tiny_host())
+    got, held = gradient(offloaded := tiny_host())
     assert not held
     assert all(weight.is_meta for weight in offloaded.blocks[2:].parameters())
     torch.testing.assert_close(got, expected)

@@ -4,7 +4,6 @@ import pytest
 from hdcc.compiler import read_mesh
 from hdcc.runtime import HdccError
 from hdcc.surrogate.fitting import gradient_check
-from hdcc.tools.benchmarks import kinds, quality
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
@@ -74,27 +73,3 @@ def test_bad_requests_are_refused_and_leave_nothing(hdcc, tiny_text, tmp_path, a
     with pytest.raises(HdccError, match=message):
         hdcc("fit", "-o", "m.npz", "--text", tiny_text, *arguments)
     assert not list(tmp_path.iterdir())
-
-
-def test_the_quality_benchmark_scores_every_control(tiny_folder, tiny_text, tmp_path, monkeypatch):
-    monkeypatch.setattr(quality, "BIAS_STEPS", 1)
-    monkeypatch.setattr(quality, "BIAS_RATES", [0.1])
-    lines = tiny_text.read_text().splitlines()
-    (tmp_path / "fit.jsonl").write_text("\n".join(lines[:6]))
-    case = quality.Case(str(tiny_folder()), (2, 3), every_control=True, long_context=128)
-    result = quality.run_case(case, tmp_path / "fit.jsonl", tiny_text, tmp_path / "c", 0.004, 64)
-    assert (
-        result["results"][0]["passages"] == 54
-    )  # three from each of the 18 articles that were not fitted on
-    assert sum(line.startswith("| ") for line in quality.tables(result)) == (2 + 8) + (2 + 4)
-
-
-def test_the_kinds_benchmark_compares_with_skipping(
-    default_fit, tiny_folder, tiny_text, tmp_path, capsys
-):
-    default_fit().compiled.save(path := tmp_path / "mesh.hdc")
-    kinds.main(str(tiny_folder()), [path], [tiny_text], tokens=32, passages=8)
-    ratio, low, _, high = (
-        capsys.readouterr().out.split("|")[-2].strip(" )").replace("(", "").split()
-    )
-    assert 0 < float(low) < float(ratio) < float(high) < 1

@@ -155,8 +155,8 @@ def test_a_gradient_through_a_mesh_is_refused_and_one_after_it_is_not(
         import mlx.nn as nn
 
         def head_gradient():
-            slopes = nn.value_and_grad(model, lambda: model(mx.array(tokens)).sum())()[1]
-            return np.array(slopes["lm_head"]["weight"])
+            gradients = nn.value_and_grad(model, lambda: model(mx.array(tokens)).sum())()[1]
+            return np.array(gradients["lm_head"]["weight"])
 
         freeze = model.model.freeze
     else:

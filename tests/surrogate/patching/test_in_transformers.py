@@ -11,7 +11,7 @@ import torch
 import transformers
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach, load_model, save_model
-from hdcc.surrogate.hosts.transformers.masks import read_marks
+from hdcc.surrogate.hosts.transformers.masks import read_token_kinds
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "gemma3", "qwen3_5"])
@@ -85,7 +85,7 @@ def test_flash_and_flex_masks_read_as_dense_ones():
         real,
         *(make(sees, 2, 1, 5, 5, "cpu") for make in (create_mask, create_block_mask)),
     ):
-        assert read_marks(mask, None, 2, 5, 0, False).tolist() == real.int().tolist()
+        assert read_token_kinds(mask, None, 2, 5, 0, False).tolist() == real.int().tolist()
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3", "qwen3_5"])

@@ -14,7 +14,7 @@ from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import Protocol, evaluate
 from hdcc.surrogate.compression import Job, Request, compress
 from hdcc.surrogate.report import PAGE, plots, render, write_report
-from hdcc.surrogate.report.study import Study
+from hdcc.surrogate.report.view import ReportView
 from hdcc.surrogate.text.reading import read_manifest
 from hdcc.tools.cli.app import build
 from matplotlib.figure import Figure
@@ -94,7 +94,7 @@ def test_an_evaluation_shows_its_own_figures(evaluation):
 def test_plots_put_each_row_at_its_figures(evaluation):
     def dots(plot, measure):
         axes = Figure().add_subplot()
-        plot(axes, Study.of(evaluation), measure)
+        plot(axes, ReportView.of(evaluation), measure)
         return [tuple(line.get_xydata()[0]) for line in axes.lines if line.get_marker() == "o"]
 
     rows = evaluation["results"]

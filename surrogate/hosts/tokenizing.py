@@ -18,7 +18,7 @@ class ChatRefused(HdccError):
     """The model's template does not take this chat."""
 
 
-class Speller(ABC):
+class ModelTokenizer(ABC):
     """All that drawing passages needs of a model."""
 
     name: str
@@ -27,7 +27,7 @@ class Speller(ABC):
     tokenizer: Any
 
     @cached_property
-    def opening(self) -> list[int]:
+    def start_tokens(self) -> list[int]:
         """The tokens that the tokenizer puts before every text: none, a BOS, or several."""
         bare, whole = self._ids("a", with_start=False), self._ids("a", with_start=True)
         starts = (at for at in range(len(whole)) if whole[at : at + len(bare)] == bare)
@@ -35,8 +35,8 @@ class Speller(ABC):
 
     def encode(self, text: str) -> list[int]:
         """The tokens of `text`, with none of the opening tokens even if the text spells one."""
-        marks = self._opening_marks
-        return [token for token in self.tokenize(text) if token not in marks]
+        starts = self._special_starts
+        return [token for token in self.tokenize(text) if token not in starts]
 
     def tokenize(self, text: str) -> list[int]:
         """Just the tokens that `text` spells. One that the model cannot embed is refused."""
@@ -59,11 +59,11 @@ class Speller(ABC):
         return text
 
     def describe(self) -> dict[str, Any]:
-        return {"name": self.name, "context": self.context, "opening": self.opening}
+        return {"name": self.name, "context": self.context, "opening": self.start_tokens}
 
     @cached_property
-    def _opening_marks(self) -> set[int]:
-        return set(self.opening) & self._special_ids()
+    def _special_starts(self) -> set[int]:
+        return set(self.start_tokens) & self._special_ids()
 
     @property
     @abstractmethod
@@ -80,7 +80,7 @@ class Speller(ABC):
     def _rendered(self, messages: Messages, reply: bool) -> str: ...
 
 
-class CheckpointSpeller(Speller):
+class CheckpointTokenizer(ModelTokenizer):
     """It needs no host, and spells as the compiled model will."""
 
     def __init__(self, packer: Packer) -> None:

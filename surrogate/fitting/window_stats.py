@@ -10,7 +10,7 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import Host
-from ..hosts.runs import Anatomy
+from ..hosts.runs import BlockProbe
 from ..text.overlap import Seen
 from .moments import Floats
 from .sizes import default_budget
@@ -22,7 +22,7 @@ MARKS_SHARE = 0.005
 
 
 @dataclass(frozen=True)
-class Survey:
+class WindowStats:
     """Sums over passages; shards add."""
 
     passages: int
@@ -33,7 +33,7 @@ class Survey:
     """Of the root mean square of `x`. Logarithms, so that huge tokens do not decide the scale."""
 
     @classmethod
-    def of(cls, train: Activations) -> "Survey":
+    def of(cls, train: Activations) -> "WindowStats":
         parts = (
             cls(
                 len(x),
@@ -46,8 +46,8 @@ class Survey:
         )
         return sum(parts, next(parts))
 
-    def __add__(self, other: "Survey") -> "Survey":
-        return Survey(
+    def __add__(self, other: "WindowStats") -> "WindowStats":
+        return WindowStats(
             *(a + b for a, b in zip(vars(self).values(), vars(other).values(), strict=True))
         )
 
@@ -90,12 +90,14 @@ def with_weights(mesh: Mesh, features: str, **weights: Any) -> Mesh:
 
 def fingerprint_of(host: Host) -> list[float]:
     """`patching.fingerprint`, through the host, which alone can run a mixed-precision model."""
-    return Anatomy.of(host.numpy(host.start(np.array([PROBE_TOKENS])).embedded)).fingerprint
+    return BlockProbe.of(host.numpy(host.start(np.array([PROBE_TOKENS])).embedded)).fingerprint
 
 
-def recorded(mesh: Mesh, host: Host, split: Split, samples: Activations, survey: Survey) -> Mesh:
+def recorded(
+    mesh: Mesh, host: Host, split: Split, samples: Activations, stats: WindowStats
+) -> Mesh:
     """`mesh`, with all that compiling, attaching and honest evaluation need to know."""
-    mesh = with_model(with_articles(mesh, split), host, survey.mean_update)
+    mesh = with_model(with_articles(mesh, split), host, stats.mean_update)
     return replace(mesh, blocks=samples.window, samples=samples.x.read(range(len(samples))))
 
 

@@ -24,7 +24,7 @@ UNSLICED: Report = {
 
 
 @dataclass(frozen=True)
-class Study:
+class ReportView:
     command: str
     model: Report
     windows: list[list[int]]
@@ -37,7 +37,7 @@ class Study:
     """Whether the evaluation is of a whole compiled model, and so has no row for skipping."""
 
     @classmethod
-    def of(cls, report: Report) -> "Study":
+    def of(cls, report: Report) -> "ReportView":
         match report:
             case {"command": "compress", "evaluation": evaluation}:
                 return replace(cls.of(evaluation), command="compress", compression=report)
