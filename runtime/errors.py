@@ -16,3 +16,7 @@ class ArtifactError(HdccError):
 
 class InputError(HdccError):
     """Rows of the wrong shape or type, or with a value that the program cannot take."""
+
+
+class ContextError(InputError):
+    """A prompt or a conversation that does not fit in the model's context."""

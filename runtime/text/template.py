@@ -11,6 +11,7 @@ import os
 import signal
 import subprocess
 import sys
+import threading
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -21,23 +22,38 @@ SECONDS = 5
 MEMORY = 1 << 30
 MOST_ADDED = 1 << 20
 """Characters that a template may write, beyond four times what it is given."""
+LARGE_JOB = 1 << 23
+"""After so many bytes a worker is ended, so that it does not sit on their memory."""
+MOST_WORKERS = 4
+"""Further calls wait their turn, which takes a fraction of a millisecond."""
 
 Worker = subprocess.Popen[bytes]
 _idle: dict[int, list[Worker]] = defaultdict(list)
 """By the process that started them, so that a forked one starts its own."""
+_permits: dict[int, threading.Semaphore] = {}
+"""Likewise by process. A call holds one for as long as it has a worker."""
 
 
 def render(
     template: str,
     chats: Sequence[Sequence[Mapping[str, Any]]],
-    special: Mapping[str, str],
+    variables: Mapping[str, Any],
     reply: bool = True,
 ) -> list[str]:
     """The text of each conversation, as transformers renders it. `reply` adds what opens one."""
     from ..errors import HdccError
 
-    given = {**special, "add_generation_prompt": reply, "tools": None, "documents": None}
+    given = {"add_generation_prompt": reply, "tools": None, "documents": None, **variables}
     job = json.dumps({"template": template, "chats": chats, "given": given, "seconds": SECONDS})
+    with _permits.setdefault(os.getpid(), threading.Semaphore(MOST_WORKERS)):
+        found = _ask_a_worker(job)
+    if isinstance(found, str):
+        raise HdccError(f"the model's chat template failed: {found}")
+    return found
+
+
+def _ask_a_worker(job: str) -> list[str] | str:
+    """The texts, or why there are none."""
     worker = _free_worker()
     assert worker.stdin and worker.stdout
     try:
@@ -47,16 +63,16 @@ def render(
     except BaseException:
         _stop(worker)
         raise
-    if answer.endswith(b"\n"):
-        _idle[os.getpid()].append(worker)
-        found = json.loads(answer)
-    else:
+    if not answer.endswith(b"\n"):
         _stop(worker)
         late = worker.returncode == -signal.SIGPROF
-        found = f"it ran for over {SECONDS} s" if late else "its process died"
-    if isinstance(found, str):
-        raise HdccError(f"the model's chat template failed: {found}")
-    return list(found)
+        return f"it ran for over {SECONDS} s" if late else "its process died"
+    if len(job) + len(answer) > LARGE_JOB:
+        _stop(worker)
+    else:
+        _idle[os.getpid()].append(worker)
+    found: list[str] | str = json.loads(answer)
+    return found
 
 
 def _free_worker() -> Worker:
@@ -89,7 +105,7 @@ def _compiled(template: str) -> Any:
     from jinja2.sandbox import ImmutableSandboxedEnvironment
 
     class Generation(Extension):
-        """Marks what a model is trained to write. Here it only gives its body."""
+        """The tag that marks what a model is trained to write. Here it only gives its body."""
 
         tags = {"generation"}  # noqa: RUF012
 
@@ -120,16 +136,22 @@ def _answer(job: dict[str, Any]) -> list[str] | str:
     except Exception as error:
         return str(error)[:500] or "it used too much memory"
     for text, messages in zip(texts, job["chats"], strict=True):
-        if len(text) > MOST_ADDED + 4 * len(json.dumps(messages)):
+        if len(text) > MOST_ADDED and len(text) > MOST_ADDED + 4 * _size(messages, job["given"]):
             return f"it wrote {len(text):,} characters"
     return texts
+
+
+def _size(*data: object) -> int:
+    return len(json.dumps(data))
 
 
 if __name__ == "__main__":
     import resource
 
     if sys.platform == "linux":  # macOS does not enforce it, and refuses to set it
-        resource.setrlimit(resource.RLIMIT_AS, (MEMORY, MEMORY))
+        inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
+        most = MEMORY if inherited == resource.RLIM_INFINITY else min(MEMORY, inherited)
+        resource.setrlimit(resource.RLIMIT_AS, (most, most))
     signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer's signal then ends the process
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     sys.path = sys.argv[1:]

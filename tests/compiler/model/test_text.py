@@ -31,7 +31,7 @@ def test_text_and_chats_have_the_tokens_of_transformers_with_one_start(model):
     theirs = byte_tokenizer()
     assert model.encode(TEXT) == theirs.encode(TEXT)
     assert model.decode(model.encode(TEXT)) == "<s>" + TEXT
-    chat = model.encode_chat(CHAT)
+    chat = model.text.encode_chat(CHAT, parse_special=True)
     assert chat == theirs.apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     assert chat.count(0) == 1
 
