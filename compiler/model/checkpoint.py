@@ -1,8 +1,9 @@
 """A checkpoint's folder, and its tensors."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -21,6 +22,28 @@ FETCHED = ("*.json", "model*.safetensors", "*.jinja", "README.md", "tokenizer.mo
 DERIVED = ("*inv_freq", "*position_ids", "*.attn.bias", "*attention.bias", "*.masked_bias")
 """Tensors that old checkpoints store, and that a model computes from its settings."""
 FLOATS = ("F64", "F32", "F16", "BF16")
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """A model's files on this machine."""
+
+    folder: Path
+    """Holds the settings and the weights."""
+    adapter: Path | None = None
+    """The folder of a LoRA adapter, which is merged into the weights."""
+
+    def identity(self) -> list[Any]:
+        """JSON data that changes when any of the model's files does, for the key of a cache."""
+        folders = filter(None, (self.folder, self.adapter))
+        paths = sorted(path for folder in folders for path in folder.iterdir() if path.is_file())
+        return [[str(p.resolve()), p.stat().st_size, p.stat().st_mtime_ns] for p in paths]
+
+    def __truediv__(self, name: str) -> Path:
+        return self.folder / name
+
+    def iterdir(self) -> Iterator[Path]:
+        return self.folder.iterdir()
 
 
 def find_checkpoint(model: PathLike, files: Iterable[str] = FETCHED) -> Path:

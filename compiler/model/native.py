@@ -17,11 +17,11 @@ from ...runtime.files import PathLike
 from ...runtime.format.ir import MAX_KEY_WIDTH, MAX_TAPS, MAX_WIDTH
 from ...runtime.format.model_file import MAX_CONTEXT
 from ..graph.block_arrays import BlockArrays
+from ..graph.ops import Singles
 from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
-from ..precision.rotation import Singles
 from ..progress import track
 from . import decoder
-from .checkpoint import SETTINGS, Tensors, find_checkpoint, read_json
+from .checkpoint import SETTINGS, Checkpoint, Tensors, find_checkpoint, read_json
 from .decoder import DeltaNet, Part, Parts
 from .families import FAMILIES, MULTIMODAL, UNREAD, WRAPPERS, Family, Multimodal, Stored
 from .mlx import Quantisation, read_quantisation
@@ -66,14 +66,21 @@ def _text_settings(settings: Settings, whole: Multimodal) -> Settings:
     return Settings({**whole.defaults, **text, **tied}, "text_config.")
 
 
-def compilable_checkpoint(model: PathLike) -> Path:
+def compilable_checkpoint(
+    model: PathLike, revision: str | None = None, adapter: PathLike | None = None
+) -> Checkpoint:
     """No weights are fetched for a model whose settings are refused."""
+    if revision or adapter:
+        raise HdccError("hdcc cannot take a revision or an adapter yet")
     read_family(find_checkpoint(model, SETTINGS))
-    return find_checkpoint(model)
+    return Checkpoint(find_checkpoint(model))
 
 
 class NativeModel:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, checkpoint: Checkpoint | PathLike) -> None:
+        if not isinstance(checkpoint, Checkpoint):
+            checkpoint = compilable_checkpoint(checkpoint)
+        self.checkpoint, folder = checkpoint, checkpoint.folder
         self.kind, family, quantisation = read_family(folder)
         self._tensors = Tensors(folder, WRAPPERS, UNREAD.get(self.kind, {}), quantisation)
         saved = _as_saved(family, self._tensors)

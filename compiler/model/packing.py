@@ -5,10 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property, partial
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 from ...runtime import ArtifactError, HdccError, Model, load_whole
+from ...runtime.fast.native import DISTRIBUTION
 from ...runtime.files import PathLike
 from ...runtime.format.model_file import Stages, encode_model, write_model
 from ...runtime.format.tokens import PackedTokens
@@ -16,6 +18,7 @@ from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
 from ..compiled import Compiled, versions
 from ..openings import Openings
+from .checkpoint import Checkpoint
 from .companions import read_companions
 from .native import Ids, NativeModel
 from .passages import openings_as_tokens
@@ -33,9 +36,9 @@ class Packer:
 
     @classmethod
     def of(
-        cls, native: NativeModel, folder: Path, name: str, scratch: PathLike | None = None
+        cls, native: NativeModel, checkpoint: Checkpoint, name: str, scratch: PathLike | None = None
     ) -> "Packer":
-        companions, tokens = read_companions(folder, native.architecture.vocabulary)
+        companions, tokens = read_companions(checkpoint.folder, native.architecture.vocabulary)
         about = {
             "model": name,
             "family": native.kind,
@@ -45,6 +48,7 @@ class Packer:
             "width": native.architecture.width,
             "windows": [[mesh.first, mesh.last] for mesh in native.placements],
             "meshes": [_fit_of(mesh.program) for mesh in native.placements],
+            "hdcc": version(DISTRIBUTION),
             "versions": versions(),
         }
         return cls(native, about, tokens, scratch)
