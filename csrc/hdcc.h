@@ -31,7 +31,8 @@ typedef enum {
   HDCC_OVERLAP,
   HDCC_OTHER_KIND,
   HDCC_BAD_TOKEN,
-  HDCC_CONTEXT_FULL
+  HDCC_CONTEXT_FULL,
+  HDCC_ALL_MASKED
 } hdcc_status;
 
 const char *hdcc_version(void); /* the library's, to compare with the header's HDCC_VERSION */
@@ -209,9 +210,46 @@ typedef struct {
   uint64_t seed;
 } hdcc_sampling;
 
-/* The token for `position`, from one row of logits. `sampling` may be NULL, for the likeliest. */
+/* The token for `position`, from one row of logits. `sampling` may be NULL, for the likeliest.
+ * A logit of minus infinity masks its token. If all are masked, the result is 0. */
 uint32_t hdcc_sample(hdcc_model_workspace *workspace, const float *logits,
                      const hdcc_sampling *sampling, uint32_t position);
+
+typedef struct {
+  uint32_t token;
+  int32_t bias; /* in units of 2^-16; INT32_MIN masks the token */
+} hdcc_logit_bias;
+
+/* Start from {0}, which adjusts nothing. Penalties and min_p are in units of 2^-16. */
+typedef struct {
+  const uint32_t *mask; /* NULL, or bit t % 32 of word t / 32 is set if token t is allowed */
+  const hdcc_logit_bias *biases;
+  size_t bias_count;
+  const uint32_t *history; /* for the penalties: the prompt, and then the reply so far */
+  size_t history_length, prompt_length;
+  uint32_t repetition_penalty;                 /* a factor, for tokens anywhere in the history */
+  int32_t presence_penalty, frequency_penalty; /* subtracted, for tokens in the reply */
+  uint32_t min_p;
+} hdcc_adjustments;
+
+hdcc_status hdcc_sample_adjusted(hdcc_model_workspace *workspace, const float *logits,
+                                 const hdcc_sampling *sampling, const hdcc_adjustments *adjustments,
+                                 uint32_t position, uint32_t *token);
+
+typedef struct {
+  uint32_t token;
+  int64_t value; /* the natural logarithm, in units of 2^-24 */
+} hdcc_log_probability;
+
+/* Sets the value of `chosen->token`, unless `chosen` is NULL, and lists the `count` likeliest. */
+hdcc_status hdcc_log_probabilities(hdcc_model_workspace *workspace, const float *logits,
+                                   hdcc_log_probability *chosen, hdcc_log_probability *top,
+                                   size_t count);
+
+/* Returns the one of `stops` that ends first in `text`, or NULL. `*shown` is how many bytes come
+ * before it or, with none, before what could begin one: hold the rest back, and pass it again. */
+const char *hdcc_find_stop(const char *text, size_t size, const char *const *stops, size_t count,
+                           size_t *shown);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

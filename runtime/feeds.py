@@ -1,8 +1,8 @@
 """What a model's engines are given: checked tokens, a place for logits, and how to sample."""
 
 import math
-from collections.abc import Iterator, Sequence
-from numbers import Integral
+from collections.abc import Iterator, Mapping, Sequence
+from numbers import Integral, Real
 from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
@@ -12,10 +12,17 @@ from .errors import HdccError, InputError
 
 Tokens = NDArray[np.uint32]
 Logits = NDArray[np.float32]
+Mask = NDArray[np.int32] | NDArray[np.uint32]
+"""Bit t % 32 of word t // 32 is set if token t is allowed."""
+LogProbabilities = tuple[int, list[tuple[int, int]]]
+"""One token's, then the likeliest tokens with theirs: natural logarithms in units of 2^-24."""
 
 UNIT = 1 << 16
-"""Of a temperature and of top-p, as the engines take them."""
-MAX_TEMPERATURE = 1000
+"""The engines take each real setting of sampling as a whole number of 1 / UNIT."""
+MAX_SETTING = 1000
+"""The largest temperature, penalty or logit bias."""
+MASKING_BIAS = -(1 << 31)
+"""Stands for a logit bias of minus infinity."""
 
 
 class Cache(Protocol):
@@ -38,10 +45,17 @@ class Feed(NamedTuple):
 
 
 class Sampling(NamedTuple):
+    """The integers of docs/spec/sampling.md. Make one from real numbers with `of`."""
+
     temperature: int = 0
     top_k: int = 0
     top_p: int = 0
     seed: int = 0
+    min_p: int = 0
+    repetition_penalty: int = UNIT
+    presence_penalty: int = 0
+    frequency_penalty: int = 0
+    logit_bias: tuple[tuple[int, int], ...] = ()
 
     @classmethod
     def of(
@@ -50,20 +64,64 @@ class Sampling(NamedTuple):
         top_k: int | None = None,
         top_p: float | None = None,
         seed: int = 0,
+        min_p: float | None = None,
+        repetition_penalty: float = 1.0,
+        presence_penalty: float = 0.0,
+        frequency_penalty: float = 0.0,
+        logit_bias: Mapping[int, float] | None = None,
     ) -> Self:
-        if not 0 <= temperature <= MAX_TEMPERATURE:
-            raise HdccError(f"the temperature is 0 to {MAX_TEMPERATURE}, not {temperature}")
         if top_k is not None and not (isinstance(top_k, Integral) and top_k >= 0):
-            raise HdccError(f"top-k is a whole number of tokens, or 0 for all; not {top_k}")
-        if top_p is not None and not 0 <= top_p <= 1:
-            raise HdccError(f"top-p is 0 to 1, not {top_p}")
+            raise HdccError(f"top-k is a whole number of tokens, or 0 for all; not {top_k!r}")
         if not (isinstance(seed, Integral) and 0 <= seed < 1 << 64):
-            raise HdccError(f"the seed is a whole number from 0 to 2^64 - 1, not {seed}")
-        share = 0 if top_p is None else max(round(top_p * UNIT), 1)
-        most = min(int(top_k or 0), (1 << 32) - 1)
+            raise HdccError(f"the seed is a whole number from 0 to 2^64 - 1, not {seed!r}")
+        if repetition_penalty == 0:
+            raise HdccError("the repetition penalty is a factor above 0, and 1 for none")
         return cls(
-            max(round(temperature * UNIT), math.ceil(min(temperature, 1))), most, share, int(seed)
+            max(_in_units("the temperature", temperature), int(temperature > 0)),
+            min(int(top_k or 0), (1 << 32) - 1),
+            0 if top_p is None else max(_in_units("top-p", top_p, most=1), 1),
+            int(seed),
+            0 if min_p is None else _in_units("min-p", min_p, most=1),
+            max(_in_units("the repetition penalty", repetition_penalty), 1),
+            _in_units("the presence penalty", presence_penalty, -MAX_SETTING),
+            _in_units("the frequency penalty", frequency_penalty, -MAX_SETTING),
+            _biases({} if logit_bias is None else logit_bias),
         )
+
+    @property
+    def penalises(self) -> bool:
+        """Whether the history matters."""
+        repeats = self.repetition_penalty not in (0, UNIT)
+        return repeats or bool(self.presence_penalty or self.frequency_penalty)
+
+
+def _in_units(name: str, value: float, least: int = 0, most: int = MAX_SETTING) -> int:
+    if not (isinstance(value, Real) and least <= value <= most):
+        raise HdccError(f"{name} is {least} to {most}, not {value!r}")
+    return round(float(value) * UNIT)
+
+
+def _biases(given: Mapping[int, float]) -> tuple[tuple[int, int], ...]:
+    if not isinstance(given, Mapping):
+        raise HdccError(f"logit bias maps token ids to numbers, and is no {type(given).__name__}")
+    pairs = []
+    for token, bias in given.items():
+        if not (isinstance(token, Integral) and 0 <= token < 1 << 32):
+            raise HdccError(f"logit bias is for token ids, not {token!r}")
+        name = f"the bias of token {token}"
+        units = MASKING_BIAS if bias == -math.inf else _in_units(name, bias, -MAX_SETTING)
+        pairs.append((int(token), units))
+    return tuple(sorted(pairs))
+
+
+def as_mask(given: Mask, vocabulary: int) -> NDArray[np.uint32]:
+    words = -(-vocabulary // 32)
+    if given.dtype not in (np.int32, np.uint32) or given.ndim != 1 or len(given) < words:
+        raise InputError(
+            f"a mask is a row of at least {words} 32-bit words, "
+            f"not {given.dtype} of shape {list(given.shape)}"
+        )
+    return np.ascontiguousarray(given).view(np.uint32)
 
 
 def as_tokens(given: ArrayLike, vocabulary: int) -> Tokens:

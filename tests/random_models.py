@@ -113,7 +113,7 @@ class StageBuilder(Builder):
         return total
 
 
-def _matrix_stages(role, seed, width, rows, context):
+def matrix_stages(role, seed, width, rows, context):
     for index, count in enumerate(rows):
         b = StageBuilder(seed + index, width, context)
         b.header = 0, 40
@@ -134,13 +134,13 @@ def _model(seed, codes, width, context, mesh):
     stages = [entry.stage(Role.ENTRY), block.stage(Role.BLOCK)]
     stages += [Stage(Role.BLOCK, random_program(seed, width, 6))] * mesh
     if seed % 3:
-        tables = _matrix_stages(Role.TABLE, seed + 2, width, rows, context)
+        tables = matrix_stages(Role.TABLE, seed + 2, width, rows, context)
         head = StageBuilder(seed, width, context)  # It shows the residual, every bit of it.
         head.header = 0, 46
         head.push(Opcode.GATHER, sum(rows), 0, indices=np.arange(sum(rows)) * width // sum(rows))
         stages = [*tables, *stages, head.stage(Role.HEAD)]
     else:
-        stages += _matrix_stages(Role.HEAD, seed + 2, width, rows, context)
+        stages += matrix_stages(Role.HEAD, seed + 2, width, rows, context)
     return encode_model(stages, sum(rows), context, {})
 
 

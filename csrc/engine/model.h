@@ -71,8 +71,11 @@ struct hdcc_model_workspace {
   hdcc_threads threads;
   stage_turn *turns;     /* for each stage */
   uint8_t **scratch;     /* for each thread */
-  candidate *candidates; /* for sampling */
-  lane *lanes[];         /* for each thread */
+  candidate *candidates; /* for sampling, as the next three are: one for each token */
+  float *adjusted;
+  uint32_t *counts;
+  float *peaks;  /* one for each run of logits */
+  lane *lanes[]; /* for each thread */
 };
 
 static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {

@@ -38,6 +38,8 @@ typedef struct {
 
 /* Sampling holds a logit to 2^LOGIT_BITS, and its gap below the top one, in Q24, to 2^GAP_BITS. */
 enum { LOGITS_IN_A_RUN = 128, LOGIT_BITS = 37, GAP_BITS = 38 };
+#define LOG2_E UINT64_C(6196328019) /* in units of 2^-32 */
+#define MASKED_BITS 0xff800000u     /* float32's minus infinity, which is a masked token's logit */
 
 typedef void kernel(tile *t, const operation *op);
 
@@ -51,6 +53,9 @@ struct kernel_set {
   /* Writes the sampling weights of up to LOGITS_IN_A_RUN logits, and returns their sum. */
   uint64_t (*weigh_logits)(uint32_t *weights, const float *logits, size_t count, int64_t top,
                            uint64_t rate);
+  /* The denominator of the softmax, for log-probabilities. */
+  uint64_t (*softmax_total)(const float *logits, size_t count, int64_t top);
+  void (*mask_logits)(float *to, const float *logits, const uint32_t *mask, size_t count);
   kernel *run[OPCODES];
 };
 

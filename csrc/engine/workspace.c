@@ -65,11 +65,16 @@ static void *lay_out_for_model(const void *owner, hdcc_threads threads, arena *f
   hdcc_model_workspace *workspace = take(from, sizeof *workspace + threads.count * sizeof(lane *));
   uint8_t *turns = take(from, (model->info.stages + 1) * sizeof(stage_turn));
   uint8_t **scratch = take(from, threads.count * sizeof *scratch);
-  candidate *candidates = take(from, model->info.vocabulary * sizeof *candidates);
+  const size_t vocabulary = model->info.vocabulary;
+  candidate *candidates = take(from, vocabulary * sizeof *candidates);
+  float *adjusted = take(from, vocabulary * sizeof *adjusted);
+  uint32_t *counts = take(from, vocabulary * sizeof *counts);
+  float *peaks = take(from, (vocabulary / LOGITS_IN_A_RUN + 1) * sizeof *peaks);
   if (workspace)
-    *workspace = (hdcc_model_workspace){model, threads,
-                                        (void *)(turns + (uintptr_t)turns % sizeof(stage_turn)),
-                                        scratch, candidates};
+    *workspace = (hdcc_model_workspace){
+        model,   threads,    (void *)(turns + (uintptr_t)turns % sizeof(stage_turn)),
+        scratch, candidates, adjusted,
+        counts,  peaks};
   size_t scratch_size = 0;
   for (const stage *s = model->entry; s < model->end; s++)
     if (s->program->scratch_size > scratch_size) scratch_size = s->program->scratch_size;

@@ -20,7 +20,14 @@
 #include "../engine/logits.h"
 
 #define KERNEL_OF(NAME, name) run_##name,
-__attribute__((visibility("hidden")))
-const kernel_set KERNEL_SET = {KERNEL_NAME,    LANES,         PANEL_WIDTH,
-                               OPERAND_OFFSET, HAS_7_BIT_DOT, admit,
-                               emit,           weigh_logits,  {EACH_OPERATION(KERNEL_OF)}};
+__attribute__((visibility("hidden"))) const kernel_set KERNEL_SET = {KERNEL_NAME,
+                                                                     LANES,
+                                                                     PANEL_WIDTH,
+                                                                     OPERAND_OFFSET,
+                                                                     HAS_7_BIT_DOT,
+                                                                     admit,
+                                                                     emit,
+                                                                     weigh_logits,
+                                                                     softmax_total,
+                                                                     mask_logits,
+                                                                     {EACH_OPERATION(KERNEL_OF)}};

@@ -8,11 +8,12 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArtifactError, InputError
-from ..feeds import Feed, Logits, Sampling, Tokens
+from ..feeds import Feed, Logits, LogProbabilities, Mask, Sampling, Tokens, as_mask
 from .native import Workspaces, check_load, ffi, lib, message, options_for, start_threads
 
 FEEDS, FLOATS, IDS = (ffi.typeof(f"{kind}[]") for kind in ("hdcc_feed", "float", "uint32_t"))
-SAMPLING = ffi.typeof("hdcc_sampling *")
+SAMPLING, ADJUSTMENTS = ffi.typeof("hdcc_sampling *"), ffi.typeof("hdcc_adjustments *")
+BIASES, LOG_PROBABILITIES = ffi.typeof("hdcc_logit_bias[]"), ffi.typeof("hdcc_log_probability[]")
 
 
 class FastCache:
@@ -76,12 +77,49 @@ class FastModel:
             (cache.handle, buffer(IDS, tokens), len(tokens), buffer(FLOATS, logits), len(logits))
             for cache, tokens, logits in feeds
         ]
-        status = self._workspaces.call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
+        self._call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
+
+    def sample(
+        self,
+        logits: Logits,
+        sampling: Sampling,
+        position: int,
+        history: Tokens | None = None,
+        prompt_length: int = 0,
+        mask: Mask | None = None,
+    ) -> int:
+        # A C structure does not keep its arrays alive, so these names do.
+        allowed = ffi.NULL if mask is None else _ids(as_mask(mask, self.info.vocabulary))
+        biases = ffi.new(BIASES, sampling.logit_bias)
+        past = _ids(np.ascontiguousarray(() if history is None else history, np.uint32))
+        adjustments = (
+            *(allowed, biases, len(biases), past, len(past), prompt_length),
+            *(sampling.repetition_penalty, sampling.presence_penalty, sampling.frequency_penalty),
+            sampling.min_p,
+        )
+        settings = ffi.new(SAMPLING, sampling[:4]), ffi.new(ADJUSTMENTS, adjustments)
+        token = ffi.new(IDS, 1)
+        self._call(lib.hdcc_sample_adjusted, self._row(logits), *settings, position, token)
+        return int(token[0])
+
+    def log_probabilities(self, logits: Logits, token: int, top: int) -> LogProbabilities:
+        chosen = ffi.new(LOG_PROBABILITIES, [(token, 0)])
+        best = ffi.new(LOG_PROBABILITIES, min(top, self.info.vocabulary))
+        self._call(lib.hdcc_log_probabilities, self._row(logits), chosen, best, len(best))
+        return chosen[0].value, [(entry.token, entry.value) for entry in best]
+
+    def _row(self, logits: Logits) -> Any:
+        if logits.dtype != np.float32 or logits.shape != (self.info.vocabulary,):
+            raise InputError(f"sampling takes one row of {self.info.vocabulary} float32 logits")
+        return ffi.from_buffer(FLOATS, logits)
+
+    def _call(self, function: Any, *arguments: Any) -> None:
+        status = self._workspaces.call(function, *arguments)
         if status == lib.HDCC_NO_MEMORY:
-            raise MemoryError("there is no room for the stream's keys and values")
+            raise MemoryError("there is no room for the stream's KV cache")
         if status:
             raise InputError(message(status))
 
-    def sample(self, logits: Logits, sampling: Sampling, position: int) -> int:
-        given = ffi.from_buffer(FLOATS, logits), ffi.new(SAMPLING, sampling), position
-        return self._workspaces.call(lib.hdcc_sample, *given)
+
+def _ids(words: Tokens) -> Any:
+    return ffi.from_buffer(IDS, words)

@@ -9,14 +9,14 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..feeds import Feed, Logits, Sampling, Tokens
+from ..feeds import Feed, Logits, LogProbabilities, Mask, Sampling, Tokens
 from ..format.artifact import decode
 from ..format.ir import from_planes
 from ..format.model_file import VERSION, ModelFile, Role
 from . import boundary
 from .arithmetic import Words
 from .interpreter import Interpreter
-from .sampling import sample
+from .sampling import adjusted, allowed_tokens, as_q24, log_probabilities, sample
 from .step import Notes
 
 CHUNK_TOKENS = 64
@@ -132,8 +132,21 @@ class LiteralModel:
                 rows = slice(max(first - unwanted, 0), max(first + len(chunk) - unwanted, 0))
                 self.run(held, chunk, logits[rows])
 
-    def sample(self, logits: Logits, sampling: Sampling, position: int) -> int:
-        return sample(boundary.from_floats(logits.view(np.int32), 0), sampling, position)
+    def sample(
+        self,
+        logits: Logits,
+        sampling: Sampling,
+        position: int,
+        history: Tokens | None = None,
+        prompt_length: int = 0,
+        mask: Mask | None = None,
+    ) -> int:
+        past = np.asarray(() if history is None else history, np.uint32)
+        z = adjusted(as_q24(logits), sampling, past, prompt_length)
+        return sample(z, allowed_tokens(logits, sampling, mask), sampling, position)
+
+    def log_probabilities(self, logits: Logits, token: int, top: int) -> LogProbabilities:
+        return log_probabilities(as_q24(logits), token, top)
 
     def run(
         self,

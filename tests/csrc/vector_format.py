@@ -105,13 +105,13 @@ class ModelCase:
         """The settings are integers, as the engines take them."""
         sampling, pick = Sampling(*settings), self.model.engine.sample
         picked = [pick(row, sampling, at) for at, row in enumerate(self._logits, 1)]
-        self.text += _ids(" ".join(map(str, ["sample", *sampling])), picked)
+        self.text += _ids(" ".join(map(str, ["sample", *settings])), picked)
         return self
 
     def write(self, prompt, count, **sampling):
         """Runs a prompt and the text that is sampled after it, so the vectors pin that text."""
         ids = [*prompt, *self.model.generate(prompt, count, stop=(), **sampling)]
-        return self.run(ids).sample(*Sampling.of(**sampling))
+        return self.run(ids).sample(*Sampling.of(**sampling)[:4])
 
 
 def replay(text):
@@ -150,7 +150,7 @@ def replay(text):
         elif entry == "stream":
             cases[-1].stream()
         elif entry == "sample":
-            cases[-1].sample(*read_numbers(len(Sampling._fields)))
+            cases[-1].sample(*read_numbers(4))
     return "".join(case.text for case in cases)
 
 
