@@ -1,0 +1,177 @@
+"""Turns messages in OpenAI's shape into what a chat template can render."""
+
+import json
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import groupby
+from typing import Any
+
+from ...errors import InputError
+from .definitions import Tool
+from .formats import CallFormat, Maybe, Parts, Slot
+from .parameters import CLOSE, OPEN
+
+Message = dict[str, Any]
+Call = Mapping[str, Any]
+"""A `name`, and `arguments` as a dict."""
+
+INSTRUCTIONS = """\
+You can call functions to help the user. These are the tools that you have:
+<tools>{tools}</tools>
+
+To call one or more of them, reply in exactly this format, with no other text:
+{example}
+
+If no function is needed, or its result has already been given to you, answer in plain text."""
+EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
+RESULT = "<tool_response>\n{result}\n</tool_response>"
+
+
+def normalised(given: Sequence[Mapping[str, Any]]) -> list[Message]:
+    """Messages as templates expect them: content is a string, and arguments are a dict."""
+    if not isinstance(given, list | tuple) or not given:
+        raise InputError("the messages must be a list of at least one")
+    messages = [_normalised(message, f"messages[{index}]") for index, message in enumerate(given)]
+    return list(_merged(messages, {"system"}))
+
+
+def _normalised(given: Any, where: str) -> Message:
+    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
+        raise InputError(f"{where} must have a role")
+    message = {key: value for key, value in given.items() if value is not None}
+    message["content"] = _text_of(message.get("content", ""), where)
+    if message["role"] == "developer":
+        message["role"] = "system"
+    if calls := message.pop("tool_calls", None):
+        if not isinstance(calls, list | tuple):
+            raise InputError(f"the tool_calls of {where} must be a list")
+        message["tool_calls"] = [_normalised_call(call, where) for call in calls]
+    return message
+
+
+def _text_of(content: Any, where: str) -> str:
+    if isinstance(content, str):
+        return content
+    parts = content if isinstance(content, list | tuple) else [None]
+    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
+        raise InputError(f"the content of {where} must be text")
+    return "".join(part["text"] for part in content)
+
+
+def _normalised_call(call: Any, where: str) -> dict[str, Any]:
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise InputError(f"a tool call in {where} has no name")
+    arguments = function.get("arguments") or {}
+    try:
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    except (ValueError, RecursionError):
+        arguments = None
+    if not isinstance(arguments, Mapping):
+        raise InputError(f"the arguments of a tool call in {where} are not a JSON object")
+    function = {"name": function["name"], "arguments": dict(arguments)}
+    return {"id": call.get("id"), "type": "function", "function": function}
+
+
+def _merged(messages: Iterable[Message], roles: set[str]) -> Iterator[Message]:
+    """Neighbours that have the same one of `roles` become one message."""
+    for role, run in groupby(messages, lambda message: message["role"]):
+        if role in roles:
+            neighbours = list(run)
+            yield neighbours[0] | {"content": "\n\n".join(each["content"] for each in neighbours)}
+        else:
+            yield from run
+
+
+def with_native_calls(messages: list[Message], form: CallFormat) -> list[Message]:
+    """For a template that renders calls and results itself.
+
+    Results follow in the order of their calls, since most templates show no ids. The ids become
+    nine digits, which is the form that Mistral's templates demand.
+    """
+    numbers: dict[str, int] = {}
+    count = 0
+    adapted: list[Message] = []
+    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
+        if is_result:
+            numbered = [(numbers.get(str(m.get("tool_call_id")), count), m) for m in run]
+            numbered.sort(key=lambda pair: pair[0])
+            adapted += [result | {"tool_call_id": f"{number:09}"} for number, result in numbered]
+            continue
+        for message in run:
+            for call in message.get("tool_calls", ()):
+                count += 1
+                if call["id"] is not None:
+                    numbers[str(call["id"])] = count
+                call["id"] = f"{count:09}"
+            adapted.append(message)
+    return adapted if form.parallel else list(_one_call_each(adapted))
+
+
+def _one_call_each(messages: list[Message]) -> Iterator[Message]:
+    """Each call gets a message of its own, and its result comes next."""
+    later: list[Message] = []
+    for message in messages:
+        if message["role"] != "tool":
+            yield from reversed(later)
+            calls = message.get("tool_calls", ())
+            later = [message | {"tool_calls": [call]} for call in reversed(calls)]
+        if later:
+            yield later.pop()
+        if "tool_calls" not in message:
+            yield message
+    yield from reversed(later)
+
+
+def with_plain_calls(
+    messages: list[Message], tools: Iterable[Tool], form: CallFormat
+) -> list[Message]:
+    """For a template that knows nothing of tools: they are described in the system message.
+
+    Earlier calls become the assistant's text, and their results the user's.
+    """
+    plain = [_as_plain_turn(message, form) for message in messages]
+    if any(message["role"] == "tool" for message in messages):
+        plain = list(_merged(plain, {"user"}))
+    if offered := [tool.for_template() for tool in tools]:
+        listed = json.dumps(offered, ensure_ascii=False)
+        instructions = INSTRUCTIONS.format(tools=listed, example=_written([EXAMPLE], form))
+        plain.insert(int(plain[0]["role"] == "system"), {"role": "system", "content": instructions})
+    return list(_merged(plain, {"system"}))
+
+
+def _as_plain_turn(message: Message, form: CallFormat) -> Message:
+    if message["role"] == "tool":
+        return {"role": "user", "content": RESULT.format(result=message["content"])}
+    if "tool_calls" not in message:
+        return message
+    calls = _written([call["function"] for call in message["tool_calls"]], form)
+    return {"role": message["role"], "content": f"{message['content']}\n{calls}".lstrip()}
+
+
+def _written(calls: Sequence[Call], form: CallFormat) -> str:
+    each = [_filled(form.spelled_call, call) for call in calls]
+    return _filled(form.begin, {}) + _filled(form.between, {}).join(each) + _filled(form.end, {})
+
+
+def _filled(parts: Parts, call: Call) -> str:
+    text = ""
+    for part in parts:
+        if isinstance(part, str):
+            text += part
+        elif isinstance(part, Maybe):
+            text += "" if Slot.ID in part.parts else _filled(part.parts, call)
+        elif part is Slot.NAME:
+            text += call["name"]
+        elif part is Slot.ARGUMENTS:
+            text += json.dumps(call["arguments"], ensure_ascii=False)
+        else:
+            for key, value in call["arguments"].items():
+                bare = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+                text += f"{OPEN}{key}>\n{bare}\n{CLOSE}\n"
+    return text
+
+
+def without_system_role(messages: list[Message]) -> list[Message]:
+    """For a template that refuses a system message: the user says it instead."""
+    turns = [each | {"role": "user"} if each["role"] == "system" else each for each in messages]
+    return list(_merged(turns, {"user"}))
