@@ -6,11 +6,11 @@ from itertools import groupby
 from typing import Any
 
 from ...errors import InputError
+from ...text.messages import Message, Messages, checked_messages, plain_data, with_parts_joined
 from .definitions import Tool
 from .formats import CallFormat, Maybe, Parts, Slot
 from .parameters import CLOSE, OPEN
 
-Message = dict[str, Any]
 Call = Mapping[str, Any]
 """A `name`, and `arguments` as a dict."""
 
@@ -26,35 +26,19 @@ EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 RESULT = "<tool_response>\n{result}\n</tool_response>"
 
 
-def normalised(given: Sequence[Mapping[str, Any]]) -> list[Message]:
+def normalised(given: Messages) -> list[Message]:
     """Messages as templates expect them: content is a string, and arguments are a dict."""
-    if not isinstance(given, list | tuple) or not given:
-        raise InputError("the messages must be a list of at least one")
-    messages = [_normalised(message, f"messages[{index}]") for index, message in enumerate(given)]
-    return list(_merged(messages, {"system"}))
-
-
-def _normalised(given: Any, where: str) -> Message:
-    if not isinstance(given, Mapping) or not isinstance(given.get("role"), str):
-        raise InputError(f"{where} must have a role")
-    message = {key: value for key, value in given.items() if value is not None}
-    message["content"] = _text_of(message.get("content", ""), where)
-    if message["role"] == "developer":
-        message["role"] = "system"
-    if calls := message.pop("tool_calls", None):
-        if not isinstance(calls, list | tuple):
-            raise InputError(f"the tool_calls of {where} must be a list")
-        message["tool_calls"] = [_normalised_call(call, where) for call in calls]
-    return message
-
-
-def _text_of(content: Any, where: str) -> str:
-    if isinstance(content, str):
-        return content
-    parts = content if isinstance(content, list | tuple) else [None]
-    if not all(isinstance(part, Mapping) and isinstance(part.get("text"), str) for part in parts):
-        raise InputError(f"the content of {where} must be text")
-    return "".join(part["text"] for part in content)
+    messages = [with_parts_joined(message) for message in checked_messages(plain_data(given))]
+    for index, message in enumerate(messages):
+        if message["role"] == "developer":
+            message["role"] = "system"
+        if not isinstance(message.setdefault("content", ""), str):
+            message["content"] = json.dumps(message["content"], ensure_ascii=False)
+        if calls := message.pop("tool_calls", None):
+            if not isinstance(calls, list):
+                raise InputError(f"the tool_calls of message {index} must be a list")
+            message["tool_calls"] = [_normalised_call(call, f"message {index}") for call in calls]
+    return list(_merged(messages, "system"))
 
 
 def _normalised_call(call: Any, where: str) -> dict[str, Any]:
@@ -72,10 +56,10 @@ def _normalised_call(call: Any, where: str) -> dict[str, Any]:
     return {"id": call.get("id"), "type": "function", "function": function}
 
 
-def _merged(messages: Iterable[Message], roles: set[str]) -> Iterator[Message]:
-    """Neighbours that have the same one of `roles` become one message."""
-    for role, run in groupby(messages, lambda message: message["role"]):
-        if role in roles:
+def _merged(messages: Iterable[Message], role: str) -> Iterator[Message]:
+    """Neighbours that both have `role` become one message."""
+    for has_role, run in groupby(messages, lambda message: message["role"] == role):
+        if has_role:
             neighbours = list(run)
             yield neighbours[0] | {"content": "\n\n".join(each["content"] for each in neighbours)}
         else:
@@ -131,12 +115,12 @@ def with_plain_calls(
     """
     plain = [_as_plain_turn(message, form) for message in messages]
     if any(message["role"] == "tool" for message in messages):
-        plain = list(_merged(plain, {"user"}))
+        plain = list(_merged(plain, "user"))
     if offered := [tool.for_template() for tool in tools]:
         listed = json.dumps(offered, ensure_ascii=False)
         instructions = INSTRUCTIONS.format(tools=listed, example=_written([EXAMPLE], form))
         plain.insert(int(plain[0]["role"] == "system"), {"role": "system", "content": instructions})
-    return list(_merged(plain, {"system"}))
+    return list(_merged(plain, "system"))
 
 
 def _as_plain_turn(message: Message, form: CallFormat) -> Message:
@@ -174,4 +158,4 @@ def _filled(parts: Parts, call: Call) -> str:
 def without_system_role(messages: list[Message]) -> list[Message]:
     """For a template that refuses a system message: the user says it instead."""
     turns = [each | {"role": "user"} if each["role"] == "system" else each for each in messages]
-    return list(_merged(turns, {"user"}))
+    return list(_merged(turns, "user"))

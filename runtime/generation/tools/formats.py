@@ -101,7 +101,7 @@ CALL_FORMATS = (
     ),
     CallFormat(
         "llama", "ipython",
-        call=(Maybe("<|python_tag|>"), Slot.OBJECT), between=(Maybe(";"),),
+        call=(Maybe("<|python_tag|>"), Slot.OBJECT), end=(Maybe(";"),),
         arguments_key="parameters", parallel=False,
     ),
     # This is what SmolLM2 was trained on. It serves every template that has no format of its own.

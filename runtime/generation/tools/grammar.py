@@ -32,6 +32,8 @@ class _Builder:
         self._shape, self._special_token = shape, special_token
         self._rules: dict[str, str] = {}
         """Their names, by their bodies."""
+        self._subgrammars: dict[str, str] = {}
+        """Their names, by their texts."""
         self._grammars: list[dict[str, Any]] = []
 
     def build(self) -> str:
@@ -45,11 +47,11 @@ class _Builder:
         return self._rules.setdefault(body, name).removesuffix(options)
 
     def _subgrammar(self, grammar: str) -> str:
-        name = f"grammar_{len(self._grammars)}"
-        is_lark = not grammar.lstrip().startswith("{")
-        first, *rest = [{"lark_grammar": grammar}] if is_lark else json.loads(grammar)["grammars"]
-        self._grammars += [{"name": name} | first, *rest]
-        return self._rule(f"@{first.get('name', name)}")
+        if grammar not in self._subgrammars:
+            name = self._subgrammars[grammar] = f"subgrammar_{len(self._subgrammars)}"
+            first, *referred_to = _definitions(grammar)
+            self._grammars += [first | {"name": name}, *referred_to]
+        return self._rule(f"@{self._subgrammars[grammar]}")
 
     def _marker(self, text: str) -> str:
         token = self._special_token(text)
@@ -167,6 +169,17 @@ class _Builder:
         if listed := listed_strings(choices):
             return f"({' | '.join(_quoted(value + close) for value in listed)})"
         return f"{self._json(_property_schema(schema, key))} {_quoted(close)}"
+
+
+def _definitions(grammar: str) -> list[dict[str, Any]]:
+    """The entries of a grammar in llguidance's own form, which is JSON, or one for Lark."""
+    if not grammar.lstrip().startswith("{"):
+        return [{"lark_grammar": grammar}]
+    try:
+        first, *rest = map(dict, json.loads(grammar)["grammars"])
+    except (ValueError, KeyError, TypeError, RecursionError):
+        raise InputError('a grammar in JSON must list its definitions under "grammars"') from None
+    return [first, *rest]
 
 
 def _property_schema(schema: Schema, key: str) -> Schema:

@@ -130,27 +130,21 @@ class ReplyParser:
                 break
             # The call stands once its arguments are whole, even if its closing markers are missing.
             start = reader.position
-            found = yield from self._read_optional(form.between)
-            if not (found and form.begin):
-                yield from self._read_optional(form.end)
+            yield from self._read_parts(form.end)
+            if reader.position > start or not form.begin:
                 return reader.position
+            yield from self._read_parts(form.between)
         # A reply that stops right after the opening marker has no text to give back.
         if reader.since(start).strip() in self._markers and not (yield from reader.peek()):
             return reader.position
         return start
-
-    def _read_optional(self, parts: Parts) -> Waits[bool]:
-        start = self._reader.position
-        if not (found := (yield from self._read_parts(parts))):
-            self._reader.position = start
-        return found
 
     def _read_parts(self, parts: Parts) -> Waits[bool]:
         """Reads as many of `parts` as are there, and says whether that was all."""
         reader = self._reader
         for part in parts:
             if isinstance(part, Maybe):
-                yield from self._read_optional(part.parts)
+                yield from self._read_parts(part.parts)
             elif isinstance(part, Slot):
                 yield from reader.take_space()
                 if not (yield from self._read_slot(part)):

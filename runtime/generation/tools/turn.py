@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...errors import ContextError, HdccError, InputError
+from ...text.messages import Message, Messages
 from ..constraints import grammar_of
 from .conversation import (
-    Message,
     normalised,
     with_native_calls,
     with_plain_calls,
@@ -39,7 +39,7 @@ class Turn:
 
 def prepare_turn(
     model: "Model",
-    messages: Sequence[Mapping[str, Any]],
+    messages: Messages,
     tools: Sequence[Mapping[str, Any]] | None = None,
     tool_choice: str | Mapping[str, Any] = "auto",
     parallel_tool_calls: bool = True,
@@ -100,11 +100,11 @@ def _chosen(offered: dict[str, Tool], choice: str | Mapping[str, Any]) -> dict[s
 
 def _encode(model: "Model", messages: list[Message], options: Mapping[str, Any]) -> list[int]:
     try:
-        return model.encode_chat(messages, **options)
+        return model.text.encode_chat(messages, limit=model.context, **options)
     except HdccError as error:
         if isinstance(error, ContextError) or all(each["role"] != "system" for each in messages):
             raise
-    return model.encode_chat(without_system_role(messages), **options)
+    return model.text.encode_chat(without_system_role(messages), limit=model.context, **options)
 
 
 def _reasoning(
