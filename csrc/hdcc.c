@@ -2,6 +2,7 @@
  * folder are a whole build. CMake compiles the same files one by one instead. */
 #include "platform/features.h"
 
+#include "platform/blocks.c"
 #include "platform/cpu.c"
 #include "platform/memory.c"
 #include "platform/pool.c"
@@ -27,6 +28,7 @@
 #include "engine/ranking.c"
 #include "engine/run.c"
 #include "engine/sample.c"
+#include "engine/saved_stream.c"
 #include "engine/state.c"
 #include "engine/stop_strings.c"
 #include "engine/stream.c"

@@ -172,14 +172,18 @@ int hdcc_token_stops(const hdcc_model *model, uint32_t token); /* whether it end
 typedef struct hdcc_stream hdcc_stream;
 
 hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **stream);
+/* The two share pages until one writes there. Each may be used and freed on any thread. */
 hdcc_status hdcc_stream_copy(const hdcc_stream *stream, hdcc_stream **copy);
 void hdcc_stream_free(hdcc_stream *stream);
+/* The bytes that these streams hold together, with what they share counted once. */
+size_t hdcc_streams_size(hdcc_stream *const *streams, size_t count);
 uint32_t hdcc_stream_position(const hdcc_stream *stream);
 void hdcc_stream_tokens(const hdcc_stream *stream, uint32_t *tokens); /* `position` of them */
 hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens);
 /* A state such as Qwen3.5's cannot be wound back: after a truncation, the next advance first reads
- * the tokens since the mark again, or else all of them. Mark a place that you may go back to. */
+ * again the tokens since the last snapshot, or else all of them. `mark` takes a snapshot. */
 hdcc_status hdcc_stream_mark(hdcc_stream *stream);
+uint32_t hdcc_stream_settled(const hdcc_stream *stream); /* the tokens that need no reading again */
 size_t hdcc_stream_saved_size(const hdcc_stream *stream);
 void hdcc_stream_save(const hdcc_stream *stream, void *saved);
 hdcc_status hdcc_stream_restore(const hdcc_model *model, const void *saved, size_t size,

@@ -21,7 +21,17 @@ static hdcc_status check_feed(const hdcc_model *model, const hdcc_feed *feed) {
   if (feed->count > model->info.context - stream->position) return HDCC_CONTEXT_FULL;
   for (size_t i = 0; i < feed->count; i++)
     if (feed->tokens[i] >= model->info.vocabulary) return HDCC_BAD_TOKEN;
-  return hdcc_stream_reserve(stream, stream->position + feed->count) ? HDCC_OK : HDCC_NO_MEMORY;
+  return HDCC_OK;
+}
+
+/* If one stream cannot grow, the others give back the pages that they had gained. */
+static hdcc_status reserve_pages(hdcc_feed *feeds, size_t count) {
+  for (hdcc_feed *feed = feeds; feed < feeds + count; feed++) {
+    if (hdcc_stream_reserve(feed->stream, feed->stream->position + feed->count)) continue;
+    for (hdcc_feed *grown = feeds; grown <= feed; grown++) hdcc_stream_trim(grown->stream);
+    return feed->status = HDCC_NO_MEMORY;
+  }
+  return HDCC_OK;
 }
 
 static void enter_stage(lane *l, const stage *s, size_t rows) {
@@ -176,13 +186,13 @@ static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, s
 }
 
 /* Takes the tokens that a stream holds, and that its carried states lack, through the model again.
- * Whoever went back to a place is likely to do so again, so it is marked, if there is memory. */
+ * Whoever went back to a place is likely to do so again, so it gets a snapshot, memory allowing. */
 static void settle(hdcc_model_workspace *workspace, hdcc_stream *stream) {
   const hdcc_feed again = {.stream = stream, .count = stream->position - stream->settled};
   if (!again.count) return;
   run_feeds(workspace, &again, again.count);
   stream->settled = stream->position;
-  hdcc_set_mark(stream, &stream->marks[MARK_GONE_BACK_TO], stream->settled, stream->state);
+  hdcc_take_snapshot(stream, SNAPSHOT_GONE_BACK_TO);
 }
 
 hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
@@ -196,7 +206,7 @@ hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size
   }
   for (size_t i = 0; i < count; i++)
     if (feeds[i].stream) feeds[i].stream->claimed = false;
-  if (status) return status;
+  if (status || (status = reserve_pages(feeds, count))) return status;
 
   float_environment callers;
   take_float_environment(&callers);

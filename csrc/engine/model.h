@@ -18,6 +18,7 @@ struct hdcc_model {
   const stage *entry, *heads, *end;
   const stage *tables, *tables_end; /* the head's own, where they are tied */
   size_t state_size, page_size, saved_token_size;
+  size_t carried_size; /* of the states that cannot be wound back, such as the gated delta rule's */
   state_header fresh;
   stage stages[];
 };
@@ -25,28 +26,30 @@ struct hdcc_model {
 /* A copy of a stream's state, from which it can go on again. */
 typedef struct {
   uint32_t position; /* 0 if there is none */
-  uint8_t *state;
-} stream_mark;
+  uint8_t *state;    /* a block, which copies of the stream share */
+} snapshot;
 
-enum { MARK_ASKED_FOR, MARK_GONE_BACK_TO, MARKS };
+enum { SNAPSHOT_ASKED_FOR, SNAPSHOT_GONE_BACK_TO, SNAPSHOTS };
 
-/* The cache only grows at its end, a page at a time, so that going back is a change of length. A
+/* The KV cache only grows at its end, a page at a time, so that going back is a change of length. A
  * page has PAGE_TOKENS token ids, then the history of each operation that keeps one. A mesh's
  * memory cannot be wound back: its history is its inputs, from which it is worked out again.
  *
- * A carried state has no history either. Going back puts it at the last mark before, or the start,
- * and the next call first takes the tokens since then through the model again. */
+ * A carried state has no history either. Going back puts it at the last snapshot before, or the
+ * start, and the next call first takes the tokens since then through the model again.
+ *
+ * Copies of a stream share its pages, and a stream copies a shared page before it writes there.
+ * Two streams that share a page also share every page before it. */
 struct hdcc_stream {
   const hdcc_model *model;
   hdcc_options options;
   uint32_t position;
   uint32_t settled; /* the tokens that the carried states have taken; if there are none, all */
-  stream_mark marks[MARKS];
+  snapshot snapshots[SNAPSHOTS];
   bool stale;   /* the other memories in `state` are not those of `settled` */
   bool claimed; /* by the call that is checking its sequences */
   size_t page_count;
-  uint8_t **pages; /* with room for the model's context */
-  void *slabs;     /* the allocations that hold the pages; each begins with the one before */
+  uint8_t **pages; /* blocks; the table has room for the model's context */
   uint8_t *state;  /* each stage's, in order */
 };
 
@@ -82,11 +85,14 @@ static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {
   return stream->pages[position / PAGE_TOKENS] + 4 * (position % PAGE_TOKENS);
 }
 
-/* Makes room for so many tokens in all. Returns whether there was memory. */
-__attribute__((visibility("hidden"))) bool hdcc_stream_reserve(hdcc_stream *stream, size_t tokens);
-/* Sets a mark to a copy of `state`. Returns whether there was memory. */
-__attribute__((visibility("hidden"))) bool hdcc_set_mark(const hdcc_stream *stream,
-                                                         stream_mark *mark, uint32_t position,
-                                                         const uint8_t *state);
+#pragma GCC visibility push(hidden)
+/* Lets the stream write from its settled tokens up to `end`, in pages of its own. Returns whether
+ * there was memory. */
+bool hdcc_stream_reserve(hdcc_stream *stream, size_t end);
+/* Releases the pages past the stream's position. */
+void hdcc_stream_trim(hdcc_stream *stream);
+/* Sets one of the stream's snapshots to its state. Returns whether there was memory. */
+bool hdcc_take_snapshot(hdcc_stream *stream, int which);
+#pragma GCC visibility pop
 
 #endif

@@ -1,4 +1,4 @@
-/* The one place where the library asks for memory, but for a pool's. */
+/* Memory from the caller's allocator, or else from the C library's. */
 #include "features.h"
 
 #include <stdlib.h>
@@ -16,9 +16,9 @@ void *hdcc_allocate(const hdcc_options *options, size_t size) {
  * that would just fit the L2 cache collide in it, by the luck of where the pages lie. */
 void *hdcc_allocate_large(const hdcc_options *options, size_t size) {
 #ifdef MADV_HUGEPAGE
-  const size_t page = 2 << 20, whole = round_up(size, page);
-  if (!options->allocate && size >= page / 4) {
-    void *memory = aligned_alloc(page, whole);
+  const size_t whole = round_up(size, HUGE_PAGE);
+  if (!options->allocate && size >= HUGE_PAGE / 4) {
+    void *memory = aligned_alloc(HUGE_PAGE, whole);
     if (memory) madvise(memory, whole, MADV_HUGEPAGE);
     return memory;
   }

@@ -7,7 +7,7 @@
 
 #pragma GCC visibility push(hidden)
 
-enum { DIGEST_SIZE = 32, MAX_THREADS = 256 };
+enum { DIGEST_SIZE = 32, MAX_THREADS = 256, HUGE_PAGE = 2 << 20 };
 
 enum {
   CPU_AVX2 = 1 << 0, /* with FMA */
@@ -26,6 +26,15 @@ void *hdcc_allocate(const hdcc_options *options, size_t size);
 /* For what every token reads: in huge pages, if it would fill a good part of one. */
 void *hdcc_allocate_large(const hdcc_options *options, size_t size);
 void hdcc_release(const hdcc_options *options, void *memory);
+
+/* A block is aligned memory with a count of references, which any thread may change. It starts with
+ * one reference and arbitrary bytes. Sharing, costing or releasing NULL does nothing. */
+void *hdcc_block_create(const hdcc_options *options, size_t size);
+void *hdcc_block_share(void *block);
+bool hdcc_block_is_shared(const void *block);
+/* The bytes that it takes from the allocator or the system, with its part of any padding. */
+size_t hdcc_block_cost(const void *block);
+void hdcc_block_release(const hdcc_options *options, void *block);
 
 /* Hands out aligned pieces of one block. With no block, it only measures. */
 typedef struct {

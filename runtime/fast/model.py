@@ -1,7 +1,7 @@
 """The fast engine for a whole model: the C library's model, streams and sampler."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -29,6 +29,10 @@ class FastCache:
     def position(self) -> int:
         return int(lib.hdcc_stream_position(self.handle))
 
+    @property
+    def settled(self) -> int:
+        return int(lib.hdcc_stream_settled(self.handle))
+
     def tokens(self) -> Tokens:
         ids = np.empty(self.position, np.uint32)
         lib.hdcc_stream_tokens(self.handle, ffi.from_buffer(IDS, ids))
@@ -39,7 +43,7 @@ class FastCache:
 
     def mark(self) -> None:
         if lib.hdcc_stream_mark(self.handle):
-            raise MemoryError("there is no room for the stream's mark")
+            raise MemoryError("there is no room for the stream's snapshot")
 
     def copy(self) -> "FastCache":
         return FastCache(self._model, lib.hdcc_stream_copy, self.handle)
@@ -70,6 +74,10 @@ class FastModel:
         if saved is None:
             return FastCache(self.handle, lib.hdcc_stream_create, self.handle)
         return FastCache(self.handle, lib.hdcc_stream_restore, self.handle, saved, len(saved))
+
+    def size_of(self, caches: Iterable[Any]) -> int:
+        handles = [cache.handle for cache in caches]
+        return int(lib.hdcc_streams_size(handles, len(handles)))
 
     def advance(self, feeds: Sequence[Feed]) -> None:
         buffer = ffi.from_buffer

@@ -1,7 +1,7 @@
 """The literal engine for a whole model: the stages' interpreters, and a stream's histories."""
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from copy import deepcopy
 from functools import cache, lru_cache
 from typing import Any, TypeVar
@@ -29,7 +29,8 @@ Made = TypeVar("Made")
 class LiteralCache:
     """Everything that a saved stream holds, and the memories that follow from it.
 
-    It keeps no marks, which change only the time: a carried state goes back to the start.
+    It shares no pages and keeps no snapshots, which change only the memory and the time that it
+    takes. So a carried state goes back to the start.
     """
 
     def __init__(self, engine: "LiteralModel") -> None:
@@ -58,8 +59,14 @@ class LiteralCache:
         return self.ids[: self.position].copy()
 
     def truncate(self, tokens: int) -> None:
+        self.position = tokens
+        if tokens < self.settled:
+            self.forget_states()
+
+    def forget_states(self) -> None:
+        """The next call works them out again, from the histories and the tokens."""
         carried = self._carried()
-        self.position, self.settled, self.stale = tokens, 0 if carried else tokens, set(self.states)
+        self.settled, self.stale = 0 if carried else self.position, set(self.states)
         for memory in carried.values():
             memory[...] = 0
 
@@ -123,6 +130,10 @@ class LiteralModel:
             made.restore(saved)
         return made
 
+    def size_of(self, caches: Iterable[Any]) -> int:
+        held = ([c.ids, *c.histories.values(), *c.states.values()] for c in set(caches))
+        return sum(array.nbytes for arrays in held for array in arrays)
+
     def advance(self, feeds: Sequence[Feed]) -> None:
         for held, given, logits in feeds:
             tokens = np.concatenate([held.ids[held.settled : held.position], given])
@@ -130,7 +141,11 @@ class LiteralModel:
             for first in range(0, len(tokens), CHUNK_TOKENS):
                 chunk = tokens[first : first + CHUNK_TOKENS]
                 rows = slice(max(first - unwanted, 0), max(first + len(chunk) - unwanted, 0))
-                self.run(held, chunk, logits[rows])
+                try:
+                    self.run(held, chunk, logits[rows])
+                except BaseException:  # Only some stages may have taken the chunk.
+                    held.forget_states()
+                    raise
 
     def sample(
         self,

@@ -45,8 +45,11 @@ typedef struct {
 INLINE span span_from(const tile *t, const operation *op, size_t first) {
   if (first == t->count) return (span){0};
   const size_t end = end_of_sequence(t, first);
-  for (size_t r = first; t->program->role && r < end; r++)
-    copy_lanes(input_in_history(t, op, r), rows_of(t, op->arguments[0])[r], op->width);
+  for (size_t r = first; t->program->role && r < end; r++) {
+    uint8_t *kept = input_in_history(t, op, r), *given = rows_of(t, op->arguments[0])[r];
+    /* A replay reads from the history, and must not write there: other streams may share it. */
+    if (kept != given) copy_lanes(kept, given, op->width);
+  }
   return (span){rows_of(t, op) + first,
                 rows_of(t, op->arguments[0]) + first,
                 t->state[first] + op->state_at,
