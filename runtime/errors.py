@@ -20,3 +20,7 @@ class InputError(HdccError):
 
 class ContextError(InputError):
     """A prompt or a conversation that does not fit in the model's context."""
+
+
+class MissingFileError(FileNotFoundError, HdccError):
+    """There is no artifact at a path."""

@@ -1,12 +1,13 @@
 """Opening an artifact, whichever kind it is."""
 
-import math
-import os
+import errno
+import re
 from pathlib import Path
 from typing import Any
 
-from .errors import ArtifactError, HdccError
-from .files import PathLike, artifacts_in
+from .cores import available_cores
+from .errors import ArtifactError, HdccError, MissingFileError
+from .files import PathLike, artifacts_in, beginning_with, compile_first
 from .format import artifact
 from .format.model_file import COMPILED_MODEL, START
 from .model import Model
@@ -14,7 +15,8 @@ from .program import Program
 
 Source = PathLike | bytes
 MOST_DEFAULT_THREADS = 16
-CPU_QUOTA = Path("/sys/fs/cgroup/cpu.max")
+GGUF = beginning_with("a GGUF file", b"GGUF")
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def load(
@@ -32,6 +34,7 @@ def load(
     if others:
         names = ", ".join(map(str, [path, *others]))
         raise HdccError(f"{source} has several meshes; name one of them: {names}")
+    _refuse_other_inputs(path)
     try:
         return _open(path, COMPILED_MODEL.recognises(path), engine, threads, isa)
     except ArtifactError as error:
@@ -58,6 +61,27 @@ def load_whole(
     return model
 
 
+def _refuse_other_inputs(path: Path) -> None:
+    """Says what to do next with the things that people give in place of a compiled model."""
+    if not path.exists():
+        message = f"No such file or directory: '{path}'"
+        if HUB_NAME.fullmatch(str(path)) and path.suffix not in (".hdc", ".npz", ".gguf"):
+            message += f". A model on the Hugging Face Hub is compiled first. {compile_first(path)}"
+        missing = MissingFileError(message)
+        missing.errno = errno.ENOENT
+        raise missing
+    if path.is_file() and GGUF.recognises(path):
+        raise ArtifactError(
+            f"{path} is a GGUF file, which hdcc does not read. Find the checkpoint that it was "
+            f"made from, as a folder or a name on the Hugging Face Hub. {compile_first('NAME')}"
+        )
+    if path.suffix == ".safetensors" or path.name in ("config.json", "pytorch_model.bin"):
+        raise ArtifactError(
+            f"{path} is one file of a checkpoint, whose whole folder is compiled first. "
+            f"{compile_first(path.parent)}"
+        )
+
+
 def _open(
     source: Path | bytes, whole: bool, engine: str, threads: int | None, isa: str | None
 ) -> Program | Model:
@@ -68,8 +92,5 @@ def _open(
 
 
 def usable_cores() -> int:
-    """Those that the process is allowed on, and within its container's share of their time."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    quota, period = CPU_QUOTA.read_text().split() if CPU_QUOTA.exists() else ("max", "")
-    share = MOST_DEFAULT_THREADS if quota == "max" else math.ceil(int(quota) / int(period))
-    return min(cores or 1, share, MOST_DEFAULT_THREADS)
+    """The default number of threads for a whole model."""
+    return min(available_cores(), MOST_DEFAULT_THREADS)

@@ -345,14 +345,15 @@ def test_with_no_room_to_write_the_earlier_output_stays(hdcc, line):
     assert "File too large" in failed.error and files() == before
 
 
-def test_an_export_replaces_its_own_model_and_no_other(hdcc, model):
+def test_an_export_replaces_another_model_only_by_force(hdcc, model):
     Path("mine").mkdir()
     shutil.copy("tiny.hdc", "mine/model.hdc")
     rewritten(model, model="another")
     assert "model.hdc exists" in hdcc("export tiny.hdc -o mine").error
     assert [path.read_bytes() for path in Path("mine").iterdir()] == [model.data]
     assert not hdcc("export mine -o mine").error
-    assert not hdcc("export tiny.hdc -o mine").error
+    assert "model.hdc exists" in hdcc("export tiny.hdc -o mine").error
+    assert not hdcc("export tiny.hdc -o mine --force").error
     assert load("mine").name == "another"
     assert "--force" in hdcc("export tiny.hdc -o mine --name other").error
     assert report(hdcc("export tiny.hdc -o mine --name other --force --json"))["name"] == "other"

@@ -4,7 +4,10 @@ import importlib
 import io
 import os
 import pkgutil
+import signal
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Annotated
 
 import typer
@@ -58,11 +61,31 @@ def _join_other_processes(
             raise typer.Exit
 
 
+@contextmanager
+def _exiting_on_signals() -> Iterator[None]:
+    """SIGTERM and SIGHUP unwind the stack as Ctrl-C does, so that drafts are removed."""
+
+    def leave(number: int, frame: object) -> None:
+        if not isinstance(sys.exception(), SystemExit):  # A second signal spares the cleanup.
+            sys.exit(128 + number)
+
+    # A signal that is ignored, as under nohup, stays so.
+    taken = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    for number in taken:
+        signal.signal(number, leave)
+    try:
+        yield
+    finally:
+        for number in taken:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a text may not fit its encoding
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        build()(prog_name="hdcc")
+        with _exiting_on_signals():
+            build()(prog_name="hdcc")
     except (HdccError, OSError, MemoryError) as error:
         lines = (str(error) or "out of memory").split("\n")
         sys.exit("hdcc: " + "\n  ".join(map(inert, lines)))

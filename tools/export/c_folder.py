@@ -1,5 +1,6 @@
 """A folder of C that runs one artifact: the library's own sources, the artifact, and a `main`."""
 
+import hashlib
 import re
 from pathlib import Path
 
@@ -52,9 +53,10 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
     code["main.c"] = render("model_main.c" if whole else "main.c")
     code |= {header: render(header) for header in ("characters.h", "tokenizer.h") if whole}
     _refuse_another_library(folder, code)
-    if isinstance(program, Model) and (folder / WHOLE_MODEL).exists():
+    copies_model = isinstance(program, Model) and not _holds(folder / WHOLE_MODEL, program)
+    if copies_model and folder.exists():
         check_output(folder / WHOLE_MODEL, COMPILED_MODEL)
-        if not (force or (folder / "hdcc.h").exists() or _holds(folder / WHOLE_MODEL, program)):
+        if not force and (folder / WHOLE_MODEL).exists():
             raise HdccError(IN_THE_WAY.format(folder / WHOLE_MODEL))
     if isinstance(program, Model):
         tables = text_tables(program)
@@ -73,23 +75,38 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
             f"{name}_artifact.c": render("artifact.c", lines=lines),
         }
 
-    for file, text in code.items():
-        if not force and (folder / file).exists() and (folder / file).read_bytes() != text.encode():
-            raise HdccError(IN_THE_WAY.format(folder / file))
-    for file, text in (code | data).items():
+    files = {file: text.encode() for file, text in code.items()}
+    files |= {file: _with_checksum(text.encode()) for file, text in data.items()}
+    for file, content in files.items():
+        if not force and (path := folder / file).exists():
+            old = path.read_bytes()
+            if old != content and not (file in data and _is_unedited(old)):
+                raise HdccError(IN_THE_WAY.format(path))
+    for file, content in files.items():
         (folder / file).parent.mkdir(parents=True, exist_ok=True)
         with replacing(folder / file) as output:
-            output.write(text.encode())
-    if whole:
+            output.write(content)
+    if copies_model:
         program.save(folder / WHOLE_MODEL)
-    return sorted([*code, *data, *[WHOLE_MODEL] * whole])
+    return sorted([*files, *[WHOLE_MODEL] * whole])
+
+
+def _with_checksum(content: bytes) -> bytes:
+    """The last line lets a later export tell its own file from one that a user has edited."""
+    checksum = hashlib.sha256(content).hexdigest()[:16]
+    return content + f"/* Checksum of the lines above: {checksum} */\n".encode()
+
+
+def _is_unedited(content: bytes) -> bool:
+    return content == _with_checksum(content[: -len(_with_checksum(b""))])
 
 
 def _holds(path: Path, model: Model) -> bool:
-    """Whether the file is this model. Its front lists the hash of every stage."""
-    front = next(model.file.parts())
+    """Whether the file is this model, whole and undamaged."""
+    if not (path.is_file() and path.stat().st_size == model.size):
+        return False
     with path.open("rb") as file:
-        return file.read(len(front)) == front
+        return all(file.read(len(part)) == part for part in model.file.parts())
 
 
 def _refuse_another_library(folder: Path, code: dict[str, str]) -> None:

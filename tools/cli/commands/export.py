@@ -1,3 +1,5 @@
+"""`hdcc export`: a folder of C that runs an artifact."""
+
 import shlex
 from pathlib import Path
 from typing import Annotated
@@ -5,8 +7,8 @@ from typing import Annotated
 import typer
 
 from ....runtime import Model, load
-from ....runtime.files import WHOLE_MODEL
-from ..options.artifacts import ArtifactArgument, check_folder
+from ....runtime.files import WHOLE_MODEL, check_folder
+from ..options.artifacts import ArtifactArgument
 from ..terminal import JsonOption, print_json, say
 
 
@@ -17,7 +19,7 @@ def command(
         str | None, typer.Option(help="The prefix of its C names. Default: the folder's name.")
     ] = None,
     force: Annotated[
-        bool, typer.Option("--force", help="Replace sources in the folder that differ.")
+        bool, typer.Option("--force", help="Replace sources, or a model.hdc, that differ.")
     ] = False,
     as_json: JsonOption = False,
 ) -> None:

@@ -8,6 +8,7 @@ import typer
 
 from ....runtime import HdccError
 from ....runtime.files import artifacts_in
+from ....runtime.files import check_folder as check_folder
 from ..terminal import print_json, say
 
 ArtifactArgument = Annotated[
@@ -44,8 +45,3 @@ def report_on_each(
         say(*[f"== {path}"] * (len(reports) > 1))
         show(report)
     return list(reports.values())
-
-
-def check_folder(output: Path) -> None:
-    if output.exists() and not output.is_dir():
-        raise HdccError(f"cannot write in {output}: it is not a folder")
