@@ -107,7 +107,7 @@ def test_it_holds_a_chat(writer, system, seed):
     lines = "\ufeffHi\r\n\n \u3000\x1c\n潮 a\0b\nWhy?".encode()
     options = "--temperature", 2, "--tokens", 24, "--seed", seed
     status, written, _ = both(writer, "chat", *system, *options, given=lines)
-    assert status == 0 and written.count(b"\n") >= 3 and b"\x1b" not in written
+    assert status == 0 and written.count(b"\n") >= 3
 
 
 @pytest.mark.parametrize(

@@ -1,18 +1,21 @@
-"""What commands print. Text from files passes through `inert`, so it stays text."""
+"""What commands print and read. Text from files passes through `inert`, so it stays text."""
 
+import io
 import json
 import re
 import sys
-from collections.abc import Iterable, Sequence
-from typing import Annotated, Any
+from collections.abc import Generator, Iterable, Sequence
+from contextlib import closing
+from typing import Annotated, Any, TextIO
 
 import typer
 
-from ...runtime.errors import inert
+from ...runtime.errors import ContextError, HdccError, inert
 
 JsonOption = Annotated[bool, typer.Option("--json", help="Print JSON, and nothing else.")]
-KEPT_IN_TEXT = "\n\t\xa0\u200c\u200d\u202f\u3000"
-"""Line ends, tabs, spaces and emoji's joiners stay as they are in a model's text."""
+CONTROL_CODES = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+"""All that a terminal acts on, but for tabs and line feeds."""
+BYTE_ORDER_MARK = "\ufeff"
 
 
 def say(*lines: object) -> None:
@@ -25,12 +28,64 @@ def warn(line: str) -> None:
 
 
 def stream_text(text: str) -> None:
-    """A piece of a model's text."""
-    print(
-        re.sub(f"[^{KEPT_IN_TEXT}]+", lambda run: inert(run[0]), text),
-        end="",
-        flush=True,
-    )
+    """A piece of a model's text: exactly, as UTF-8, or with control codes escaped at a terminal."""
+    if sys.stdout.isatty():
+        print(CONTROL_CODES.sub(lambda code: inert(code[0]), text), end="", flush=True)
+    else:
+        sys.stdout.flush()
+        sys.stdout.buffer.write(text.encode())
+        sys.stdout.buffer.flush()
+
+
+def read_prompt(limit: int) -> str:
+    """All of standard input but a byte order mark, or at a terminal one typed or pasted message.
+
+    It stops reading, and refuses, after `limit` characters.
+    """
+    if _screen():
+        with closing(read_messages(limit)) as messages:
+            return next(messages, "")
+    return _within(_standard_input().read(limit + 1), limit).removeprefix(BYTE_ORDER_MARK)
+
+
+def read_messages(limit: int) -> Generator[str, None, None]:
+    """Each line of standard input that is not blank. At a terminal, a paste is one message."""
+    with closing(_lines(limit)) as lines:
+        for line in lines:
+            if (message := line.removeprefix(BYTE_ORDER_MARK).rstrip("\r\n")).strip():
+                yield message
+
+
+def _lines(limit: int) -> Generator[str, None, None]:
+    if screen := _screen():
+        from .line_editor import edited_lines
+
+        yield from edited_lines(screen)
+    else:
+        source = _standard_input()
+        while line := source.readline(limit + 1):
+            yield _within(line, limit)
+
+
+def _screen() -> TextIO | None:
+    """Where to show what is typed, if the input is a terminal."""
+    if not (sys.stdin and sys.stdin.isatty()):
+        return None
+    return next((stream for stream in (sys.stdout, sys.stderr) if stream.isatty()), None)
+
+
+def _standard_input() -> TextIO:
+    """As UTF-8 in any locale. Other bytes pass, and the model then says where they are."""
+    if not isinstance(sys.stdin, io.TextIOWrapper):
+        raise HdccError("standard input is closed, so there is nothing to read")
+    sys.stdin.reconfigure(encoding="utf-8", errors="surrogateescape", newline="\n")
+    return sys.stdin
+
+
+def _within(text: str, limit: int) -> str:
+    if len(text) > limit:
+        raise ContextError(f"over {limit:,} characters do not fit in the model's context")
+    return text
 
 
 def print_json(report: Any) -> None:

@@ -16,7 +16,6 @@ from tokenizers import Regex, pre_tokenizers
 
 from ...runtime import Model
 from ...runtime.format.tokens import BYTE_LEVEL
-from ..cli.terminal import KEPT_IN_TEXT
 from .chat_pieces import ChatPieces, chat_pieces
 
 NO_TOKEN = (1 << 32) - 1
@@ -36,7 +35,6 @@ class Kind(IntFlag):
     SPACE = 4
     DIGIT = 8
     BLANK = 16
-    SHOWN = 32
 
 
 class Pairs(NamedTuple):
@@ -111,7 +109,6 @@ def _kinds(for_tokenizer: bool) -> list[int]:
     codes = np.r_[:0xD800, 0xE000 : sys.maxunicode + 1].astype("<u4")
     every, kinds = codes.tobytes().decode("utf-32-le"), np.zeros(len(codes), np.int64)
     kinds += Kind.BLANK * np.fromiter(map(str.isspace, every), bool)
-    kinds += Kind.SHOWN * np.fromiter((c.isprintable() or c in KEPT_IN_TEXT for c in every), bool)
 
     def mark(kind: Kind, pieces: Iterable[Any]) -> None:
         for _, (start, end) in pieces:

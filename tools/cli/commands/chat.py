@@ -1,15 +1,13 @@
 """`hdcc chat`: a conversation with a whole model."""
 
-import io
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ....runtime import Chat, HdccError, InputError, load_whole
+from ....runtime import Chat, InputError, load_whole
 from ..options.artifacts import EngineOption, ThreadsOption
 from ..options.sampling import (
     MostTokensOption,
@@ -19,7 +17,7 @@ from ..options.sampling import (
     TopKOption,
     TopPOption,
 )
-from ..terminal import stream_text, warn
+from ..terminal import read_messages, stream_text, warn
 
 
 def command(
@@ -36,7 +34,7 @@ def command(
     """Talk with a model: each line is a message. Ctrl-C ends a reply, and Ctrl-D the chat."""
     whole = load_whole(model, engine, threads)
     chat = Chat(whole, system, temperature=temperature, top_k=top_k, top_p=top_p, seed=seed)
-    for message in _messages():
+    for message in read_messages(whole.text.most_characters(whole.context)):
         try:
             with suppress(*[KeyboardInterrupt] * sys.stdin.isatty()):
                 for piece in chat.reply(message, tokens):
@@ -52,18 +50,3 @@ def command(
             warn(f"that message is left out: {error}")
         finally:
             print(flush=True)
-
-
-def _messages() -> Iterator[str]:
-    if sys.stdin is None:
-        raise HdccError("standard input is closed, so there are no messages to read")
-    if isinstance(sys.stdin, io.TextIOWrapper):  # the model then says where the text is not Unicode
-        encoding = None if sys.stdin.isatty() else "utf-8"  # a file reads the same in any locale
-        sys.stdin.reconfigure(encoding=encoding, errors="surrogateescape")
-    if sys.stdin.isatty():
-        import readline  # noqa: F401  (it gives `input` editing, and lines of any length)
-    with suppress(EOFError):
-        while True:
-            line = input("> " if sys.stdin.isatty() else "")
-            if message := line.removeprefix("\ufeff").rstrip("\r\n") * bool(line.strip()):
-                yield message
