@@ -150,6 +150,7 @@ typedef struct {
   size_t bytes_per_token; /* by which a stream grows */
   const char *isa;
   uint8_t digest[32];
+  size_t snapshot_size; /* 0 if the model needs none: see hdcc_stream_mark */
 } hdcc_model_info;
 
 /* As hdcc_load. `threads` may be NULL; if not, they share the load, and call your allocator. */
@@ -206,6 +207,9 @@ typedef struct {
 
 /* Advances every stream, sharing passes over the weights. If any feed fails, no stream moves. */
 hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count);
+/* Reads again up to `most` of the tokens that are not settled, which an advance would do at once.
+ */
+hdcc_status hdcc_settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t most);
 
 typedef struct {
   uint32_t temperature; /* in units of 2^-16; 0 takes the likeliest token */
@@ -250,10 +254,15 @@ hdcc_status hdcc_log_probabilities(hdcc_model_workspace *workspace, const float 
                                    hdcc_log_probability *chosen, hdcc_log_probability *top,
                                    size_t count);
 
+typedef struct {
+  const char *bytes;
+  size_t size;
+} hdcc_stop;
+
 /* Returns the one of `stops` that ends first in `text`, or NULL. `*shown` is how many bytes come
  * before it or, with none, before what could begin one: hold the rest back, and pass it again. */
-const char *hdcc_find_stop(const char *text, size_t size, const char *const *stops, size_t count,
-                           size_t *shown);
+const hdcc_stop *hdcc_find_stop(const char *text, size_t size, const hdcc_stop *stops, size_t count,
+                                size_t *shown);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

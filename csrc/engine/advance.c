@@ -65,11 +65,14 @@ static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint
 
 static void refresh_memories(lane *l, hdcc_stream *stream) {
   const hdcc_model *model = stream->model;
+  float_environment callers;
+  take_float_environment(&callers);
   for (const stage *s = model->entry; s < model->heads; s++) {
     enter_stage(l, s, TILE_ROWS);
     for (const operation *op = s->program->operations; op <= last_operation(s->program); op++)
       if (op->state_at && !carried_size(op)) replay(&l->t, op, stream, stream->state + s->state_at);
   }
+  set_float_environment(&callers);
   stream->stale = false;
 }
 
@@ -185,14 +188,24 @@ static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, s
   threads->run(threads->context, run_model_tiles, &call, threads->count);
 }
 
-/* Takes the tokens that a stream holds, and that its carried states lack, through the model again.
- * Whoever went back to a place is likely to do so again, so it gets a snapshot, memory allowing. */
-static void settle(hdcc_model_workspace *workspace, hdcc_stream *stream) {
-  const hdcc_feed again = {.stream = stream, .count = stream->position - stream->settled};
+/* Takes up to `most` of the tokens that a stream holds, and that its carried states lack, through
+ * the model again. Whoever went back to a place is likely to do so again, so that place gets a
+ * snapshot, if there is memory. */
+static void settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t most) {
+  if (stream->stale) refresh_memories(workspace->lanes[0], stream);
+  const hdcc_feed again = {stream, .count = smaller(stream->position - stream->settled, most)};
   if (!again.count) return;
   run_feeds(workspace, &again, again.count);
-  stream->settled = stream->position;
-  hdcc_take_snapshot(stream, SNAPSHOT_GONE_BACK_TO);
+  stream->settled += (uint32_t)again.count;
+  if (stream->settled == stream->position) hdcc_take_snapshot(stream, SNAPSHOT_GONE_BACK_TO);
+}
+
+hdcc_status hdcc_settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t most) {
+  if (!workspace || !stream) return HDCC_BAD_ARGUMENT;
+  if (stream->model != workspace->model) return HDCC_BAD_STATE;
+  if (!hdcc_stream_reserve(stream, stream->position)) return HDCC_NO_MEMORY;
+  settle(workspace, stream, most);
+  return HDCC_OK;
 }
 
 hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
@@ -208,12 +221,7 @@ hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size
     if (feeds[i].stream) feeds[i].stream->claimed = false;
   if (status || (status = reserve_pages(feeds, count))) return status;
 
-  float_environment callers;
-  take_float_environment(&callers);
-  for (size_t i = 0; i < count; i++)
-    if (feeds[i].stream->stale) refresh_memories(workspace->lanes[0], feeds[i].stream);
-  set_float_environment(&callers);
-  for (size_t i = 0; i < count; i++) settle(workspace, feeds[i].stream);
+  for (size_t i = 0; i < count; i++) settle(workspace, feeds[i].stream, SIZE_MAX);
   if (total) run_feeds(workspace, feeds, total);
   for (size_t i = 0; i < count; i++)
     feeds[i].stream->settled = feeds[i].stream->position += (uint32_t)feeds[i].count;

@@ -173,6 +173,7 @@ static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_d
   model->state_size = (size_t)state, model->page_size = (size_t)page;
   model->saved_token_size = (size_t)saved;
   model->info.bytes_per_token = model->page_size / PAGE_TOKENS;
+  model->info.snapshot_size = model->carried_size ? model->state_size : 0;
   return HDCC_OK;
 }
 

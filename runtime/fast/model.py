@@ -87,6 +87,9 @@ class FastModel:
         ]
         self._call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
 
+    def settle(self, cache: Any, most: int) -> None:
+        self._call(lib.hdcc_settle, cache.handle, most)
+
     def sample(
         self,
         logits: Logits,

@@ -136,16 +136,23 @@ class LiteralModel:
 
     def advance(self, feeds: Sequence[Feed]) -> None:
         for held, given, logits in feeds:
-            tokens = np.concatenate([held.ids[held.settled : held.position], given])
-            unwanted = len(tokens) - len(logits)
+            self.settle(held, held.position)
+            self._run_in_chunks(held, given, logits)
+
+    def settle(self, cache: Any, most: int) -> None:
+        again = cache.ids[cache.settled : cache.position][:most]
+        self._run_in_chunks(cache, again, np.empty((0, 0), np.float32))
+
+    def _run_in_chunks(self, held: LiteralCache, tokens: Tokens, logits: Logits) -> None:
+        unwanted = len(tokens) - len(logits)
+        try:
             for first in range(0, len(tokens), CHUNK_TOKENS):
                 chunk = tokens[first : first + CHUNK_TOKENS]
                 rows = slice(max(first - unwanted, 0), max(first + len(chunk) - unwanted, 0))
-                try:
-                    self.run(held, chunk, logits[rows])
-                except BaseException:  # Only some stages may have taken the chunk.
-                    held.forget_states()
-                    raise
+                self.run(held, chunk, logits[rows])
+        except BaseException:  # Only some of the stages may have taken the last chunk.
+            held.forget_states()
+            raise
 
     def sample(
         self,

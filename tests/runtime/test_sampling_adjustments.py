@@ -5,7 +5,8 @@ import random
 import numpy as np
 import pytest
 from hdcc.runtime import HdccError, InputError, load
-from hdcc.runtime.fast.native import ffi, kernel_sets, lib
+from hdcc.runtime.fast.native import kernel_sets
+from hdcc.runtime.fast.stops import find_stop
 from hdcc.runtime.feeds import Sampling
 from hdcc.runtime.format.model_file import Role, encode_model
 
@@ -172,25 +173,19 @@ def test_log_probabilities_are_near_those_of_float64():
             assert value <= 0 and abs(value / 2**24 - exact[token]) < 5e-4
 
 
-def find_stop(text, stops):
-    held, shown = [ffi.new("char[]", stop) for stop in stops], ffi.new("size_t *")
-    found = lib.hdcc_find_stop(text, len(text), held, len(held), shown)
-    return ffi.string(found) if found else None, shown[0]
-
-
 def test_a_stop_string_is_found_however_the_reply_is_cut_into_tokens():
     draw, stopped = random.Random(0), 0
     for _ in range(1500):
         reply, *stops = (
-            bytes(draw.choices(b"ab\xc3", k=draw.randrange(most))) for most in (25, 6, 6, 6)
+            bytes(draw.choices(b"a\0\xc3", k=draw.randrange(most))) for most in (25, 6, 6, 6)
         )
         matches = [(reply.find(s) + len(s), reply.find(s), s) for s in stops if s and s in reply]
         _, start, expected = min(matches, default=(0, len(reply), None))
         shown, given, found = 0, 0, None
         while given < len(reply) and not found:
             given += draw.randint(1, 4)
-            found, more = find_stop(reply[shown:given], stops)
-            shown += more
+            more, index = find_stop(reply[shown:given], stops)
+            shown, found = shown + more, None if index is None else stops[index]
             assert found or not any(s.startswith(reply[shown - 1 : given]) for s in stops if more)
         assert found == expected and (shown == start or not found)
         stopped += bool(found)
