@@ -10,10 +10,10 @@ from ...compiler import Compiled, Mesh, compile_mesh, read_mesh
 from ...runtime import HdccError, Program, load
 from ...runtime.files import replacing
 from .. import sharding
-from ..evaluation import score, summarise
 from ..fitting import Recipe, Split, Store, fit, replacement, tune
 from ..fitting.diagnosis import column_space, split_error
-from ..fitting.recipes import FIGURES, blank_mesh
+from ..fitting.judging import validate
+from ..fitting.recipes import blank_mesh
 from ..fitting.store import digest_of, opened_store
 from ..fitting.window_stats import WindowStats
 from ..hosts import Window
@@ -143,8 +143,7 @@ class Builder:
     def _validate(self, sets: dict[str, list[Compiled]]) -> dict[str, dict[str, Any]]:
         host, split = self._store.host, self._split
         rows = {name: [replacement(host, p) for p in _programs(c)] for name, c in sets.items()}
-        figures = summarise(score(host, split.validation, rows, split.scored), split.seed)
-        return {name: {key: row[key] for key in FIGURES} for name, row in figures.items()}
+        return validate(host, split, rows)
 
 
 def _programs(compiled: Sequence[Compiled]) -> list[Program]:

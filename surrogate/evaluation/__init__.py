@@ -2,7 +2,7 @@
 
 from .protocol import Protocol
 from .report import evaluate
-from .scores import Replacement, Scores, score, score_logits
+from .scores import Replacement, Scores, replacement, score, score_logits
 from .statistics import paired, summarise
 
 __all__ = [
@@ -11,6 +11,7 @@ __all__ = [
     "Scores",
     "evaluate",
     "paired",
+    "replacement",
     "score",
     "score_logits",
     "summarise",

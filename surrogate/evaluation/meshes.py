@@ -19,7 +19,7 @@ from .decoding import in_host
 from .given import Given
 from .means import Means, training_means
 from .protocol import Protocol
-from .scores import Replacement, RowScores, Scores, score
+from .scores import Replacement, RowScores, Scores, replacement, score
 
 
 @dataclass(frozen=True)
@@ -99,10 +99,7 @@ def _mesh_entries(
             blocks=blocks,
             fingerprint=known,
         )
-        row = [
-            Replacement((run.first, run.last), partial(_through, host, run.program))
-            for run in runs(windows)
-        ]
+        row = [replacement(host, run.program, (run.first, run.last)) for run in runs(windows)]
         label = role + " + ".join(mesh.label for mesh in given)
         return Entry(label, row, sum(mesh.size for mesh in given), given)
 
@@ -122,7 +119,3 @@ def _control_entries(host: Host, means: Means) -> dict[str, Entry]:
         "skip": Entry("skip", [Replacement(window, lambda x: x) for window in means]),
         "native": Entry("native", [Replacement(window, None) for window in means]),
     }
-
-
-def _through(host: Host, program: Any, x: Array) -> Array:
-    return host.array(program(host.numpy(x)))

@@ -34,6 +34,11 @@ Logits = Callable[[Tokens, int], Iterable[NDArray[np.float32]]]
 """From one passage to the logits of so many of its last positions, as an array or as they come."""
 
 
+def replacement(host: Host, program: Any, window: Window | None = None) -> Replacement:
+    """A compiled or floating program, as a step of a row to score."""
+    return Replacement(window or program.blocks, lambda x: host.array(program(host.numpy(x))))
+
+
 @dataclass(frozen=True)
 class RowScores:
     """Every array has one entry for each passage, so shards merge by concatenation."""

@@ -12,11 +12,12 @@ from ...compiler import FloatProgram, Mesh
 from ...compiler.graph.arrays import ArrayOps
 from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
-from ..evaluation import Replacement, score, summarise
+from ..evaluation import Replacement, replacement
 from ..hosts import Host, Window
 from .classic import Basis
+from .judging import validate
 from .moments import Floats, Moments
-from .recipes import FIGURES, check_ranks, replacement, windows_of
+from .recipes import check_ranks, windows_of
 from .reduced_rank import token_weights
 from .store import Activations, Store
 from .texts import Split
@@ -111,8 +112,7 @@ def diagnose(
     }
     for rank in ranks:
         rows[str(rank)] = [_oracle(host, window, updates.mean, updates.directions[:, :rank])]
-    scores = summarise(score(host, split.validation, rows, split.scored), split.seed)
-    figures = {name: {key: row[key] for key in FIGURES} for name, row in scores.items()}
+    figures = validate(host, split, rows)
     scored = slice(-split.scored, None)
     return {
         "command": "diagnose",

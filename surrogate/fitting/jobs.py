@@ -20,7 +20,8 @@ from ..text.reading import read_corpora
 from . import scanning
 from .diagnosis import diagnose
 from .gradient_check import GradientError
-from .recipes import Fitted, Recipe, fit, refine
+from .judging import Fitted
+from .recipes import Recipe, fit, refine
 from .replay import save_and_replay
 from .store import Store, opened_store
 from .texts import Source, Split, split_text

@@ -11,17 +11,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
-from ...compiler.graph.ops import Array
+from ...compiler import FloatProgram, Mesh, compile_mesh
 from ...compiler.mesh.features import CLASSIC, FORMS
 from ...compiler.mesh.placement import place
-from ...runtime import HdccError, load
-from ..evaluation import Replacement, score, summarise
+from ...runtime import HdccError
 from ..hosts import Host, Window
 from . import endpoints, outputs
 from .classic import Basis, bases, fit_classic
 from .first_token import FirstTokenPath, fit_first_token
 from .gated import start_learner, start_regression, train_to_grids
+from .judging import Fitted, judge
 from .learner import Learner
 from .outputs import Training, train_on_outputs
 from .reduced_rank import Regression
@@ -36,7 +35,6 @@ TRAINING_TOKENS, CLASSIC_TOKENS = 1 << 18, 1 << 15
 ENDPOINT_STEPS, MOST_PASSES = 2000, 16
 CLASSIC_RANK = 64
 MOST_EFFORT = 10_000
-FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
 
 
 @dataclass(frozen=True)
@@ -121,16 +119,6 @@ def check_ranks(host: Host, ranks: Sequence[int]) -> None:
             raise HdccError(f"a rank is from 1 to the model's width, {host.width}, not {rank}")
 
 
-@dataclass(frozen=True)
-class Fitted:
-    mesh: Mesh
-    """The candidate with the least validation KL."""
-    compiled: Compiled | None
-    """None if it does not compile: the report says why."""
-    candidates: dict[str, Mesh]
-    report: dict[str, Any]
-
-
 def fit(
     store: Store,
     split: Split,
@@ -145,7 +133,7 @@ def fit(
     meshes, reports = {}, {}
     for name, plan in fitter.plans.items():
         meshes[name], reports[name] = fitter.candidate(*plan)
-    return _judged(store, split, window, meshes, reports, upstream, began)
+    return judge(store, split, window, meshes, reports, upstream, began)
 
 
 def refine(
@@ -160,7 +148,7 @@ def refine(
         compile_mesh(known)  # its longer record may no longer fit: say so before training
     (trained,), report = tune(store, split, [known], training)
     meshes, reports = {mesh.features: trained}, {mesh.features: {"outputs": report}}
-    return _judged(store, split, window, meshes, reports, (), began)
+    return judge(store, split, window, meshes, reports, (), began)
 
 
 def tune(
@@ -187,15 +175,6 @@ def tune(
     if not report["kept_step"]:
         return [with_articles(mesh, split) for mesh in meshes], report
     return [learner.mesh() for learner in learners], report
-
-
-def replacement(host: Host, program: Any, window: Window | None = None) -> Replacement:
-    """A compiled or floating program, as a step of a row to score."""
-    return Replacement(window or program.blocks, partial(_through, host, program))
-
-
-def _through(host: Host, program: Any, x: Array) -> Array:
-    return host.array(program(host.numpy(x)))
 
 
 def windows_of(
@@ -295,52 +274,3 @@ class _Fitter:
                 [learner], *texts, self.split.scored, training, store, seed
             )
         return learner.mesh() if training.steps or features in TRAINED else mesh, report
-
-
-def _judged(
-    store: Store,
-    split: Split,
-    window: Window,
-    meshes: dict[str, Mesh],
-    reports: dict[str, dict[str, Any]],
-    upstream: Sequence[Any],
-    began: float,
-) -> Fitted:
-    """Compile the candidates, score them on the validation text beside skipping, and pick one."""
-    host, before = store.host, [replacement(store.host, program) for program in upstream]
-    rows = {"skip": [*before, Replacement(window, lambda x: x)]}
-    compiled: dict[str, Compiled] = {}
-    for name, mesh in meshes.items():
-        reports[name] |= {
-            "features": mesh.features,
-            "shapes": {key: list(w.shape) for key, w in mesh.weights.items() if w.ndim == 2},
-            "parameters": sum(weight.size for weight in mesh.weights.values()),
-            "weight_bits": mesh.precision.get("weight_bits"),
-            "budget": mesh.precision.get("budget"),
-            "sha256": mesh.digest(),
-        }
-        try:
-            compiled[name] = compile_mesh(mesh)
-        except HdccError as error:
-            reports[name] |= {"bytes": None, "compile_error": str(error)}
-        else:
-            reports[name] |= {"bytes": len(compiled[name].data), "compile_error": None}
-        program = load(compiled[name].data) if name in compiled else FloatProgram(mesh)
-        rows[name] = [*before, replacement(host, program, window)]
-    scores = summarise(score(host, split.validation, rows, split.scored), split.seed)
-    figures = {name: {key: row[key] for key in FIGURES} for name, row in scores.items()}
-    best = min(compiled or meshes, key=lambda name: figures[name]["kl"])
-    report = {
-        "command": "fit",
-        "evidence": "selection",
-        "model": host.describe(),
-        "blocks": list(window),
-        "text": split.describe(),
-        "skip": figures["skip"],
-        "compared": len(meshes),
-        "chosen": best,
-        "candidates": {name: reports[name] | {"validation": figures[name]} for name in meshes},
-        "activations": store.describe(),
-        "seconds": time.monotonic() - began,
-    }
-    return Fitted(meshes[best], compiled.get(best), meshes, report)

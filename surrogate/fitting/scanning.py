@@ -11,11 +11,11 @@ from ...compiler import FloatProgram, Mesh
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
-from ..evaluation import Replacement, Scores, score, summarise
+from ..evaluation import Replacement, replacement
 from ..hosts import Host, Window
-from ..text.passages import Passages
 from .endpoints import endpoint_squares
-from .recipes import FIGURES, check_ranks, replacement
+from .judging import validate
+from .recipes import check_ranks
 from .reduced_rank import Regression, regression_moments
 from .store import Activations, Store
 from .texts import Split
@@ -48,37 +48,27 @@ def quick_fits(train: Activations, ranks: Sequence[int]) -> dict[str, Mesh]:
     return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, stats, r) for r in ranks}
 
 
-def score_windows(
-    host: Host, passages: Passages, meshes: dict[Window, dict[str, Mesh]], scored: int
-) -> Scores:
-    """Rows `FIRST-LAST skip`, and `FIRST-LAST NAME` for each mesh. Shards of passages merge."""
-    rows = {}
-    for window, named in meshes.items():
-        rows[_row(window, "skip")] = [Replacement(window, lambda x: x)]
-        for name, mesh in named.items():
-            rows[_row(window, name)] = [replacement(host, FloatProgram(mesh), window)]
-    return score(host, passages, rows, scored)
-
-
 def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ()) -> Scanned:
     """Windows in order of the validation KL of their best quick fit."""
     host, began = store.host, time.monotonic()
     windows = check_scan(host, length, ranks)
     ranks = sorted(set(ranks)) or [default_rank(host.width)]
     edges = store.boundaries(split.train, {p for w in windows for p in (w[0], w[1] + 1)})
-    meshes, errors = {}, {}
+    meshes, errors, rows = {}, {}, {}
     for window in track(windows, "Fitting windows"):
         train = Activations.between(edges, window)
         meshes[window] = quick_fits(train, ranks)
+        rows[_row(window, "skip")] = [Replacement(window, lambda x: x)]
         for name, mesh in meshes[window].items():
+            rows[_row(window, name)] = [replacement(host, FloatProgram(mesh), window)]
             parts = (endpoint_squares(mesh, part, split.scored) for part in train.shares())
             error, update = sharding.total(parts)
             errors[window, name] = float(np.sqrt(error / update)) if update else None
-    figures = summarise(score_windows(host, split.validation, meshes, split.scored), split.seed)
+    figures = validate(host, split, rows)
 
     def entry(window: Window) -> dict[str, Any]:
         rows: dict[str, dict[str, Any]] = {
-            name: {key: figures[_row(window, name)][key] for key in FIGURES}
+            name: figures[_row(window, name)]
             | {"train_endpoint_error": errors.get((window, name), 1.0)}
             for name in ("skip", *meshes[window])
         }
