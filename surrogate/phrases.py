@@ -11,6 +11,12 @@ MEAN_SOURCES = {
     "training text": "--train-text",
     "written text": "separate text that the model wrote",
 }
+CONTROLS = {
+    "skip": "skips the blocks",
+    "mean": "only adds their mean update",
+    "constant": "only adds a constant update, tuned together with any other meshes",
+}
+"""What the mesh does that is kept where a fitted one does no better."""
 
 
 def figure(value: float | None, style: str = ".4f") -> str:
@@ -174,6 +180,28 @@ def fitting_text(report: Report) -> str:
         + ("written by the model" if text["written_by_model"] else origin)
         + (f" ({text['left_out']} excluded)" if text["left_out"] else "")
     )
+
+
+def control_kept(fit: Report) -> list[str]:
+    """A sentence if a fit kept skipping or the mean update, and otherwise none."""
+    if not (control := fit["control_kept"]):
+        return []
+    fitted, own = fit["candidates"][fit["best_fit"]]["validation"], fit[control]
+    return [
+        f"The fitted mesh did not beat its controls on validation text: {fit['best_fit']} has KL "
+        f"{fitted['kl']:.4g}, and {control} has {own['kl']:.4g}. "
+        f"So the saved mesh {CONTROLS[control]}."
+    ]
+
+
+def controls_kept(compression: Report) -> list[str]:
+    """A sentence for each window where a compression kept a control."""
+    return [
+        f"For blocks {span(window['blocks'])}, the fitted mesh did not beat its controls "
+        f"on validation text, so the saved mesh {CONTROLS[window['control_kept']]}."
+        for window in compression.get("windows", ())
+        if window.get("control_kept")
+    ]
 
 
 def planned_meshes(plan: Report) -> list[str]:

@@ -2,26 +2,35 @@
 
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from ...compiler import Compiled, Mesh, compile_mesh, read_mesh
+from ...compiler.mesh.placement import Placement
 from ...runtime import HdccError, Program, load
 from ...runtime.files import replacing
 from .. import sharding
 from ..fitting import Recipe, Split, Store, fit, replacement, tune
 from ..fitting.diagnosis import column_space, split_error
-from ..fitting.judging import validate
+from ..fitting.judging import control_meshes, least_kl, validate
 from ..fitting.recipes import blank_mesh
 from ..fitting.store import digest_of, opened_store
 from ..fitting.window_stats import WindowStats
 from ..hosts import Window
+from ..hosts.runs import runs
 from .request import Request
 from .selection import blocks_in
 from .stages import Stages
 
 Made = tuple[list[Mesh], dict[str, Any]]
+Figures = dict[str, dict[str, Any]]
+
+
+class _Choice(NamedTuple):
+    mesh: Mesh
+    compiled: Compiled
 
 
 @dataclass(frozen=True)
@@ -72,15 +81,15 @@ class Builder:
             identity = repr(training), [mesh.digest() for mesh in meshes]
             work = partial(tune, store, split, meshes, training)
             tuned, tuning = self._once(work, identity, windows[0], [])
-            versions = {"fitted": (meshes, compiled)}
+            sets = {"fitted": list(map(_Choice, meshes, compiled))}
             try:
-                versions["tuned"] = tuned, [compile_mesh(mesh) for mesh in tuned]
+                sets["tuned"] = [_Choice(mesh, compile_mesh(mesh)) for mesh in tuned]
             except HdccError as error:
                 tuning["compile_error"] = str(error)
-            figures = self._validate({name: both[1] for name, both in versions.items()})
-        kept = min(figures, key=lambda name: figures[name]["kl"])
+            kept, figures = self._judge(sets)
         report = {"validation": figures, "kept": kept, "fits": fits, "tuning": tuning}
-        return MeshSet(windows, *versions[kept], figures[kept], report)
+        meshes, compiled = map(list, zip(*sets[kept], strict=True))
+        return MeshSet(windows, meshes, compiled, figures[kept], report)
 
     def error_splits(self, built: MeshSet) -> list[dict[str, Any]]:
         """As `diagnose` has them, on the validation text as each mesh really receives it."""
@@ -140,10 +149,54 @@ class Builder:
             sharding.led(make)
         return sharding.led(recall)
 
-    def _validate(self, sets: dict[str, list[Compiled]]) -> dict[str, dict[str, Any]]:
-        host, split = self._store.host, self._split
-        rows = {name: [replacement(host, p) for p in _programs(c)] for name, c in sets.items()}
-        return validate(host, split, rows)
+    def _judge(self, sets: dict[str, list[_Choice]]) -> tuple[str, Figures]:
+        """Add the controls to `sets`, and name the set with the least validation KL.
+
+        The controls take the place of all the meshes together, and then of single meshes for as
+        long as that helps. A set which comes of that is called "mixed".
+        """
+        controls = [_compiled_controls(choice.mesh) for choice in sets["fitted"]]
+        sets["skip"] = [own["skip"] for own in controls]
+        sets["mean"] = [own.get("mean", own["skip"]) for own in controls]
+        figures = self._validate(sets)
+        kept = least_kl(figures, ["skip", "mean", *sets])  # A tie goes to a control.
+        while len(controls) > 1:
+            swaps = {
+                f"{number} {name}": [*sets[kept][:number], control, *sets[kept][number + 1 :]]
+                for number, own in enumerate(controls)
+                for name, control in own.items()
+                if control_in(sets[kept][number].mesh) not in ("skip", "mean")
+            }
+            tried = {kept: figures[kept]} | (self._validate(swaps) if swaps else {})
+            if (best := least_kl(tried, [*swaps, kept])) == kept:
+                break
+            kept, sets["mixed"], figures["mixed"] = "mixed", swaps[best], tried[best]
+        return kept, figures
+
+    def _validate(self, sets: dict[str, list[_Choice]]) -> Figures:
+        """Adjacent meshes run as one chain, as they will in the saved model."""
+        host, rows = self._store.host, {}
+        for name, choices in sets.items():
+            programs = _programs([choice.compiled for choice in choices])
+            chains = runs([Placement(*program.blocks, program) for program in programs])
+            rows[name] = [replacement(host, run.program, (run.first, run.last)) for run in chains]
+        return validate(host, self._split, rows)
+
+
+def control_in(mesh: Mesh) -> str | None:
+    """A compression fits only gated meshes, so a bias is a control, perhaps tuned since."""
+    if mesh.features != "bias":
+        return None
+    same = (name for name, one in control_meshes(mesh).items() if one.digest() == mesh.digest())
+    return next(same, "constant")
+
+
+def _compiled_controls(fitted: Mesh) -> dict[str, _Choice]:
+    skip, mean = control_meshes(fitted).values()
+    controls = {"skip": _Choice(skip, compile_mesh(skip))}
+    with suppress(HdccError):  # The mean is so small that rounding it to integers loses it.
+        controls["mean"] = _Choice(mean, compile_mesh(mean))
+    return controls
 
 
 def _programs(compiled: Sequence[Compiled]) -> list[Program]:

@@ -14,11 +14,11 @@ from ..fitting.jobs import note_short_articles
 from ..fitting.store import digest_of
 from ..hosts import STORED, Host, Tokens
 from ..patching import attach, check_saveable, save_model
-from ..phrases import Report, instead_of_replacing
+from ..phrases import Report, controls_kept, instead_of_replacing
 from ..text.corpus import Corpus
 from ..text.passages import check_passage_size
 from .beginning import begin
-from .building import Builder, MeshSet
+from .building import Builder, MeshSet, control_in
 from .costs import Rates, Shape, costs
 from .job import Job
 from .limit import most_within
@@ -53,7 +53,8 @@ def make(job: Job, request: Request, work: Workspace, stages: Stages) -> tuple[R
     with stages.during("comparing", "what the same KL would buy with --size"):
         kl = report["evaluation"]["results"]["joint"]["kl"]
         report["with_size"] = sharding.led(partial(size_for, job, kl, validation, work))
-    return report, "\n".join([ACCOUNT.format(**report["size"]), *instead_of_replacing(report)])
+    remarks = [*controls_kept(report), *instead_of_replacing(report)]
+    return report, "\n".join([ACCOUNT.format(**report["size"]), *remarks])
 
 
 def _prepare(job: Job, request: Request) -> tuple[Host, Texts, Amounts, dict[str, Any]]:
@@ -154,8 +155,11 @@ def _freeze(job: Job, built: MeshSet, draft: Path) -> dict[str, Any]:
             "bytes": len(program.data),
             "bytes_replaced": sum(map(host.block_bytes, range(first, last + 1))),
             "sha256": program.digest,
+            "control_kept": control_in(mesh),
         }
-        for (first, last), program in zip(built.windows, built.programs, strict=True)
+        for (first, last), mesh, program in zip(
+            built.windows, built.meshes, built.programs, strict=True
+        )
     ]
     after = before + sum(entry["bytes"] - entry["bytes_replaced"] for entry in windows)
     model = attach(host.model, *built.programs, name=host.name)

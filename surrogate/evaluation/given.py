@@ -2,7 +2,7 @@
 
 import base64
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -50,12 +50,9 @@ class Given(Opened):
         return self.file or "mesh {}-{}".format(*self.window)
 
     def mean_update(self) -> NDArray[np.float32] | None:
-        if (text := self.fitting.get("mean_update")) is None:
+        if "mean_update" not in self.fitting:
             return None
-        data = base64.b64decode(text)
-        if len(data) != 4 * self.program.width:
-            raise HdccError(f"the mean update that {self.label} records has the wrong width")
-        return np.frombuffer(data, "<f4")
+        return recorded_mean(self.fitting, self.program.width, self.label)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -66,6 +63,14 @@ class Given(Opened):
             "blocks": list(self.window),
             "bytes": self.size,
         }
+
+
+def recorded_mean(provenance: Mapping[str, Any], width: int, label: str) -> NDArray[np.float32]:
+    """The mean update of a mesh's window, as its fit recorded it."""
+    data = base64.b64decode(provenance["mean_update"])
+    if len(data) != 4 * width:
+        raise HdccError(f"the mean update that {label} records has the wrong width")
+    return np.frombuffer(data, "<f4")
 
 
 def open_set(sources: Sequence[Any], protocol: Protocol) -> list[Opened]:

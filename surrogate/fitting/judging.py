@@ -1,17 +1,21 @@
 """Scoring candidate meshes on the validation text, and choosing the one to keep."""
 
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
 from ...runtime import HdccError, load
-from ..evaluation import Replacement, replacement, score, summarise
+from ..evaluation import replacement, score, summarise
+from ..evaluation.given import recorded_mean
 from ..evaluation.scores import Rows
 from ..hosts import Host, Window
 from .store import Store
 from .texts import Split
+from .window_stats import with_weights
 
 FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
 
@@ -19,7 +23,7 @@ FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
 @dataclass(frozen=True)
 class Fitted:
     mesh: Mesh
-    """The candidate with the least validation KL."""
+    """Whichever has the least validation KL: a candidate, or one of `control_meshes`."""
     compiled: Compiled | None
     """None if it does not compile: the report says why."""
     candidates: dict[str, Mesh]
@@ -32,38 +36,50 @@ def validate(host: Host, split: Split, rows: Rows) -> dict[str, dict[str, Any]]:
     return {name: {key: row[key] for key in FIGURES} for name, row in scores.items()}
 
 
+def control_meshes(fitted: Mesh) -> dict[str, Mesh]:
+    """Skipping the window and adding its mean update, as meshes with the record of `fitted`."""
+    mean = recorded_mean(fitted.provenance, fitted.width, "the mesh") / fitted.scale
+    budget = fitted.precision.get("budget")
+    blank = replace(fitted, precision={"budget": budget} if budget else {})
+    return {
+        "skip": with_weights(blank, "bias", b=np.zeros_like(mean)),
+        "mean": with_weights(blank, "bias", b=mean),
+    }
+
+
+def least_kl(figures: Mapping[str, Mapping[str, Any]], names: Iterable[str]) -> str:
+    """Of equals, the first. A KL below zero is rounding, and one that is not a number loses."""
+    return min(names, key=lambda name: max(np.nan_to_num(figures[name]["kl"], nan=np.inf), 0))
+
+
 def judge(
     store: Store,
     split: Split,
     window: Window,
-    meshes: dict[str, Mesh],
+    candidates: dict[str, Mesh],
     reports: dict[str, dict[str, Any]],
     upstream: Sequence[Any],
     began: float,
 ) -> Fitted:
-    """Compile the candidates, score them on the validation text beside skipping, and pick one."""
+    """Compile the candidates and the controls, and keep whichever has the least validation KL."""
     host, before = store.host, [replacement(store.host, program) for program in upstream]
-    rows = {"skip": [*before, Replacement(window, lambda x: x)]}
+    controls = control_meshes(next(iter(candidates.values())))
+    meshes, rows = candidates | controls, {}
     compiled: dict[str, Compiled] = {}
+    described = {name: reports.get(name, {}) | _describe(mesh) for name, mesh in meshes.items()}
     for name, mesh in meshes.items():
-        reports[name] |= {
-            "features": mesh.features,
-            "shapes": {key: list(w.shape) for key, w in mesh.weights.items() if w.ndim == 2},
-            "parameters": sum(weight.size for weight in mesh.weights.values()),
-            "weight_bits": mesh.precision.get("weight_bits"),
-            "budget": mesh.precision.get("budget"),
-            "sha256": mesh.digest(),
-        }
         try:
             compiled[name] = compile_mesh(mesh)
         except HdccError as error:
-            reports[name] |= {"bytes": None, "compile_error": str(error)}
+            described[name] |= {"bytes": None, "compile_error": str(error)}
         else:
-            reports[name] |= {"bytes": len(compiled[name].data), "compile_error": None}
+            described[name] |= {"bytes": len(compiled[name].data), "compile_error": None}
         program = load(compiled[name].data) if name in compiled else FloatProgram(mesh)
         rows[name] = [*before, replacement(host, program, window)]
     figures = validate(host, split, rows)
-    best = min(compiled or meshes, key=lambda name: figures[name]["kl"])
+    best = least_kl(figures, [name for name in candidates if name in compiled] or candidates)
+    # Skipping wins a tie. The mean update does not, since a "bias" candidate may be that very mesh.
+    chosen = least_kl(figures, [n for n in ("skip", best, "mean") if n == best or n in compiled])
     report = {
         "command": "fit",
         "evidence": "selection",
@@ -71,10 +87,24 @@ def judge(
         "blocks": list(window),
         "text": split.describe(),
         "skip": figures["skip"],
-        "compared": len(meshes),
-        "chosen": best,
-        "candidates": {name: reports[name] | {"validation": figures[name]} for name in meshes},
+        "mean": figures["mean"],
+        "compared": len(candidates),
+        "best_fit": best,
+        "chosen": chosen,
+        "control_kept": chosen if chosen in controls else None,
+        "candidates": {n: described[n] | {"validation": figures[n]} for n in [*candidates, chosen]},
         "activations": store.describe(),
         "seconds": time.monotonic() - began,
     }
-    return Fitted(meshes[best], compiled.get(best), meshes, report)
+    return Fitted(meshes[chosen], compiled.get(chosen), candidates, report)
+
+
+def _describe(mesh: Mesh) -> dict[str, Any]:
+    return {
+        "features": mesh.features,
+        "shapes": {key: list(w.shape) for key, w in mesh.weights.items() if w.ndim == 2},
+        "parameters": sum(weight.size for weight in mesh.weights.values()),
+        "weight_bits": mesh.precision.get("weight_bits"),
+        "budget": mesh.precision.get("budget"),
+        "sha256": mesh.digest(),
+    }

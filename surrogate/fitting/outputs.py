@@ -28,6 +28,8 @@ LOSS_SCALE = 256.0
 """Keeps small gradients from vanishing in float16. AdamW's steps do not depend on it."""
 NEGLIGIBLE_KL = 1e-3
 """Below this, rounding may hide the gradient, and nothing is left to learn from it."""
+LEAST_UPDATE = 1e-6
+"""A share of the residual. It keeps the relative error finite for a window that adds nothing."""
 ORDERS = ("shuffled", "sequential")
 
 
@@ -98,7 +100,8 @@ class _Joint:
                 learner.weights(self.part(latent, n), rounding), states
             )
             error, update = (states - batch.outputs[n])[:, 1:], batch.updates[n][:, 1:]
-            errors.append((error * error).sum() / ((update * update).sum() + 1e-20))
+            least = LEAST_UPDATE**2 * (batch.outputs[n][:, 1:] ** 2).sum() + 1e-20
+            errors.append((error * error).sum() / ((update * update).sum() + least))
         return batch.run.run(states, start), sum(errors) / len(errors)
 
 

@@ -160,7 +160,7 @@ def _print_estimate(expected: dict[str, Any]) -> None:
 
 
 def _print(report: dict[str, Any], folder: Path) -> None:
-    from ....surrogate.phrases import instead_of_replacing
+    from ....surrogate.phrases import controls_kept, instead_of_replacing
     from ..eval_text import print_evaluation
 
     if "evaluation" not in report:
@@ -174,6 +174,7 @@ def _print(report: dict[str, Any], folder: Path) -> None:
     size = report["size"]
     say(
         "",
+        *controls_kept(report),
         f"The weights went from {size['before']:,} to {size['after']:,} bytes.",
         *instead_of_replacing(report),
         f"The model is in {folder}, and its report is {folder / 'report.html'}.",

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ....surrogate.phrases import figure, fitting_text
+from ....surrogate.phrases import control_kept, figure, fitting_text
 from ..options import fitting
 from ..options.groups import grouped
 from ..options.text import parse_blocks
@@ -150,10 +150,13 @@ def _print(report: dict[str, Any]) -> None:
         for name, c in report["candidates"].items()
     ]
     headings = "mesh", "parameters", "compiled bytes", "KL", "agreement", "endpoint error", "kept"
-    print_table(headings, [*rows, ["skip", 0, 0, *cells(report["skip"]), ""]])
-    say("", fitting.SELECTION_NOTE)
+    for name in ("mean", "skip"):
+        if name != report["chosen"]:
+            rows.append([name, "", "", *cells(report[name]), ""])
+    print_table(headings, rows)
+    say("", fitting.SELECTION_NOTE, *control_kept(report))
     if report["compared"] > 1:
-        paths = ", ".join(c["saved"]["path"] for c in report["candidates"].values())
+        paths = ", ".join(c["saved"]["path"] for c in report["candidates"].values() if "saved" in c)
         say(f"Compared {report['compared']} candidates, saved as {paths}.")
     say(
         f"Saved {report['chosen']} as {report['saved']['path']}. The file gives the same outputs "
