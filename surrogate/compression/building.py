@@ -152,23 +152,26 @@ class Builder:
     def _judge(self, sets: dict[str, list[_Choice]]) -> tuple[str, Figures]:
         """Add the controls to `sets`, and name the set with the least validation KL.
 
-        The controls take the place of all the meshes together, and then of single meshes for as
-        long as that helps. A set which comes of that is called "mixed".
+        Starting from the best set, one window at a time then takes its fitted mesh or a control,
+        for as long as that lowers the KL. A set which comes of that is called "mixed".
         """
-        controls = [_compiled_controls(choice.mesh) for choice in sets["fitted"]]
-        sets["skip"] = [own["skip"] for own in controls]
-        sets["mean"] = [own.get("mean", own["skip"]) for own in controls]
+        trained = list(sets)
+        options = [_compiled_controls(choice.mesh) for choice in sets["fitted"]]
+        sets["skip"] = [own["skip"] for own in options]
+        sets["mean"] = [own.get("mean", own["skip"]) for own in options]
         figures = self._validate(sets)
-        kept = least_kl(figures, ["skip", "mean", *sets])  # A tie goes to a control.
-        while len(controls) > 1:
+        for own, choice in zip(options, sets[least_kl(figures, trained)], strict=True):
+            own["fit"] = choice
+        kept = least_kl(figures, ["skip", "mean", *trained])  # A tie goes to a control.
+        while len(options) > 1:
             swaps = {
-                f"{number} {name}": [*sets[kept][:number], control, *sets[kept][number + 1 :]]
-                for number, own in enumerate(controls)
-                for name, control in own.items()
-                if control_in(sets[kept][number].mesh) not in ("skip", "mean")
+                f"{number} {name}": [*sets[kept][:number], choice, *sets[kept][number + 1 :]]
+                for number, own in enumerate(options)
+                for name, choice in own.items()
+                if choice is not sets[kept][number]
             }
-            tried = {kept: figures[kept]} | (self._validate(swaps) if swaps else {})
-            if (best := least_kl(tried, [*swaps, kept])) == kept:
+            tried = {kept: figures[kept]} | self._validate(swaps)
+            if (best := least_kl(tried, tried)) == kept:
                 break
             kept, sets["mixed"], figures["mixed"] = "mixed", swaps[best], tried[best]
         return kept, figures

@@ -176,7 +176,7 @@ def test_an_opening_of_two_tokens_is_known_whole_and_a_closing_one_is_not_in_it(
         single="<unk> <s> $A </s>", special_tokens=[("<unk>", 3), ("<s>", 1), ("</s>", 2)]
     )
     again = host_of(host.model, host.tokenizer)
-    assert (host.start_tokens, again.opening, tiny_host("gpt2").opening) == ([1], [3, 1], [])
+    assert (host.start_tokens, again.start_tokens, tiny_host("gpt2").start_tokens) == ([1], [3, 1], [])
     assert again.encode("<unk><s>a") == [97]
 
 

@@ -24,7 +24,7 @@ from hdcc.surrogate.fitting.learner import Learner
 
 
 def training_of(fitted):
-    return fitted.report["candidates"][fitted.report["chosen"]]["outputs"]
+    return fitted.report["candidates"][fitted.report["best_fit"]]["outputs"]
 
 
 def test_any_mesh_trains_and_its_gradient_is_checked_first(bench, tiny_mesh, host_name):
