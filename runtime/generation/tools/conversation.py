@@ -1,8 +1,10 @@
 """Turns messages in OpenAI's shape into what a chat template can render."""
 
 import json
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import groupby
+from operator import itemgetter
 from typing import Any
 
 from ...errors import InputError
@@ -38,7 +40,7 @@ def normalised(given: Messages) -> list[Message]:
             if not isinstance(calls, list):
                 raise InputError(f"the tool_calls of message {index} must be a list")
             message["tool_calls"] = [_normalised_call(call, f"message {index}") for call in calls]
-    return list(_merged(messages, "system"))
+    return list(_merged(_renumbered(messages), "system"))
 
 
 def _normalised_call(call: Any, where: str) -> dict[str, Any]:
@@ -66,44 +68,37 @@ def _merged(messages: Iterable[Message], role: str) -> Iterator[Message]:
             yield from run
 
 
-def with_native_calls(messages: list[Message], form: CallFormat) -> list[Message]:
-    """For a template that renders calls and results itself.
+def _renumbered(messages: list[Message]) -> Iterator[Message]:
+    """Each call's id becomes nine digits, which is the form that Mistral's templates demand.
 
-    Results follow in the order of their calls, since most templates show no ids. The ids become
-    nine digits, which is the form that Mistral's templates demand.
+    Results are put in the order of their calls, since most templates show no ids.
     """
-    numbers: dict[str, int] = {}
+    ids: dict[str, str] = {}
     count = 0
-    adapted: list[Message] = []
-    for is_result, run in groupby(messages, lambda message: message["role"] == "tool"):
-        if is_result:
-            numbered = [(numbers.get(str(m.get("tool_call_id")), count), m) for m in run]
-            numbered.sort(key=lambda pair: pair[0])
-            adapted += [result | {"tool_call_id": f"{number:09}"} for number, result in numbered]
-            continue
-        for message in run:
+    for are_results, run in groupby(messages, lambda message: message["role"] == "tool"):
+        group = list(run)
+        for message in group:
             for call in message.get("tool_calls", ()):
                 count += 1
-                if call["id"] is not None:
-                    numbers[str(call["id"])] = count
-                call["id"] = f"{count:09}"
-            adapted.append(message)
-    return adapted if form.parallel else list(_one_call_each(adapted))
+                given, call["id"] = call["id"], f"{count:09}"
+                ids[str(given)] = call["id"]
+            if are_results:
+                message["tool_call_id"] = ids.get(str(message.get("tool_call_id")), f"{count:09}")
+        yield from sorted(group, key=itemgetter("tool_call_id")) if are_results else group
 
 
-def _one_call_each(messages: list[Message]) -> Iterator[Message]:
-    """Each call gets a message of its own, and its result comes next."""
-    later: list[Message] = []
+def with_single_calls(messages: list[Message]) -> list[Message]:
+    """For a template that takes one call in a message. Each later call follows a result."""
+    adapted: list[Message] = []
+    later: deque[Message] = deque()
     for message in messages:
-        if message["role"] != "tool":
-            yield from reversed(later)
-            calls = message.get("tool_calls", ())
-            later = [message | {"tool_calls": [call]} for call in reversed(calls)]
-        if later:
-            yield later.pop()
-        if "tool_calls" not in message:
-            yield message
-    yield from reversed(later)
+        if message["role"] == "tool":
+            adapted += [message, later.popleft()] if later else [message]
+            continue
+        singles = [message | {"tool_calls": [call]} for call in message.get("tool_calls", ())]
+        adapted += [*later, singles[0] if singles else message]
+        later = deque(singles[1:])
+    return [*adapted, *later]
 
 
 def with_plain_calls(

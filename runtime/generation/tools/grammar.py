@@ -103,7 +103,7 @@ class _Builder:
         shape, form = self._shape, self._shape.calls
         begin, first = form.begin, form.spelled_call
         if skip_opener:
-            begin, first = (begin[1:], first) if begin else (begin, first[1:])
+            begin, first = (_past_opener(begin), first) if begin else (begin, _past_opener(first))
         calls = f"{self._parts(begin)} {self._call(first)}"
         if shape.parallel and form.parallel:
             calls += f" ({self._parts(form.between)} {self._call(form.spelled_call)})*"
@@ -169,6 +169,11 @@ class _Builder:
         if listed := listed_strings(choices):
             return f"({' | '.join(_quoted(value + close) for value in listed)})"
         return f"{self._json(_property_schema(schema, key))} {_quoted(close)}"
+
+
+def _past_opener(parts: Parts) -> Parts:
+    first = parts[0].parts if isinstance(parts[0], Maybe) else parts[:1]
+    return first[1:] + parts[1:]
 
 
 def _definitions(grammar: str) -> list[dict[str, Any]]:

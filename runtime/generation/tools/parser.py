@@ -54,8 +54,8 @@ class ReplyParser:
         self._name = ""
         self._reading = self._read_reply()
 
-    def push(self, text: str, token: int | None = None) -> list[Event]:
-        """What `text` settles. Markers are found by their text, so `token` changes nothing."""
+    def push(self, text: str) -> list[Event]:
+        """What is settled by the next piece of the reply, in which special tokens are spelled."""
         self._reader.characters += text
         next(self._reading, None)
         events, self._events = self._events, []
@@ -94,7 +94,7 @@ class ReplyParser:
 
     def _read_content(self) -> Waits[None]:
         reader = self._reader
-        openers, has_content = self._openers, False
+        openers, text = self._openers, ""
         while True:
             # Whitespace waits until it is known whether a call follows it.
             start = reader.position
@@ -103,7 +103,7 @@ class ReplyParser:
                 self._add_content("" if self._calls else space)
                 return
             if (yield from reader.sees_any(openers)):
-                if has_content and not self._format.padded:
+                if text and not self._format.padded:
                     self._add_content(space)
                     start = reader.position
                 start = yield from self._read_calls(start)
@@ -111,7 +111,6 @@ class ReplyParser:
                 reader.position += 1
             if text := reader.since(start):
                 self._add_content(text)
-                has_content = True
                 openers = self._markers if self._shape.answer is None else []
 
     def _add_content(self, text: str) -> None:
@@ -135,8 +134,10 @@ class ReplyParser:
                 return reader.position
             yield from self._read_parts(form.between)
         # A reply that stops right after the opening marker has no text to give back.
-        if reader.since(start).strip() in self._markers and not (yield from reader.peek()):
-            return reader.position
+        if reader.since(start).strip() in self._markers:
+            yield from reader.take_space()
+            if not (yield from reader.peek()):
+                return reader.position
         return start
 
     def _read_parts(self, parts: Parts) -> Waits[bool]:

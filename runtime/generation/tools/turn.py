@@ -10,8 +10,8 @@ from ...text.messages import Message, Messages
 from ..constraints import grammar_of
 from .conversation import (
     normalised,
-    with_native_calls,
     with_plain_calls,
+    with_single_calls,
     without_system_role,
 )
 from .definitions import Tool, read_tools
@@ -62,7 +62,7 @@ def prepare_turn(
     template = (offered and text.tool_template) or text.need_template()
     calls, conversation = call_format(template), normalised(messages)
     if calls.sign and re.search(r"\btools\b", template):
-        adapted = with_native_calls(conversation, calls)
+        adapted = conversation if calls.parallel else with_single_calls(conversation)
         template_options["tools"] = [tool.for_template() for tool in offered.values()] or None
     else:
         adapted = with_plain_calls(conversation, offered.values(), calls)

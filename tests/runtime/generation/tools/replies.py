@@ -36,3 +36,15 @@ def cut(text, rng):
     """`text` in pieces of random lengths."""
     ends = sorted(rng.randrange(len(text) + 1) for _ in range(len(text) // 4))
     return [text[start:end] for start, end in zip([0, *ends], [*ends, len(text)], strict=True)]
+
+
+def tool(name, properties=None, strict=False, **schema):
+    parameters = {"type": "object", "properties": properties or {}, **schema}
+    function = {"name": name, "parameters": parameters, "strict": strict}
+    return {"type": "function", "function": function}
+
+
+def template_of(name, mentions="", opening=""):
+    """A chat template that has the sign of a format, and shows all that it is given as JSON."""
+    comment = f"{{# {FORMATS[name].sign} {mentions} #}}"
+    return comment + "{{ {'tools': tools, 'messages': messages} | tojson }}" + opening
