@@ -48,6 +48,8 @@ class CallFormat:
     """Whether the whitespace between content and a call belongs to the format."""
     parallel: bool = True
     """Whether one message can hold several calls."""
+    drops_system: bool = False
+    """Whether the templates leave the system message out when a tool's result comes last."""
     ends_reasoning: bool = False
     """Whether these models may begin a call without closing their reasoning."""
 
@@ -91,6 +93,7 @@ CALL_FORMATS = (
     CallFormat(
         "mistral-list", "[TOOL_CALLS]",
         begin=("[TOOL_CALLS]", " ", "["), call=(Slot.OBJECT,), between=(",", " "), end=("]",),
+        drops_system=True,
     ),
     CallFormat(
         "deepseek", "<｜tool▁calls▁begin｜>",

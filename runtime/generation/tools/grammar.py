@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from ...errors import InputError
-from ..constraints import grammar_of
+from ..constraints import MAX_GRAMMAR_SIZE, grammar_of
 from .definitions import COMPOSING_KEYWORDS, Schema, Tool
 from .formats import Maybe, Parts, ReasoningFormat, Slot
 from .parameters import CLOSE, OPEN, alternatives, is_free_text, listed_strings
@@ -22,7 +22,7 @@ SPACE = r"/[ \n]{1,2}/?"
 
 def reply_grammar(shape: ReplyShape, special_token: Callable[[str], int | None]) -> str | None:
     """None if the reply is free. `special_token` gives a marker's id, if it is a special token."""
-    if not shape.constrains_calls and (shape.answer is None or shape.reasoning is None):
+    if not shape.is_constrained or (not shape.tools and shape.reasoning is None):
         return shape.answer
     return _Builder(shape, special_token).build()
 
@@ -35,6 +35,7 @@ class _Builder:
         self._subgrammars: dict[str, str] = {}
         """Their names, by their texts."""
         self._grammars: list[dict[str, Any]] = []
+        self._size = 0
 
     def build(self) -> str:
         start = self._reply()
@@ -48,6 +49,9 @@ class _Builder:
 
     def _subgrammar(self, grammar: str) -> str:
         if grammar not in self._subgrammars:
+            self._size += len(grammar)
+            if self._size > MAX_GRAMMAR_SIZE:
+                raise InputError(f"the schemas have over {MAX_GRAMMAR_SIZE:,} characters in all")
             name = self._subgrammars[grammar] = f"subgrammar_{len(self._subgrammars)}"
             first, *referred_to = _definitions(grammar)
             self._grammars += [first | {"name": name}, *referred_to]
@@ -89,14 +93,22 @@ class _Builder:
         return f"{self._marker(shape.reasoning.begin)} {reasoned} | {reply}"
 
     def _reasoning(self, reasoning: ReasoningFormat) -> str:
-        return rf"{self._through(reasoning.end, self._text([reasoning.end], []))} /\n{{1,2}}/?"
+        text, budget = self._text([reasoning.end], []), self._shape.reasoning_budget
+        if budget is not None:
+            if self._special_token(reasoning.end) is None:
+                raise InputError(f"reasoning has no budget where {reasoning.end} is not one token")
+            text = self._rule(text, f"[max_tokens={budget}]")
+        return rf"{self._through(reasoning.end, text)} /\n{{1,2}}/?"
 
     def _free_content(self) -> list[str]:
         """Any text, which may go on to calls. Whatever the parser would take for a call is one."""
-        openers, reasoning = self._shape.calls.openers, self._shape.reasoning
+        shape = self._shape
+        openers = shape.calls.openers if shape.tools else []
         markers = [opener for opener in openers if opener != "{"]
         at_start = [opener for opener in openers if opener == "{"]
-        text = self._text(markers, at_start + ([reasoning.begin] if reasoning else []))
+        text = self._text(markers, at_start + ([shape.reasoning.begin] if shape.reasoning else []))
+        if not markers:
+            return [f"{text}?"]
         return [f"{text}?", f"{self._through(markers[0], text)} {self._calls(skip_opener=True)}"]
 
     def _calls(self, skip_opener: bool) -> str:

@@ -46,7 +46,7 @@ Event = Content | Reasoning | CallStart | CallArguments
 class ReplyParser:
     def __init__(self, shape: ReplyShape) -> None:
         self._shape, self._format, self._reader = shape, shape.calls, Reader()
-        self._constrained = shape.constrains_calls
+        self._constrained = shape.is_constrained
         self._openers = shape.calls.openers if shape.tools else []
         self._markers = [opener for opener in self._openers if opener != "{"]
         self._events: list[Event] = []

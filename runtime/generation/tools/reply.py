@@ -17,12 +17,14 @@ class ReplyShape:
     reasoning: ReasoningFormat | None = None
     reasoning_is_open: bool = False
     """Whether the prompt has already begun the reasoning."""
+    reasoning_budget: int | None = None
+    """The tokens after which the reasoning must end."""
     answer: str | None = None
     """The grammar that the content must follow. The reply is then either content or calls."""
 
     @property
-    def constrains_calls(self) -> bool:
-        """Whether a grammar sees to it that whatever opens as a call is one."""
-        strict = any(tool.strict for tool in self.tools.values())
-        needed = self.forced or strict or not self.parallel or self.answer is not None
-        return bool(self.tools) and needed
+    def is_constrained(self) -> bool:
+        """Whether the reply has a grammar, which sees to it that what opens as a call is one."""
+        is_strict = any(tool.strict for tool in self.tools.values())
+        limits_calls = self.forced or is_strict or (bool(self.tools) and not self.parallel)
+        return limits_calls or self.answer is not None or self.reasoning_budget is not None

@@ -46,13 +46,17 @@ def prepare_turn(
     schema: Any = None,
     regex: str | None = None,
     grammar: str | None = None,
+    reasoning_budget: int | None = None,
     **template_options: Any,
 ) -> Turn:
     """`messages` and `tools` have the shapes of OpenAI's chat completions.
 
     `tool_choice` is "auto", "none", "required" or `{"name": ...}`. A `schema`, `regex` or `grammar`
     constrains the content alone: the model may still reason first, or call a tool instead.
+    `reasoning_budget` is the number of tokens after which any reasoning is made to end.
     """
+    if reasoning_budget is not None and reasoning_budget < 1:
+        raise InputError(f"the budget for reasoning must be at least 1, not {reasoning_budget}")
     offered = {} if tool_choice == "none" else read_tools(tools or [])
     callable_tools = _chosen(offered, tool_choice)
     constrained = (schema, regex, grammar) != (None, None, None)
@@ -63,6 +67,8 @@ def prepare_turn(
     calls, conversation = call_format(template), normalised(messages)
     if calls.sign and re.search(r"\btools\b", template):
         adapted = conversation if calls.parallel else with_single_calls(conversation)
+        if calls.drops_system and adapted[-1]["role"] == "tool":
+            adapted = without_system_role(adapted)
         template_options["tools"] = [tool.for_template() for tool in offered.values()] or None
     else:
         adapted = with_plain_calls(conversation, offered.values(), calls)
@@ -73,6 +79,7 @@ def prepare_turn(
     reasoning, is_open = _reasoning(
         template, conversation, text.decode(prompt[-PROMPT_TAIL:]), written
     )
+    is_limited = reasoning and reasoning_budget and reasoning_budget < model.context
     shape = ReplyShape(
         calls,
         callable_tools,
@@ -80,6 +87,7 @@ def prepare_turn(
         parallel=parallel_tool_calls and not isinstance(tool_choice, Mapping),
         reasoning=reasoning,
         reasoning_is_open=is_open,
+        reasoning_budget=reasoning_budget if is_limited else None,
         answer=answer,
     )
     return Turn(prompt, reply_grammar(shape, lambda marker: _special_token(model, marker)), shape)

@@ -172,6 +172,16 @@ def test_a_call_as_its_family_writes_it_is_allowed(chat_model, marker_tokens, na
         assert accepts(model, turn, "A <tool> [or] two. ") == (not options)
 
 
+@pytest.mark.parametrize("tools", [None, TOOLS])
+def test_reasoning_ends_within_its_budget(chat_model, tools):
+    model = chat_model(template_of("hermes", "<think>"), marker_tokens=True)
+    turn = prepare_turn(model, ASK, tools, reasoning_budget=8)
+    assert accepts(model, turn, "<think>1234567</think>\n\nThe answer may be long.")
+    assert not accepts(model, turn, "<think>123456789</think>")
+    assert not accepts(model, turn, "<think>12")
+    assert max(len(reply.reasoning) for reply in random_replies(model, turn, 40)) in range(1, 9)
+
+
 def test_the_arguments_of_a_constrained_call_stream(chat_model):
     parser = prepare_turn(chat_model(template_of("hermes")), ASK, TOOLS, "required").parser()
     events = parser.push('<tool_call>\n{"name": "get", "arguments": {"text": "a')

@@ -40,7 +40,7 @@ def test_the_template_chooses_the_format(chat_model, name):
 
 def test_a_template_that_knows_tools_gets_them_and_the_calls_in_its_own_terms(chat_model):
     before = copy.deepcopy(HISTORY)
-    found = given(chat_model(template_of("mistral-list")), HISTORY, TOOLS)
+    found = given(chat_model(template_of("mistral")), HISTORY, TOOLS)
     system, _, assistant, *results = found["messages"]
     assert system == {"role": "system", "content": "Be brief."}
     assert found["tools"][0]["function"]["parameters"] == TOOLS[0]["function"]["parameters"]
@@ -52,6 +52,11 @@ def test_a_template_that_knows_tools_gets_them_and_the_calls_in_its_own_terms(ch
         (calls[1]["id"], "two"),
     ]
     assert before == HISTORY
+
+
+def test_older_mistral_templates_keep_the_system_message_after_a_result(chat_model):
+    messages = given(chat_model(template_of("mistral-list")), HISTORY, TOOLS)["messages"]
+    assert messages[0] == {"role": "user", "content": "Be brief.\n\nGo."}
 
 
 def test_llama_gets_one_call_in_each_message(chat_model):
