@@ -1,1 +1,1 @@
-"""Benchmarks. Each runs as `python -m hdcc.tools.benchmarks.NAME`."""
+"""The benchmarks behind docs/results. Run `python -m hdcc.tools.benchmarks --help`."""

@@ -1,125 +1,128 @@
 """llama.cpp as a peer: its files, their logits and their speeds, each at its best settings.
 
-`folder` holds the source package of llama-cpp-python as `source`, and its `vendor/llama.cpp` as
+`--llama` holds the source package of llama-cpp-python as `source`, and its `vendor/llama.cpp` as
 `llama.cpp`, built for this CPU in `llama.cpp/build`.
 """
 
 import json
 import os
+import statistics
 import subprocess
 import sys
-import weakref
-from collections.abc import Sequence
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-
-import numpy as np
-from numpy.typing import NDArray
+from tempfile import TemporaryDirectory
+from typing import Any
 
 from ...compiler.model.checkpoint import find_checkpoint
-from ...compiler.names import short_name
+from ...runtime import HdccError
+from ...runtime.loading import usable_cores
+from ...surrogate.evaluation.scores import Logits
 from ...surrogate.text.reading import read_articles
-from .four_kinds import Logits
+from .run import Run
 
 IMPORTANCE_CHUNKS = 32
-
-Speeds = dict[tuple[str, int], float]
-"""Tokens a second, by "prefill" or "decode", and by the number of threads."""
+ARTICLE_CHARACTERS = 2000
+"""Only the start of each article goes into the importance matrix, so that it sees many of them."""
+FLASH_ATTENTION = "on", "off"
 
 
 @dataclass(frozen=True)
-class LlamaPeer:
-    folder: Path
-    work: Path
-    """Its files are kept here, and made only once."""
+class LlamaCpp:
+    run: Run
     build: str = "build"
 
-    def _run(self, program: str, *arguments: object) -> str:
-        path = self.folder / "llama.cpp" / self.build / "bin" / program
-        command = [str(word) for word in (path, *arguments)]
-        return subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    @property
+    def _folder(self) -> Path:
+        if self.run.llama is None:
+            raise HdccError("this part needs --llama, the folder of llama.cpp's build")
+        return self.run.llama
 
-    def converted(self, model: str) -> Path:
-        """The converter reads a checkpoint only as today's transformers saves it."""
+    def program(self, name: str) -> Path:
+        return self._folder / "llama.cpp" / self.build / "bin" / name
+
+    def convert(self, model: str, output: Path) -> None:
+        """Writes the model in whichever 16-bit type is closest to its checkpoint."""
         from transformers import AutoModelForCausalLM, AutoTokenizer
 
-        if not (path := self.work / f"{short_name(model)}-F16.gguf").exists():
-            checkpoint = find_checkpoint(model)
+        checkpoint = find_checkpoint(model)
+        with TemporaryDirectory() as scratch:
+            # The converter does not know the names that GPT-2's old checkpoint gives its tensors.
             if json.loads((checkpoint / "config.json").read_bytes())["model_type"] == "gpt2":
-                checkpoint = self.work / short_name(model)
-                for kind in AutoModelForCausalLM, AutoTokenizer:
-                    kind.from_pretrained(model).save_pretrained(checkpoint)
-            script = self.folder / "llama.cpp" / "convert_hf_to_gguf.py"
-            options = "--outtype", "f16", "--outfile", path
-            subprocess.run(
-                [sys.executable, script, checkpoint, *options], check=True, capture_output=True
-            )
-        return path
+                checkpoint = Path(scratch)
+                AutoModelForCausalLM.from_pretrained(model).save_pretrained(checkpoint)
+                AutoTokenizer.from_pretrained(model).save_pretrained(checkpoint)
+            script = self._folder / "llama.cpp" / "convert_hf_to_gguf.py"
+            _output_of(sys.executable, script, checkpoint, "--outtype", "auto", "--outfile", output)
 
-    def importance(self, model: str, corpus: Path) -> Path:
-        if not (path := self.work / f"{short_name(model)}-importance.gguf").exists():
-            text = self.work / "importance.txt"
-            text.write_text("\n\n".join(article.text[:2000] for article in read_articles(corpus)))
-            options = "-f", text, "-o", path, "--chunks", IMPORTANCE_CHUNKS, "--no-ppl"
-            self._run("llama-imatrix", "-m", self.converted(model), *options)
-        return path
+    def measure_importance(self, converted: Path, output: Path) -> None:
+        articles = read_articles(self.run.corpus("WikiText"))
+        starts = "\n\n".join(article.text[:ARTICLE_CHARACTERS] for article in articles)
+        text = self.run.kept_file("importance.txt", lambda path: path.write_text(starts))
+        options = "--chunks", IMPORTANCE_CHUNKS, "--no-ppl", "-t", usable_cores()
+        _output_of(
+            self.program("llama-imatrix"), "-m", converted, "-f", text, "-o", output, *options
+        )
 
-    def quantised(
-        self, model: str, kind: str, embedding: str | None = None, corpus: Path | None = None
-    ) -> Path:
-        """`embedding` is the type of the embedding. `corpus` gives it an importance matrix."""
-        words = [short_name(model), kind, embedding, "importance" if corpus else None]
-        if not (path := self.work / f"{'-'.join(filter(None, words))}.gguf").exists():
-            options: list[object] = ["--token-embedding-type", embedding] if embedding else []
-            options += ["--imatrix", self.importance(model, corpus)] if corpus else []
-            self._run("llama-quantize", *options, self.converted(model), path, kind)
-        return path
+    def quantise(self, converted: Path, name: str, importance: Path | None, output: Path) -> None:
+        """`name` is a type, such as `IQ4_XS`, or that and the embedding's type: `IQ4_XS+q5_1`."""
+        kind, _, embedding = name.partition("+")
+        options: list[object] = ["--token-embedding-type", embedding] if embedding else []
+        options += ["--imatrix", importance] if importance else []
+        _output_of(
+            self.program("llama-quantize"), *options, converted, output, kind, usable_cores()
+        )
 
-    def logits(self, file: Path, context: int, threads: int = 1) -> Logits:
-        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.folder / "llama.cpp" / self.build / "bin")
-        sys.path.append(str(self.folder / "source"))
+    @contextmanager
+    def logits(self, file: Path, context: int) -> Iterator[Logits]:
+        os.environ["LLAMA_CPP_LIB_PATH"] = str(self.program("libllama").parent)
+        sys.path.append(str(self._folder / "source"))
         import llama_cpp
 
-        sizes = {"n_ctx": context, "n_threads": threads, "n_threads_batch": threads}
-        model = llama_cpp.Llama(str(file), logits_all=True, verbose=False, **sizes)
+        threads = {"n_threads": usable_cores(), "n_threads_batch": usable_cores()}
+        model = llama_cpp.Llama(str(file), n_ctx=context, logits_all=True, verbose=False, **threads)
 
-        def logits_of(ids: NDArray[np.int64]) -> NDArray[np.float32]:
+        def last_logits(tokens: Any, scored: int) -> Any:
             model.reset()
-            model.eval(ids.tolist())
-            return np.asarray(model.scores[: len(ids)])
+            model.eval(tokens.tolist())
+            return model.scores[len(tokens) - scored : len(tokens)].copy()
 
-        weakref.finalize(logits_of, model.close)
-        return logits_of
+        with closing(model):
+            yield last_logits
 
     def speeds(
-        self,
-        file: Path,
-        threads: Sequence[int],
-        prompt: int,
-        written: int,
-        depth: int,
-        repeats: int,
-    ) -> Speeds:
-        """Of a prompt and in writing, after `depth` tokens, with flash attention or without."""
+        self, file: Path, threads: int, prompt: int, written: int, depth: int, repeats: int
+    ) -> dict[str, float]:
+        """Tokens a second in prefill and in decoding, after `depth` tokens."""
         sizes = "-p", prompt, "-n", written, "-d", depth, "-r", repeats
-        counts = ",".join(map(str, sorted(threads, reverse=True)))  # The first fills the context.
-        rows = self._run(
-            "llama-bench", "-m", file, "-t", counts, "-fa", "0,1", *sizes, "-o", "json"
-        )
-        found: Speeds = {}
-        for row in json.loads(rows):
-            key = "prefill" if row["n_prompt"] else "decode", row["n_threads"]
-            found[key] = max(found.get(key, 0), float(np.median(row["samples_ts"])))
-        return found
+        options = "-t", threads, "-fa", "0,1", "-o", "json"
+        fastest = {"prefill": 0.0, "decode": 0.0}
+        for row in json.loads(
+            _output_of(self.program("llama-bench"), "-m", file, *sizes, *options)
+        ):
+            phase = "prefill" if row["n_prompt"] else "decode"
+            fastest[phase] = max(fastest[phase], statistics.median(row["samples_ts"]))
+        return fastest
 
-    def batched_speeds(
-        self, file: Path, threads: Sequence[int], streams: int, prompt: int, written: int
-    ) -> Speeds:
+    def batched_speed(
+        self, file: Path, threads: int, streams: int, prompt: int, written: int
+    ) -> float:
+        """Tokens a second in decoding, over all the streams."""
         sizes = "-npp", prompt, "-ntg", written, "-npl", streams, "-c", 256 * streams
 
-        def speed(count: int, flash: str) -> float:
-            options = "-t", count, "-tb", count, "-fa", flash, "--output-format", "jsonl"
-            lines = self._run("llama-batched-bench", "-m", file, *sizes, *options).splitlines()
-            return float(next(json.loads(line) for line in lines if line[:1] == "{")["speed_tg"])
+        def speed(flash: str) -> float:
+            options = "-t", threads, "-tb", threads, "-fa", flash, "--output-format", "jsonl"
+            printed = _output_of(self.program("llama-batched-bench"), "-m", file, *sizes, *options)
+            row = next(json.loads(line) for line in printed.splitlines() if line.startswith("{"))
+            return float(row["speed_tg"])
 
-        return {("decode", n): max(speed(n, "on"), speed(n, "off")) for n in threads}
+        return max(map(speed, FLASH_ATTENTION))
+
+
+def _output_of(*command: object) -> str:
+    done = subprocess.run([str(word) for word in command], capture_output=True, text=True)
+    if done.returncode:
+        raise HdccError(f"{command[0]} failed: {done.stderr[-500:]}")
+    return done.stdout

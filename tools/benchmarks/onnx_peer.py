@@ -139,7 +139,7 @@ class _Graph:
         return self.node("Reshape", x, self.fixed(shape, np.int64))
 
     def delta_rule(self, *given: Any, **named: Any) -> Node:
-        raise NotImplementedError("no mesh that is timed here associates")
+        raise NotImplementedError("no mesh that is timed here has a delta rule")
 
     def normalise(self, x: Node, reference: Node) -> Node:
         """The fastest of the forms tried; ReduceL2, ReduceSumSquare and MatMul were slower."""

@@ -1,6 +1,6 @@
 """Writes a Llama checkpoint of random weights, to measure time and memory at any size.
 
-It has SmolLM2's tokenizer, so that llama.cpp's converter takes it too.
+The large ones have SmolLM2's tokenizer, so that llama.cpp's converter takes them too.
 """
 
 import json
@@ -8,20 +8,22 @@ import math
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import NamedTuple
 
 import ml_dtypes
 import numpy as np
-import typer
 from safetensors.numpy import save_file
+from tokenizers import ByteLevelBPETokenizer
 
 from ...compiler.model.checkpoint import find_checkpoint
 from ...compiler.progress import track
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"
 TOKENIZER_FILES = "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json"
+BYTES = "bytes"
+"""In the place of a tokenizer's name: one token for each byte, which needs no download."""
 SPREAD = 0.02
-"""Of a matrix's weights, as transformers starts them."""
+"""The standard deviation of a matrix's weights, as transformers starts them."""
 
 
 class Shape(NamedTuple):
@@ -32,6 +34,7 @@ class Shape(NamedTuple):
     key_heads: int
     vocabulary: int = 49152
     """The head is tied to the embedding."""
+    context: int = 8192
 
     def shards(self) -> Iterator[dict[str, tuple[int, ...]]]:
         """The tensors of each file: one for each block, and one for the rest."""
@@ -53,29 +56,25 @@ class Shape(NamedTuple):
 
     @property
     def parameters(self) -> int:
-        return sum(map(_parameters_in, self.shards()))
-
-    @property
-    def block_parameters(self) -> int:
-        return _parameters_in(list(self.shards())[-1])
-
-
-def _parameters_in(shard: dict[str, tuple[int, ...]]) -> int:
-    return sum(map(math.prod, shard.values()))
+        return sum(math.prod(shape) for shard in self.shards() for shape in shard.values())
 
 
 SHAPES = {
-    "135M": Shape(576, 1536, 30, 9, 3),
-    "1.5B": Shape(2048, 8192, 24, 32, 8),
-    "3B": Shape(3072, 8192, 30, 24, 8),
+    "tiny": Shape(32, 64, 3, 2, 1, vocabulary=257, context=512),
+    "135M-random": Shape(576, 1536, 30, 9, 3),
+    "1.5B-random": Shape(2048, 8192, 24, 32, 8),
+    "3B-random": Shape(3072, 8192, 30, 24, 8),
 }
 
 
 def write_checkpoint(shape: Shape, folder: Path, tokenizer: str | None = TOKENIZER) -> Path:
     """In bfloat16, a block at a time. The folder must be new; `config.json` comes last."""
     folder.mkdir(parents=True)
-    for name in TOKENIZER_FILES if tokenizer else ():
-        shutil.copyfile(find_checkpoint(str(tokenizer), TOKENIZER_FILES) / name, folder / name)
+    if tokenizer == BYTES:
+        _write_byte_tokenizer(folder)
+    elif tokenizer:
+        for name in TOKENIZER_FILES:
+            shutil.copyfile(find_checkpoint(tokenizer, TOKENIZER_FILES) / name, folder / name)
     random, shards = np.random.default_rng(0), list(shape.shards())
     places: dict[str, str] = {}
     for number, shard in enumerate(track(shards, "Writing"), 1):
@@ -100,7 +99,7 @@ def write_checkpoint(shape: Shape, folder: Path, tokenizer: str | None = TOKENIZ
         "vocab_size": shape.vocabulary,
         "tie_word_embeddings": True,
         "hidden_act": "silu",
-        "max_position_embeddings": 8192,
+        "max_position_embeddings": shape.context,
         "rms_norm_eps": 1e-5,
         "rope_theta": 100_000,
         "bos_token_id": 0,
@@ -110,17 +109,12 @@ def write_checkpoint(shape: Shape, folder: Path, tokenizer: str | None = TOKENIZ
     return folder
 
 
-def main(
-    size: Annotated[str, typer.Argument(help=f"One of {', '.join(SHAPES)}.")],
-    folder: Annotated[Path, typer.Argument(help="A new folder.")],
-) -> None:
-    if size not in SHAPES:
-        raise typer.BadParameter(f"no size {size}: choose from {', '.join(SHAPES)}")
-    if folder.exists():
-        raise typer.BadParameter(f"{folder} exists: name a new folder")
-    write_checkpoint(SHAPES[size], folder)
-    typer.echo(f"{folder}: {SHAPES[size].parameters:,} parameters")
-
-
-if __name__ == "__main__":
-    typer.run(main)
+def _write_byte_tokenizer(folder: Path) -> None:
+    tokenizer = ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator([], 257, show_progress=False, special_tokens=["<end>"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}{{ m.role }}: {{ m.content }}<end>{% endfor %}assistant:"
+    settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
+    (folder / "tokenizer_config.json").write_text(
+        json.dumps(settings | {"chat_template": template})
+    )

@@ -1,166 +1,113 @@
-"""Regenerates the performance page. From a checkout: python -m hdcc.tools.benchmarks.speed"""
+"""Tokens a second of whole models, in the cases that llama.cpp's own benchmarks run."""
 
-import json
-import os
-import platform
 import statistics
-import subprocess
-import sys
-from importlib.metadata import version
-from importlib.resources import files
-from pathlib import Path
-from typing import Annotated, Any
+import time
+from functools import partial
+from itertools import product
+from typing import NamedTuple
 
-import jinja2
 import numpy as np
-import typer
 
-from ...compiler import read_mesh
-from ...compiler.progress import track
-from ...runtime import kernel_sets
-from ...runtime.extras import missing
-from ..cli.terminal import print_json
+from ...runtime import Model, load_whole
+from .llama_peer import LlamaCpp
+from .model_files import ModelFiles
+from .run import HEADLINE, TINY, Figures, Parts, Run
 
-try:
-    import cpuinfo
-    from matplotlib.figure import Figure
 
-    from . import costs
-    from .peers import AVX2_PEERS, PEERS, TOKENS, Case, compare, seven_bits, wide
-    from .shapes import (
-        at_scale_one,
-        default_fit_shape,
-        drawn_shapes,
-        gaussian_inputs,
-        random_mesh,
-        widened,
-    )
-except ModuleNotFoundError:
-    sys.exit(f"hdcc: {missing('this benchmark', 'bench')}")
+class Case(NamedTuple):
+    prompt: int = 512
+    """The tokens of one timed prefill. With 0, only decoding is timed."""
+    written: int = 64
+    depth: int = 0
+    """The tokens that are already in the context."""
+    streams: int = 1
+    repeats: int = 2
+    with_small_files: bool = False
+    """Whether the files of about 4 bits are timed, as well as those of 8."""
+    isa: str | None = None
 
-REFERENCE_SHAPES = [(5120, "causal", 64), (5120, "causal", 128), (5120, "linear", 1024)]
-TUNED_SHAPES = [(576, "causal", 64), (2048, "multiscale", 256), *REFERENCE_SHAPES]
-OTHER_SHAPES = [
-    (768, "multiscale", 64),
-    (960, "causal", 96),
-    (1536, "linear", 200),
-    (3584, "causal", 160),
-    (4096, "linear", 768),
-]
-DRAWN_SHAPES = 12
-HELD_TO_AVX2 = {
-    "HDCC_ISA": "avx2",
-    "ATEN_CPU_CAPABILITY": "avx2",
-    "FBGEMM_ENABLE_INSTRUCTIONS": "AVX2",
-    "MKL_ENABLE_INSTRUCTIONS": "AVX2",
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
+
+CASES = {
+    "short": Case(with_small_files=True),
+    "long": Case(depth=4096, repeats=1),
+    "streams": Case(prompt=0, written=32, depth=8, streams=16, repeats=1),
+    "avx2": Case(with_small_files=True, isa="avx2"),
 }
+QUICK_CASES = {"short": Case(32, 4), "streams": Case(0, 4, depth=8, streams=4)}
+SMALL_FILES = {
+    HEADLINE: ("as-IQ4_XS", "Q4_0", "IQ4_XS"),
+    "1.5B-random": ("4-bit", "Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_S"),
+    "SmolLM2-360M-Instruct": ("193MB", "Q4_0", "IQ4_NL", "IQ4_XS"),
+    "SmolLM2-135M": ("70MB", "Q4_0", "IQ4_NL", "IQ4_XS+q5_1"),
+    "GPT-2": ("70MB", "Q4_0", "IQ4_NL", "IQ4_XS"),
+}
+"""For each model, hdcc's small file, and then those of llama.cpp's that may be its fastest."""
+THREADS = 2, 1
+WARMING_TOKENS = 128
 
 
-def _random_case(shape: tuple[int, str, int], inputs: Any = None) -> Case:
-    rows = gaussian_inputs(3, 64, shape[0]) if inputs is None else widened(inputs, shape[0])
-    return Case("d {}, {} {}".format(*shape), random_mesh(*shape), rows, shape in TUNED_SHAPES)
-
-
-def _fitted_case() -> Case:
-    mesh = read_mesh(str(files("hdcc.tools") / "examples" / "mesh.npz"))
-    assert mesh.samples is not None
-    return Case(f"d {mesh.width}, bundled fit", *at_scale_one(mesh, mesh.samples))
-
-
-def _against_peers(rounds: int) -> list[dict[str, Any]]:
-    default = Case(
-        "d 576, default fit's shape", default_fit_shape(576), gaussian_inputs(3, 64, 576)
-    )
-    cases = [*map(_random_case, TUNED_SHAPES + OTHER_SHAPES), _fitted_case(), default]
-    return [
-        row for case in track(cases, "Peers") for row in compare(case, PEERS, rounds, wide=wide)
-    ]
-
-
-def _drawn(rounds: int, seed: int) -> list[dict[str, Any]]:
-    shapes = track(drawn_shapes(DRAWN_SHAPES, seed), "Drawn shapes")
-    return [row for shape in shapes for row in compare(_random_case(shape), PEERS, rounds)]
-
-
-def _held_to_avx2() -> Any:
-    """In another process, since the peer reads its limits as it starts."""
-    if "avx2" not in kernel_sets():
-        return []
-    command = [sys.executable, "-m", f"{__package__}.speed", "--part", "avx2"]
-    return json.loads(subprocess.check_output(command, env=os.environ | HELD_TO_AVX2))
-
-
-def _other_costs(data: Path) -> dict[str, Any]:
-    inputs = np.load(data / "inputs.npy")
-    real = Case("d 576, causal 64", *at_scale_one(read_mesh(data / "causal.npz"), inputs))
-    references = [_random_case(shape, inputs) for shape in REFERENCE_SHAPES]
-    plain = [_random_case(shape) for shape in TUNED_SHAPES]
+def parts(run: Run) -> Parts:
+    models, cases = run.choose((list(SMALL_FILES), CASES), quick=([TINY], QUICK_CASES))
     return {
-        "outliers": {c.name: costs.outliers(c) for c in (real, _fitted_case(), *references)},
-        "python_overhead": costs.python_overhead(plain[0]),
-        "scaling": {case.name: costs.scaling(case) for case in track(plain, "Threads")},
-        "packing": costs.packing(plain[-1]),
-        "compiling": {case.name: costs.compiling(case) for case in track(references, "Compiling")},
-        "importing": costs.importing(),
+        f"{model}/{name}/threads-{threads}": partial(measure, ModelFiles(run, model), case, threads)
+        for model, (name, case), threads in product(models, cases.items(), THREADS)
     }
 
 
-def _plot(rows: list[dict[str, Any]], path: Path) -> None:
-    names = list(dict.fromkeys(row["case"] for row in rows))
-    figure = Figure(figsize=(8, 5.5), layout="constrained")
-    axes = figure.subplots()
-    for place, tokens in enumerate(TOKENS):
-        ratios = [row["ratio"] for row in rows if row["tokens"] == tokens]
-        label = f"{tokens} tokens" if tokens > 1 else "1 token, streaming"
-        axes.barh(np.arange(len(names)) + (place - 1) * 0.27, ratios, 0.27, label=label)
-    axes.axvline(1, color="black", linewidth=0.8)
-    axes.set_yticks(range(len(names)), names)
-    axes.invert_yaxis()
-    axes.set_xlabel("times as fast as the fastest peer")
-    axes.legend()
-    figure.savefig(path, dpi=100)
+def measure(files: ModelFiles, case: Case, threads: int) -> Figures:
+    """hdcc runs before and after llama.cpp, so that a change in the machine reaches both."""
+    ours, theirs = ["8-bit"], files.run.choose(["Q8_0"], quick=[])
+    if case.with_small_files:
+        small, *rivals = SMALL_FILES[files.model]
+        ours, theirs = [*ours, small], [*theirs, *rivals]
+    paths = {name: files.path(name) for name in ours + theirs}
+    models = {name: load_whole(paths[name], threads=threads, isa=case.isa) for name in ours}
+    case = case._replace(depth=min(case.depth, models["8-bit"].context - case.prompt))
+    timers = {name: Timer(model, case) for name, model in models.items()}
+    llama = LlamaCpp(files.run, f"build-{case.isa}" if case.isa else "build")
+
+    def time_hdcc() -> None:
+        for _, timer in product(range(case.repeats), timers.values()):
+            timer.repeat()
+
+    def time_llama(name: str) -> dict[str, float]:
+        if case.streams == 1:
+            sizes = case.prompt, case.written, case.depth
+            return llama.speeds(paths[name], threads, *sizes, case.repeats)
+        sizes = case.streams, case.depth, case.written
+        return {"decode": llama.batched_speed(paths[name], threads, *sizes)}
+
+    time_hdcc()
+    peers = {name: time_llama(name) for name in theirs}
+    time_hdcc()
+    speeds = {name: timer.medians() for name, timer in timers.items()}
+    return {"depth": case.depth, "hdcc": speeds, "llama.cpp": peers}
 
 
-def main(
-    docs: Annotated[Path, typer.Option(help="Where the page and its plot go.")] = Path(
-        "docs/results"
-    ),
-    data: Annotated[Path, typer.Option(help="Holds a real mesh and inputs.")] = Path("tests/data"),
-    rounds: int = 9,
-    seed: Annotated[int, typer.Option(help="Of the shapes drawn at random.")] = 1,
-    part: Annotated[str | None, typer.Option(help="Print only: peers, drawn, avx2, costs.")] = None,
-) -> None:
-    parts: dict[str, Any] = {
-        "peers": lambda: _against_peers(rounds),
-        "drawn": lambda: _drawn(rounds, seed),
-        "avx2": lambda: [
-            row
-            for shape in TUNED_SHAPES
-            for row in compare(_random_case(shape), AVX2_PEERS, rounds, seven=seven_bits)
-        ],
-        "costs": lambda: _other_costs(data),
-    }
-    if part:
-        print_json(parts[part]())
-        return
-    rows = parts["peers"]()
-    environment = jinja2.Environment(trim_blocks=True, undefined=jinja2.StrictUndefined)
-    environment.filters["geometric_mean"] = statistics.geometric_mean
-    page = environment.from_string((files(__package__) / "mesh-speed.md.jinja").read_text()).render(
-        rows=rows,
-        drawn=parts["drawn"](),
-        avx2=_held_to_avx2(),
-        costs=parts["costs"](),
-        streams=costs.STREAMS,
-        cpu=cpuinfo.get_cpu_info(),
-        isa=kernel_sets()[0],
-        versions={"Python": platform.python_version()}
-        | {name: version(name) for name in ("onnxruntime", "torch")},
-    )
-    _plot(rows, docs / "mesh-speed.png")
-    (docs / "mesh-speed.md").write_text(page + "\n")
+class Timer:
+    """One of hdcc's files in one case. As in llama.cpp's benchmarks, the tokens are random."""
 
+    def __init__(self, model: Model, case: Case) -> None:
+        self._model, self._case, self._random = model, case, np.random.default_rng(0)
+        self._streams = [model.stream() for _ in range(case.streams)]
+        calls = {"prefill": [case.prompt], "decode": [1] * case.written}
+        self._calls = {phase: lengths for phase, lengths in calls.items() if sum(lengths)}
+        self._speeds: dict[str, list[float]] = {phase: [] for phase in self._calls}
+        self._advance(case.depth or WARMING_TOKENS)
 
-if __name__ == "__main__":
-    typer.run(main)
+    def _advance(self, length: int) -> None:
+        tokens = self._random.integers(self._model.vocabulary, size=length * len(self._streams))
+        self._model.advance(self._streams, tokens, [length] * len(self._streams), last=True)
+
+    def repeat(self) -> None:
+        for phase, lengths in self._calls.items():
+            for stream in self._streams:
+                stream.truncate(self._case.depth)
+            start = time.perf_counter()
+            for length in lengths:
+                self._advance(length)
+            seconds = time.perf_counter() - start
+            self._speeds[phase].append(len(self._streams) * sum(lengths) / seconds)
+
+    def medians(self) -> dict[str, float]:
+        return {phase: statistics.median(speeds) for phase, speeds in self._speeds.items()}

@@ -18,7 +18,7 @@ def _seconds_each(call: Callable[[], object], repeats: int) -> float:
 def interleave(
     calls: Mapping[Name, Callable[[], object]], rounds: int = 9, turn: float = 0.01
 ) -> dict[Name, float]:
-    """Each call's median seconds. In a round, each is warmed, then runs for `rope` seconds."""
+    """Each call's median seconds. In a round, each is warmed, then runs for `turn` seconds."""
     for call in calls.values():
         call()
     repeats = {name: int(turn / _seconds_each(call, 2)) + 1 for name, call in calls.items()}
