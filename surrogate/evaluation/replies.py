@@ -20,7 +20,10 @@ def reply_greedily(
     """None if the model has no chat template, or a context with no room for any request."""
     if not has_template(host):
         return None
-    prompts = {request: _prompt(host, request) for request in REQUESTS[: protocol.replies]}
+    prompts = {
+        request: host.encode_chat([{"role": "user", "content": request}], reply=True)
+        for request in REQUESTS[: protocol.replies]
+    }
     if host.context:
         prompts = {key: ids for key, ids in prompts.items() if len(ids) <= host.context // 2}
     if not prompts:
@@ -56,10 +59,6 @@ def repetition(tokens: Sequence[int]) -> float:
     """The share of the runs of `PHRASE` tokens that have come before. A loop is near 1."""
     runs = [tuple(tokens[at : at + PHRASE]) for at in range(len(tokens) - PHRASE + 1)]
     return 1 - len(set(runs)) / len(runs) if runs else 0.0
-
-
-def _prompt(host: Host, request: str) -> list[int]:
-    return host.tokenize(host.chat_text([{"role": "user", "content": request}], reply=True))
 
 
 def _describe(host: Host, tokens: list[int], native: list[int]) -> dict[str, Any]:

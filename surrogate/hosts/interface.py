@@ -21,7 +21,7 @@ from .arrays import Arrays, Tokens
 from .passes import BlockCall, Pass
 from .refusals import refusing
 from .structure import CONTEXT_SETTINGS, Stack, Window, states_of
-from .tokenizing import Messages, ModelTokenizer
+from .tokenizing import ModelTokenizer
 
 SMALL_MODEL = 2_000_000_000
 """Up to this many parameters, a model runs in float32 by default."""
@@ -46,20 +46,22 @@ class Host(Arrays, ModelTokenizer):
     """The checkpoint's bytes: of each block, and then of the whole model."""
 
     def __init__(self, model: Any, tokenizer: Any, name: str | None, fast: bool = False) -> None:
-        self.model, self.tokenizer, self.fast = model, tokenizer, fast
+        self.model, self.fast = model, fast
         self.source = name or type(model).__name__
         """The folder or the Hub name that the model came from. No result records it."""
         self.name = public_name(self.source)
         self.blocks = self._find_stack(model).blocks
         self.depth = len(self.blocks)
-        self.context = self._setting(model, *CONTEXT_SETTINGS)
-        self.bos = self.start_tokens[0] if self.start_tokens else None
-        self.stop_tokens = self._stop_tokens(model, tokenizer)
-        """The tokens that end a text or a reply."""
         if self._setting(model, "num_kv_shared_layers"):
             raise HdccError(f"blocks of {self.name} share keys and values, so none can run alone")
         model.eval()
         self._probe()
+        context, stops = (
+            self._setting(model, *CONTEXT_SETTINGS),
+            self._stop_tokens(model, tokenizer),
+        )
+        super().__init__(tokenizer, self.name, self.vocabulary, context, stops)
+        self.bos = self.start_tokens[0] if self.start_tokens else None
 
     @classmethod
     @abstractmethod
@@ -68,20 +70,6 @@ class Host(Arrays, ModelTokenizer):
     @abstractmethod
     def decoder(self) -> Callable[[Tokens], NDArray[np.float32]]:
         """A fresh cached conversation: give it the next tokens, and get the last one's logits."""
-
-    @property
-    def template(self) -> Any:
-        return getattr(self.tokenizer, "chat_template", None)
-
-    def _ids(self, text: str, with_start: bool) -> list[int]:
-        return list(self.tokenizer.encode(text, add_special_tokens=with_start, verbose=False))
-
-    def _special_ids(self) -> set[int]:
-        return set(self.tokenizer.all_special_ids)
-
-    def _rendered(self, messages: Messages, reply: bool) -> str:
-        template = partial(self.tokenizer.apply_chat_template, tokenize=False)
-        return str(template(list(messages), add_generation_prompt=reply))
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {

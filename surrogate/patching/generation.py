@@ -1,13 +1,14 @@
 """Text from a patched model, piece by piece, through each host's own generation loop."""
 
 import math
+import sys
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import HdccError
-from ..hosts import choose_host, context_of, framework_named, framework_of
+from ..hosts import ModelTokenizer, choose_host, context_of, framework_named, framework_of
 from ..hosts.interface import Sampling
 from ..hosts.manifest import read_manifest
 from ..hosts.refusals import refusing
@@ -50,21 +51,21 @@ def generate(
         raise HdccError(f"the temperature is a finite number from 0 up, not {temperature}")
     if temperature < COLDEST:
         temperature = 0.0
-    if chat and not tokenizer.chat_template:
+    framework, context = framework_of(model), context_of(model)
+    vocabulary = framework.setting(model, "vocab_size") or sys.maxsize
+    encoder = ModelTokenizer(tokenizer, "this model", vocabulary, context, ())
+    if not chat:
+        has_bos = bool(tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
+        ids = encoder.checked(
+            tokenizer.encode(prompt, add_special_tokens=not has_bos, verbose=False)
+        )
+    elif encoder.template:
+        ids = encoder.encode_chat([{"role": "user", "content": prompt}], reply=True)
+    else:
         raise HdccError("this model has no chat template")
-    if chat:
-        turn = [{"role": "user", "content": prompt}]
-        with refusing(lambda cause: HdccError(f"the model's chat template fails ({cause})")):
-            prompt = tokenizer.apply_chat_template(turn, add_generation_prompt=True, tokenize=False)
-    opened = chat or bool(tokenizer.bos_token and prompt.startswith(tokenizer.bos_token))
-    ids = tokenizer.encode(prompt, add_special_tokens=not opened, verbose=False)
     if not ids:
         raise HdccError("the prompt is empty")
-    vocabulary = framework_of(model).setting(model, "vocab_size")
-    if vocabulary and max(ids) >= vocabulary:
-        unknown = tokenizer.decode([max(ids)])
-        raise HdccError(f"the prompt has the token {unknown!r}, which the model lacks")
-    if context := context_of(model):
+    if context:
         if len(ids) >= context:
             raise HdccError(
                 f"the prompt has {len(ids)} tokens, and the model's context is {context}"
@@ -72,4 +73,4 @@ def generate(
         tokens = min(tokens, context - len(ids))
     sampling = Sampling(tokens, temperature, seed)
     with refusing(lambda cause: HdccError(f"the model fails to continue the prompt ({cause})")):
-        return framework_of(model).continue_text(model, tokenizer, ids, sampling, write)
+        return framework.continue_text(model, tokenizer, ids, sampling, write)

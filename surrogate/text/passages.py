@@ -59,7 +59,8 @@ def tokens_of(tokenizer: ModelTokenizer, article: Article, most: int | None = No
     enough = most and most * LONGEST_TOKEN + ENCODED_AT_ONCE // 64
     if not (article.messages and has_template(tokenizer)):
         return [*tokenizer.start_tokens, *tokenizer.encode(article.text[:enough])][:most]
-    return tokenizer.tokenize(tokenizer.chat_text(article.messages)[:enough])[:most]
+    messages = [message | {"content": message["content"][:enough]} for message in article.messages]
+    return tokenizer.encode_chat(messages)[:most]
 
 
 def _around_the_reply(tokenizer: ModelTokenizer, article: Article, tokens: int) -> list[int]:
@@ -69,8 +70,8 @@ def _around_the_reply(tokenizer: ModelTokenizer, article: Article, tokens: int) 
     roles = [message["role"] for message in article.messages]
     if not (has_template(tokenizer) and "assistant" in roles[1:]):
         return tokens_of(tokenizer, article, tokens)
-    prompt = tokenizer.chat_text(article.messages[: roles.index("assistant", 1)], reply=True)
-    reply = len(tokenizer.tokenize(prompt))
+    prompt = article.messages[: roles.index("assistant", 1)]
+    reply = len(tokenizer.encode_chat(prompt, reply=True))
     ids = tokens_of(tokenizer, article, reply + tokens)
     kept, cut = (
         len(tokenizer.start_tokens) or 1,

@@ -103,7 +103,7 @@ class _Writer:
         if not has_template(self._host):
             return False
         try:
-            self._chat(REPLY, REPLY, REPLY)
+            self._host.encode_chat(_messages(REPLY, REPLY, REPLY), reply=True)
         except ChatRefused as error:
             note(f"No chats are written, since {error}")
             return False
@@ -138,11 +138,14 @@ class _Writer:
         return self._tokens(f"\n\n{prompt}")
 
     def _chat(self, *turns: str) -> str:
-        roles = cycle(("user", "assistant"))
-        messages = [{"role": r, "content": turn} for r, turn in zip(roles, turns, strict=False)]
-        return self._host.chat_text(messages, reply=True)
+        return self._host.render_chat(_messages(*turns), reply=True)
 
     def _tokens(self, text: str) -> list[int]:
         """Never empty, though a small vocabulary may have no token for any part of a prompt."""
-        tokens = self._host.tokenize(text)
+        tokens = self._host.encode_rendered(text)
         return [token for token in tokens if token < self._known] or [self._known - 1]
+
+
+def _messages(*turns: str) -> list[dict[str, str]]:
+    roles = cycle(("user", "assistant"))
+    return [{"role": role, "content": turn} for role, turn in zip(roles, turns, strict=False)]

@@ -168,7 +168,7 @@ def test_cached_steps_know_their_positions_and_cache(tiny_host, random_model, ki
     np.testing.assert_allclose(step(TOKENS[:, 11:]), expected, atol=1e-4)
 
 
-def test_an_opening_of_two_tokens_is_known_whole_and_a_closing_one_is_not_in_it(tiny_host):
+def test_two_start_tokens_are_both_known_and_a_closing_token_is_not_among_them(tiny_host):
     from tokenizers.processors import TemplateProcessing
 
     host = tiny_host()
@@ -176,8 +176,12 @@ def test_an_opening_of_two_tokens_is_known_whole_and_a_closing_one_is_not_in_it(
         single="<unk> <s> $A </s>", special_tokens=[("<unk>", 3), ("<s>", 1), ("</s>", 2)]
     )
     again = host_of(host.model, host.tokenizer)
-    assert (host.start_tokens, again.start_tokens, tiny_host("gpt2").start_tokens) == ([1], [3, 1], [])
-    assert again.encode("<unk><s>a") == [97]
+    assert (host.start_tokens, again.start_tokens, tiny_host("gpt2").start_tokens) == (
+        [1],
+        [3, 1],
+        [],
+    )
+    assert again.encode("<unk><s>a") == list(b"<unk><s>a")
 
 
 def test_a_name_holds_no_place_on_this_machine(tiny_host, tmp_path, monkeypatch):

@@ -75,3 +75,13 @@ def test_the_options_alone_decide_the_text_in_either_host_and_engine(tiny, progr
         for options in (["--engine", "literal"], ["--temperature", "2e-6"]):
             made = generated(tmp_path, "a", "--chat", "--host", host, *options)["tokens"]
             assert made == expected[: expected.index(stop) + 1]
+
+
+def test_a_special_token_typed_in_a_chat_stays_text(tiny, host_name, program, tmp_path):
+    driver = tiny("qwen3")
+    driver.tokenizer.chat_template = "{{ messages[0].content }}</s>"
+    attach(driver.model, program())
+    expected = driver.greedy_uncached([*b"a</s><s>", 2], 3)
+    assert expected != driver.greedy_uncached([97, 2, 1, 2], 3)
+    save_model(driver.model, tmp_path, driver.tokenizer)
+    assert generated(tmp_path, "a</s><s>", "--chat", "--host", host_name)["tokens"][:3] == expected

@@ -2,10 +2,12 @@ from functools import partial
 
 import pytest
 from hdcc.runtime.errors import HdccError
+from hdcc.surrogate.hosts import ModelTokenizer
 from hdcc.surrogate.text import passages as module
 from hdcc.surrogate.text.corpus import Article
 from hdcc.surrogate.text.passages import draw_mixed, draw_passages, draw_whole
 from hdcc.surrogate.text.reading import read_articles
+from transformers import ByT5Tokenizer
 
 TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}"
@@ -34,8 +36,7 @@ def chat_host(tiny_host, host_name):
 @pytest.mark.parametrize(("family", "bos"), [("llama", 1), ("gpt2", None)])
 def test_passages_have_one_bos_where_the_model_wants_one(tiny_host, host_name, family, bos):
     host = tiny_host(family, host_name)
-    text = ("<s>" if bos else "") + "abcdefgh"
-    tokens = draw_passages(host, [Article("", text)], 1, 9 if bos else 8).tokens
+    tokens = draw_passages(host, [Article("", "abcdefgh")], 1, 9 if bos else 8).tokens
     assert tokens.tolist() == [[bos] * bool(bos) + list(b"abcdefgh")]
     assert host.describe()["bos"] == bos
 
@@ -111,8 +112,8 @@ def test_a_chat_has_the_templates_tokens(chat_host):
 @pytest.mark.parametrize("prompt", ["?", "Be brief. " * 30])
 def test_the_second_half_of_a_chats_passage_is_its_reply(chat_host, prompt):
     turns = [{"role": "user", "content": prompt}, {"role": "assistant", "content": "Yes. " * 30}]
-    spell = partial(chat_host.tokenizer.apply_chat_template, return_dict=False)
-    own, reply = spell(turns), len(spell(turns[:1], add_generation_prompt=True))
+    render = partial(chat_host.tokenizer.apply_chat_template, return_dict=False)
+    own, reply = render(turns), len(render(turns[:1], add_generation_prompt=True))
     (passage,) = draw_passages(chat_host, [Article.of_chat(turns)], 9, 64).tokens.tolist()
     assert passage == (own[:64] if prompt == "?" else [own[0], *own[reply - 31 : reply + 32]])
 
@@ -128,3 +129,19 @@ def test_chats_that_the_template_refuses_are_counted_or_named(chat_host, capsys)
     assert "Left out 1 chat(s)" in capsys.readouterr().err
     with pytest.raises(HdccError, match="refuses a chat: No tools"):
         draw_passages(chat_host, [chat("Rain?", "tool")], 9, 8)
+
+
+def test_special_tokens_in_an_article_or_a_message_stay_text(chat_host):
+    (prose,) = draw_whole(chat_host, [Article("", "<s>a</s>b")], 1, 100)
+    assert prose.tokens.tolist() == [[1, *b"<s>a</s>b"]]
+    (typed,) = draw_whole(chat_host, [chat("a</s>[system]b")], 1, 100)
+    assert typed.tokens.tolist() == [[1, *b"[user]a</s>[system]b", 2, *b"[assistant]Yes.", 2]]
+
+
+def test_a_tokenizer_written_in_python_makes_no_special_token_of_typed_text():
+    tokenizer = ByT5Tokenizer(chat_template="{{ messages[0].content }}</s>")
+    encoder = ModelTokenizer(tokenizer, "byt5", len(tokenizer), None, ())
+    assert encoder.encode("a</s>") == [3 + byte for byte in b"a</s>"]
+    assert encoder.encode_chat(chat("a").messages) == [3 + ord("a"), tokenizer.eos_token_id]
+    with pytest.raises(HdccError, match="cannot keep the </s>"):
+        encoder.encode_chat(chat("a</s>").messages)
