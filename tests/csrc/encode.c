@@ -10,7 +10,7 @@ int main(void) {
       continue;
     token_list tokens = {resized(NULL, text.size, sizeof(uint32_t)), 0,
                          text.size};
-    encode((span){text.bytes, text.size}, &tokens);
+    encode((span){text.bytes, text.size}, NULL, &tokens);
     for (size_t i = 0; i < tokens.count; i++)
       printf("%u ", (unsigned)tokens.ids[i]);
     printf("\n");

@@ -14,6 +14,7 @@ from ..cli.terminal import warn
 from .text_tables import NO_TOKEN, text_tables
 
 BYTES_PER_LINE = 23
+MODEL_HEADERS = "characters.h", "tokenizer.h", "reading.h", "settings.h"
 IN_THE_WAY = (
     "{} exists, and is not what this export would write: "
     "choose another folder, or replace it with --force"
@@ -51,7 +52,7 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
     code["hdcc.h"] = render("hdcc.h", symbols=symbols, header=code["hdcc.h"])
     whole = isinstance(program, Model)
     code["main.c"] = render("model_main.c" if whole else "main.c")
-    code |= {header: render(header) for header in ("characters.h", "tokenizer.h") if whole}
+    code |= {header: render(header) for header in MODEL_HEADERS if whole}
     _refuse_another_library(folder, code)
     copies_model = isinstance(program, Model) and not _holds(folder / WHOLE_MODEL, program)
     if copies_model and folder.exists():

@@ -16,7 +16,7 @@ PLAIN_NODES = (
 )  # fmt: skip
 PLAIN_KEYS = (0, "role", "content", "first", "last")
 LONGEST_TEMPLATE = 1 << 14
-MARK = "\ue000"
+PLACEHOLDER = "\ue000"
 
 
 class ChatPieces(NamedTuple):
@@ -30,15 +30,15 @@ class ChatPieces(NamedTuple):
 
 def chat_pieces(model: Model) -> ChatPieces | None:
     """The template's syntax shows that it cannot look into a message or count the turns. Rendering
-    then shows what it writes: first around marks, and again for conversations of each shape."""
-    template, special = model.text.need_template(), model.provenance.get("special_tokens", {})
+    then shows what it writes: around placeholders, and then in conversations of each shape."""
+    template, special = model.text.need_template(), model.text.special_tokens
     trials = [[f" '{n}' of \"{count}\"\n" for n in range(count)] for count in range(1, 9)]
     try:
         if len(template) > LONGEST_TEMPLATE or not _is_plain(jinja2.Environment().parse(template)):
             return None
-        chats = [_chat(texts) for texts in ([MARK], [MARK] * 4, *trials)]
+        chats = [_chat(texts) for texts in ([PLACEHOLDER], [PLACEHOLDER] * 4, *trials)]
         alone, with_system, *rendered = render(template, chats, special)
-        (before_first, _), (*pieces, _) = alone.split(MARK), with_system.split(MARK)
+        (before_first, _), (*pieces, _) = alone.split(PLACEHOLDER), with_system.split(PLACEHOLDER)
         found = ChatPieces(before_first, *pieces) if len(pieces) == 4 else None
     except (jinja2.TemplateError, RecursionError, HdccError, ValueError):
         return None
