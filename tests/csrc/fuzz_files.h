@@ -77,7 +77,7 @@ static uint64_t blob_size(const uint8_t *op, uint64_t width, uint64_t source, ui
     case OP_SPLINE: return 512;
     case OP_CONVOLVE: return 4 * width * read_u32(op + 8);
     case OP_POSITION: return 2 * width * read_u32(op + 8);
-    case OP_TURN: return 256 + 4 * (uint64_t)read_u32(op + 12);
+    case OP_ROPE: return 256 + 4 * (uint64_t)read_u32(op + 12);
     default: return 0;
   }
 }

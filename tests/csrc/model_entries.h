@@ -14,6 +14,8 @@ static size_t vocabulary, length;
 static uint32_t *ids;
 static buffer logits, stream_reached;
 
+#include "sampling_entries.h"
+
 static void unload_model(void) {
   for (model_engine *e = models; e < models + sets; e++) {
     hdcc_model_free(e->model);
@@ -30,16 +32,14 @@ static void load_model(long expected) {
   for (model_engine *e = models; e < models + sets; e++) {
     hdcc_options options = {.isa = e->isa = hdcc_isa((unsigned)(e - models))};
     hdcc_detail detail = {"it is accepted"};
-    long status =
-        (long)hdcc_model_load(file.bytes, file.size, &options,
-                              e == models ? pool : NULL, &e->model, &detail);
+    long status = (long)hdcc_model_load(file.bytes, file.size, &options, e == models ? pool : NULL,
+                                        &e->model, &detail);
     require(status == expected, e->isa, detail.text);
     for (int shared = 0; !status && shared < 2; shared++) {
       const hdcc_threads *threads = shared ? pool : NULL;
       size_t size = hdcc_model_workspace_size(e->model, threads);
       void *memory = e->memory[shared] = memset(allocate(size), 0xff, size);
-      require(!hdcc_model_workspace_init(e->model, threads, memory, size,
-                                         &e->workspaces[shared]),
+      require(!hdcc_model_workspace_init(e->model, threads, memory, size, &e->workspaces[shared]),
               e->isa, "workspace");
       vocabulary = hdcc_model_describe(e->model)->vocabulary;
     }
@@ -65,8 +65,7 @@ static buffer save_stream(const hdcc_stream *stream) {
 static void end_stream(const model_engine *e, hdcc_stream *stream) {
   if (hdcc_stream_position(stream) == length) {
     buffer saved = save_stream(stream);
-    require(!stream_reached.bytes || same(stream_reached, saved), e->isa,
-            "streams differ");
+    require(!stream_reached.bytes || same(stream_reached, saved), e->isa, "streams differ");
     replace(&stream_reached, saved);
   }
   hdcc_stream_free(stream);
@@ -74,18 +73,14 @@ static void end_stream(const model_engine *e, hdcc_stream *stream) {
 
 static hdcc_feed next_tokens(hdcc_stream *stream, size_t count, size_t wanted) {
   return (hdcc_feed){stream, ids + hdcc_stream_position(stream), count,
-                     allocate(wanted * vocabulary * sizeof(float)),
-                     .wanted = wanted};
+                     allocate(wanted * vocabulary * sizeof(float)), .wanted = wanted};
 }
 
-static void compare_logits(const model_engine *e, const char *how,
-                           hdcc_feed feed) {
+static void compare_logits(const model_engine *e, const char *how, hdcc_feed feed) {
   require(!feed.status, e->isa, hdcc_message(feed.status));
-  const size_t first =
-      (hdcc_stream_position(feed.stream) - feed.wanted) * vocabulary;
+  const size_t first = (hdcc_stream_position(feed.stream) - feed.wanted) * vocabulary;
   for (size_t i = 0; i < feed.wanted * vocabulary; i++) {
-    if (!memcmp(feed.logits + i, logits.bytes + (first + i) * sizeof(float),
-                sizeof(float)))
+    if (!memcmp(feed.logits + i, logits.bytes + (first + i) * sizeof(float), sizeof(float)))
       continue;
     printf("token %zu, logit %zu\n", (first + i) / vocabulary, i % vocabulary);
     require(false, e->isa, how);
@@ -101,23 +96,19 @@ static void feed_whole(const model_engine *e, unsigned mode) {
   bool kept = float_controls() == controls;
   set_float_mode(0);
   require(kept, e->isa, "the caller's float environment changed");
-  compare_logits(e, mode ? "in another float environment" : "in one call",
-                 feed);
+  compare_logits(e, mode ? "in another float environment" : "in one call", feed);
   end_stream(e, feed.stream);
 }
 
 /* The same sequence again: after tokens that are taken back, as a copy, or
  * saved and restored. */
-static hdcc_stream *disturbed(const model_engine *e, hdcc_stream *stream,
-                              size_t how) {
+static hdcc_stream *disturbed(const model_engine *e, hdcc_stream *stream, size_t how) {
   const uint32_t position = hdcc_stream_position(stream);
   hdcc_stream *other;
   if (how == 0) {
-    hdcc_feed wrong = {stream, ids,
-                       .count = length - position < 5 ? length - position : 5};
+    hdcc_feed wrong = {stream, ids, .count = length - position < 5 ? length - position : 5};
     require(position % 2 || !hdcc_stream_mark(stream), e->isa, "marking");
-    require(!hdcc_advance(e->workspaces[0], &wrong, 1) &&
-                !hdcc_stream_truncate(stream, position),
+    require(!hdcc_advance(e->workspaces[0], &wrong, 1) && !hdcc_stream_truncate(stream, position),
             e->isa, "truncating");
     return stream;
   }
@@ -125,8 +116,7 @@ static hdcc_stream *disturbed(const model_engine *e, hdcc_stream *stream,
     require(!hdcc_stream_copy(stream, &other), e->isa, "copying");
   } else {
     buffer saved = save_stream(stream);
-    require(!hdcc_stream_restore(e->model, saved.bytes, saved.size, &other),
-            e->isa, "restoring");
+    require(!hdcc_stream_restore(e->model, saved.bytes, saved.size, &other), e->isa, "restoring");
     free(saved.bytes);
   }
   hdcc_stream_free(stream);
@@ -136,10 +126,8 @@ static hdcc_stream *disturbed(const model_engine *e, hdcc_stream *stream,
 /* Chunks of 1, 2, 3 ... tokens. */
 static void feed_chunks(const model_engine *e) {
   hdcc_stream *stream = new_stream(e);
-  for (size_t count = 1, left; (left = length - hdcc_stream_position(stream));
-       count++) {
-    hdcc_feed feed = next_tokens(stream, count < left ? count : left,
-                                 count < left ? count : left);
+  for (size_t count = 1, left; (left = length - hdcc_stream_position(stream)); count++) {
+    hdcc_feed feed = next_tokens(stream, count < left ? count : left, count < left ? count : left);
     hdcc_advance(e->workspaces[count % 2], &feed, 1);
     compare_logits(e, "in chunks", feed);
     stream = disturbed(e, stream, (count - 1) % 3);
@@ -151,12 +139,10 @@ static void feed_chunks(const model_engine *e) {
  * of its logits. */
 static void feed_ragged(const model_engine *e) {
   const size_t half = length / 2;
-  const size_t sizes[][2] = {
-      {1, 1}, {length, half}, {0, 0}, {half, half > 0}, {1, 0}};
+  const size_t sizes[][2] = {{1, 1}, {length, half}, {0, 0}, {half, half > 0}, {1, 0}};
   enum { COUNT = sizeof sizes / sizeof *sizes };
   hdcc_feed all[COUNT];
-  for (size_t i = 0; i < COUNT; i++)
-    all[i] = next_tokens(new_stream(e), sizes[i][0], sizes[i][1]);
+  for (size_t i = 0; i < COUNT; i++) all[i] = next_tokens(new_stream(e), sizes[i][0], sizes[i][1]);
   hdcc_advance(e->workspaces[1], all, COUNT);
   for (size_t i = 0; i < COUNT; i++) {
     compare_logits(e, "in a ragged call", all[i]);
@@ -165,35 +151,12 @@ static void feed_ragged(const model_engine *e) {
 }
 
 static void check_logits(void) {
-  replace(&logits,
-          read_words(length * vocabulary * sizeof(float), sizeof(float)));
+  replace(&logits, read_words(length * vocabulary * sizeof(float), sizeof(float)));
   replace(&stream_reached, (buffer){0});
   for (const model_engine *e = models; e < models + sets; e++) {
-    for (unsigned mode = 0; mode < FLOAT_MODES; mode++)
-      feed_whole(e, mode);
+    for (unsigned mode = 0; mode < FLOAT_MODES; mode++) feed_whole(e, mode);
     feed_chunks(e);
     feed_ragged(e);
-  }
-}
-
-static void check_samples(void) {
-  unsigned long long given[4];
-  for (int i = 0; i < 4; i++)
-    require(scanf("%llu", &given[i]) == 1, NULL, "expected a setting");
-  hdcc_sampling sampling = {(uint32_t)given[0], (uint32_t)given[1],
-                            (uint32_t)given[2], given[3]};
-  for (uint32_t t = 0; t < length; t++) {
-    const float *row = (const float *)(void *)logits.bytes + t * vocabulary;
-    const uint32_t expected = (uint32_t)read_number();
-    for (unsigned mode = 0; mode < FLOAT_MODES; mode++) {
-      set_float_mode(mode);
-      const uint32_t token =
-          hdcc_sample(models->workspaces[0], row, &sampling, t + 1);
-      set_float_mode(0);
-      if (token != expected)
-        printf("position %u\n", (unsigned)t + 1);
-      require(token == expected, models->isa, "a sampled token");
-    }
   }
 }
 
@@ -202,8 +165,7 @@ static void check_text(void) {
   size_t at = 0;
   for (size_t t = 0, size; t < length; t++, at += size) {
     const char *own = hdcc_token_bytes(models->model, ids[t], &size);
-    require(own && size <= expected.size - at &&
-                !memcmp(own, expected.bytes + at, size),
+    require(own && size <= expected.size - at && !memcmp(own, expected.bytes + at, size),
             models->isa, "a token's bytes");
   }
   require(at == expected.size, models->isa, "the text is cut short");
@@ -214,28 +176,28 @@ static void check_refused_stream(long expected) {
   require(scanf("%99s", name) == 1, NULL, "expected a name");
   buffer saved = read_bytes();
   hdcc_stream *stream;
-  long status = (long)hdcc_stream_restore(models->model, saved.bytes,
-                                          saved.size, &stream);
-  require(status == expected && !stream, models->isa,
-          hdcc_message((hdcc_status)status));
+  long status = (long)hdcc_stream_restore(models->model, saved.bytes, saved.size, &stream);
+  require(status == expected && !stream, models->isa, hdcc_message((hdcc_status)status));
   free(saved.bytes);
 }
 
 /* Returns whether the entry was a check. */
 static bool read_model_entry(const char *entry) {
-  if (!strcmp(entry, "model"))
-    return load_model(HDCC_OK), false;
+  if (!strcmp(entry, "model")) return load_model(HDCC_OK), false;
+  if (!strcmp(entry, "adjust")) return read_adjustments(), false;
   if (!strcmp(entry, "tokens")) {
     free(ids);
+    adjustments.history = NULL;
     ids = allocate((length = (size_t)read_number()) * sizeof *ids);
-    for (size_t t = 0; t < length; t++)
-      ids[t] = (uint32_t)read_number();
+    for (size_t t = 0; t < length; t++) ids[t] = (uint32_t)read_number();
     return false;
   }
   if (!strcmp(entry, "logits")) {
     check_logits();
   } else if (!strcmp(entry, "sample")) {
     check_samples();
+  } else if (!strcmp(entry, "logprobs")) {
+    check_log_probabilities();
   } else if (!strcmp(entry, "text")) {
     check_text();
   } else if (!strcmp(entry, "stream")) {

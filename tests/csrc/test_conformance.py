@@ -88,12 +88,13 @@ def test_old_x86_cpus_run_the_same_binary(installed_runner, vectors, tmp_path):
     [
         ("memories", "lag-1", ["output q24", r"state \d+"]),
         ("models", "tied", ["logits", r"stream \d+", r"sample .*"]),
+        ("sampling", "extremes", [r"logprobs 8\s0(?= )", r"adjust .*\nsample .*"]),
     ],
 )
 def test_the_runner_notices_one_wrong_bit(installed_runner, file, first, entries):
     text = (HERE / f"vectors/{file}.txt").read_text()
     for entry in entries:
-        at = re.search(entry + "\n-?", text).end()
+        at = re.search(entry + r"\s-?", text).end()
         wrong = f"{text[:at]}{int(text[at], 16) ^ 1:x}{text[at + 1 :]}"
         done = subprocess.run(
             installed_runner, input=wrong, text=True, capture_output=True, check=False

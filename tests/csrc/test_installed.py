@@ -72,6 +72,13 @@ def test_find_package_builds_the_examples(prefix, artifact, printed, compiled_mo
     written = load(compiled_model, "literal").generate([57, 76, 73], 16, **sampling)
     text = run(tmp_path / "generate", compiled_model).decode(errors="replace")
     assert text and text == load(compiled_model).decode(written)
+    stop = re.findall("[ -~]{2}", text)[-1]
+    cut = run(tmp_path / "generate", compiled_model, stop).decode(errors="replace")
+    assert cut == text[: text.index(stop)]
+    assert (
+        run(tmp_path / "generate", compiled_model, text[-1] + "never").decode(errors="replace")
+        == text
+    )
 
 
 def test_pkg_config_builds_the_example(prefix, artifact, printed, tmp_path):

@@ -33,10 +33,11 @@ def large(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def large_model(tmp_path_factory):
-    """With a mesh, a carried state, and a block whose work threads share even for one token."""
+    """With a mesh, a carried state, pages large enough for slabs, and a block whose work threads
+    share even for one token."""
     d = StageDraft(6, 30)
     wide = d.mapped(d.quantised(d.spread(0, 2048)), 128, 4)
-    d.picked(d.q32(d.attend(wide, wide, wide, heads=4), 24), range(0, 128, 22))
+    d.picked(d.q32(d.attend(wide, wide, wide, heads=8), 24), range(0, 128, 22))
     *body, first_head, second_head = small_model(mesh=True, context=160)
     path = tmp_path_factory.mktemp("large") / "model.hdc"
     path.write_bytes(

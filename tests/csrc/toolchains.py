@@ -66,7 +66,8 @@ class Build:
 
 def conform(command, vectors):
     """Run the C runner on a file of vectors, and return the kernel sets that passed them all."""
-    entries = ("output ", "state ", "bad ", "refused", "logits", "stream ", "sample ", "text ")
+    entries = ("output ", "state ", "bad ", "refused", "logits", "stream ", "text ")
+    entries += ("sample ", "logprobs ")
     checks = sum(line.startswith(entries) for line in vectors.read_text().splitlines())
     with vectors.open() as file:
         report = run(*command, stdin=file).decode()

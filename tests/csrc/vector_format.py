@@ -2,7 +2,7 @@
 
 import re
 import textwrap
-from itertools import islice
+from itertools import chain, islice
 
 import ml_dtypes
 import numpy as np
@@ -86,6 +86,7 @@ class ModelCase:
     def run(self, ids):
         self._stream = self.model.stream()
         self._logits = self._stream(ids)
+        self._adjustments, self._prompt_length, self._mask = (), 0, None
         self.text += _ids(f"tokens {len(ids)}", ids) + _rows("logits", self._logits)
         return self
 
@@ -101,11 +102,35 @@ class ModelCase:
         self.text += _bytes("text", text)
         return self
 
+    def adjust(
+        self, min_p=0, repetition=0, presence=0, frequency=0, prompt_length=0, biases=(), mask=()
+    ):
+        """For the samples that follow in this run."""
+        self._adjustments = min_p, repetition, presence, frequency, tuple(biases)
+        self._prompt_length, self._mask = prompt_length, np.array(mask, np.uint32) if mask else None
+        numbers = [*self._adjustments[:4], prompt_length, len(biases), *chain(*biases), len(mask)]
+        self.text += (
+            " ".join(["adjust", *map(str, numbers), *(f"{word:x}" for word in mask)]) + "\n"
+        )
+        return self
+
     def sample(self, *settings):
         """The settings are integers, as the engines take them."""
-        sampling, pick = Sampling(*settings), self.model.engine.sample
-        picked = [pick(row, sampling, at) for at, row in enumerate(self._logits, 1)]
+        settings = Sampling(*settings)[:4]
+        sampling, ids = Sampling(*settings, *self._adjustments), self._stream.tokens
+        picked = [
+            self.model.engine.sample(row, sampling, at, ids[:at], self._prompt_length, self._mask)
+            for at, row in enumerate(self._logits, 1)
+        ]
         self.text += _ids(" ".join(map(str, ["sample", *settings])), picked)
+        return self
+
+    def log_probabilities(self, top):
+        numbers = []
+        for token, row in zip(self._stream.tokens.tolist(), self._logits, strict=True):
+            own, likeliest = self.model.engine.log_probabilities(row, token, top)
+            numbers += [token, own, *chain(*likeliest)]
+        self.text += _ids(f"logprobs {top}", numbers)
         return self
 
     def write(self, prompt, count, **sampling):
@@ -151,6 +176,13 @@ def replay(text):
             cases[-1].stream()
         elif entry == "sample":
             cases[-1].sample(*read_numbers(4))
+        elif entry == "adjust":
+            *settings, count = read_numbers(6)
+            biases = [read_numbers(2) for _ in range(count)]
+            mask = [int(word, 16) for word in islice(words, int(next(words)))]
+            cases[-1].adjust(*settings, biases, mask)
+        elif entry == "logprobs":
+            cases[-1].log_probabilities(int(next(words)))
     return "".join(case.text for case in cases)
 
 
