@@ -30,11 +30,10 @@ def warn(line: str) -> None:
 def stream_text(text: str) -> None:
     """A piece of a model's text: exactly, as UTF-8, or with control codes escaped at a terminal."""
     if sys.stdout.isatty():
-        print(CONTROL_CODES.sub(lambda code: inert(code[0]), text), end="", flush=True)
-    else:
-        sys.stdout.flush()
-        sys.stdout.buffer.write(text.encode())
-        sys.stdout.buffer.flush()
+        text = CONTROL_CODES.sub(lambda code: inert(code[0]), text)
+    elif isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(encoding="utf-8")
+    print(text, end="", flush=True)
 
 
 def read_prompt(limit: int) -> str:
