@@ -3,7 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -26,6 +26,8 @@ To call one or more of them, reply in exactly this format, with no other text:
 If no function is needed, or its result has already been given to you, answer in plain text."""
 EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
 RESULT = "<tool_response>\n{result}\n</tool_response>"
+AFTER_RESULTS = "\nAnswer from this result in plain text, unless you need a different call."
+"""Without this, a small model makes the same call again."""
 
 
 def normalised(given: Messages) -> list[Message]:
@@ -109,6 +111,9 @@ def with_plain_calls(
     Earlier calls become the assistant's text, and their results the user's.
     """
     plain = [_as_plain_turn(message, form) for message in messages]
+    for turn, (message, following) in zip(plain, pairwise([*messages, {}]), strict=True):
+        if message["role"] == "tool" and following.get("role") != "tool":
+            turn["content"] += AFTER_RESULTS
     if any(message["role"] == "tool" for message in messages):
         plain = list(_merged(plain, "user"))
     if offered := [tool.for_template() for tool in tools]:
