@@ -15,6 +15,10 @@ ROLES = frozenset(
     ["system", "developer", "user", "assistant", "tool", "function", "ipython", "observation"]
 )
 """A template may build a control token from one of these, as in `'<|' + role + '|>'`."""
+FIELDS = frozenset(
+    ["role", "content", "type", "text", "name", "tool_calls", "function", "arguments", "id"]
+)
+"""The keys that templates look up in a message."""
 
 
 class ChatTemplate:
@@ -68,17 +72,21 @@ class ChatTemplate:
     ) -> set[str]:
         """Of tokens that were put together from pieces, those that owe nothing to the caller.
 
-        They are the ones that still appear once the caller's strings have lost the tokens'
-        punctuation, and every role is a usual one.
+        They are the ones that still appear once no string of the caller's could be a piece of one.
         """
         signs = "".join(re.sub(r"[\w\s]", "", name) or name[0] for name in unmarked)
-        blank = partial(self._control.replace_outside, characters=signs)
-        harmless = [
-            plain_data(message, blank) | {"role": role if role in ROLES else "user"}
-            for message in messages
-            for role in [message["role"]]
-        ]
-        built = self._control.unmarked(self._render_as_text(harmless, plain_data(variables, blank)))
+        names = "\0".join(unmarked).casefold()
+
+        def harmless(text: str) -> str:
+            if text.strip() and text.strip().casefold() in names and text not in FIELDS:
+                return "~".join(f"~{text}~")
+            return self._control.replace_outside(text, signs)
+
+        probe = plain_data(messages, harmless)
+        for own, message in zip(probe, messages, strict=True):
+            own["role"] = message["role"] if message["role"] in ROLES else "user"
+        values = {name: plain_data(value, harmless) for name, value in variables.items()}
+        built = self._control.unmarked(self._render_as_text(probe, values))
         for name in built:
             if unmarked[name] > built[name]:
                 raise InputError(

@@ -1,6 +1,8 @@
 """The processes that render chat templates are kept between calls."""
 
 import os
+import subprocess
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -33,3 +35,22 @@ def test_threads_get_their_own_answers():
     texts = [str(n) * 50_000 for n in range(40)]
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(echo, texts)) == texts
+
+
+def test_many_threads_at_once_start_only_a_few_workers(monkeypatch):
+    started, together = [], threading.Barrier(16)
+
+    class Counted(subprocess.Popen):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            started.append(self)
+
+    def call(text):
+        together.wait()
+        return echo(text)
+
+    template._stop_all()
+    monkeypatch.setattr(template, "Worker", Counted)
+    with ThreadPoolExecutor(16) as pool:
+        assert list(pool.map(call, "abcdefghijklmnop")) == list("abcdefghijklmnop")
+    assert 1 <= len(started) == len(template._idle[os.getpid()]) <= 4
