@@ -2,6 +2,8 @@
 
 import fcntl
 import os
+import shutil
+import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -11,6 +13,7 @@ from ..runtime.errors import HdccError
 from .notes import note
 
 SUFFIX, LOCK = ".partial", "hdcc.lock"
+SCRATCH = "hdcc-scratch-"
 IGNORE_ALL = "# Unfinished work of hdcc. It holds the text that was given: do not publish it.\n*\n"
 
 
@@ -24,6 +27,8 @@ def claimed(output: Path) -> Iterator[Path]:
     folder = beside(output)
     if folder.exists() and not folder.is_dir():
         raise HdccError(f"the work would go in {folder}, which is a file: choose another -o")
+    if folder.exists() and any(folder.iterdir()) and not (folder / LOCK).exists():
+        raise HdccError(f"the work would go in {folder}, which holds something else")
     ignore = folder / ".gitignore"
     with _lock(folder, output):
         try:
@@ -41,6 +46,32 @@ def claimed(output: Path) -> Iterator[Path]:
                     f"Unfinished work stays in {folder}. Run the same command again to resume, or "
                     "delete it. Do not publish it: any text that you gave can be read from it."
                 )
+
+
+@contextmanager
+def emptied(folder: Path) -> Iterator[Path]:
+    """Removes the folder before the block, since a killed run may have left it, and after."""
+    shutil.rmtree(folder, ignore_errors=True)
+    try:
+        yield folder
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+@contextmanager
+def scratch() -> Iterator[Path]:
+    """A private temporary folder. Any that a killed run left behind is removed first."""
+    for lock in Path(tempfile.gettempdir()).glob(f"{SCRATCH}*/{LOCK}"):
+        with suppress(OSError), lock.open("rb") as file:  # Its run is alive, or another user's.
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(lock.parent)
+    with (
+        tempfile.TemporaryDirectory(prefix=SCRATCH) as name,
+        Path(name, "new.lock").open("xb") as file,
+    ):
+        fcntl.flock(file, fcntl.LOCK_EX)
+        Path(file.name).rename(Path(name, LOCK))  # No other run sees it before it is locked.
+        yield Path(name)
 
 
 def _lock(folder: Path, output: Path) -> BinaryIO:

@@ -9,7 +9,7 @@ from itertools import count
 from pathlib import Path
 
 from ...runtime.errors import HdccError
-from ...runtime.files import MANIFEST, PathLike
+from ...runtime.files import MANIFEST, PathLike, check_folder
 from .. import work_folder
 from ..notes import note
 from ..patching import record_files, written_files
@@ -33,8 +33,7 @@ class Workspace:
             inside = path.is_relative_to(self.target) or path.is_relative_to(self.folder)
             if given and path.exists() and inside:
                 raise HdccError(f"{given} is an input, inside the output: choose another -o")
-        if _occupied(self.folder) and not any(self.folder.glob("hdcc*.lock")):
-            raise HdccError(f"the work would go in {self.folder}, which holds something else")
+        check_folder(self.target)
         self._claim.enter_context(work_folder.claimed(self.target))
         self._claim.callback(self._tidy)
         if self._ready.exists():  # a run died while it moved its result in
@@ -65,8 +64,6 @@ class Workspace:
         shutil.rmtree(self.draft, ignore_errors=True)
         if not self.held_bytes():
             shutil.rmtree(self.cache, ignore_errors=True)
-        for other in self.folder.glob("hdcc-*.lock"):
-            other.unlink()
 
     def _check_target(self) -> None:
         if not _occupied(self.target):

@@ -11,7 +11,6 @@ import math
 import os
 import re
 import shutil
-import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -30,7 +29,7 @@ from ...compiler.openings import FITTING
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
-from .. import sharding
+from .. import sharding, work_folder
 from ..hosts import Host, Pass, Window
 from ..text.passages import Passages
 from ..text.written import Written, not_finite, write
@@ -312,5 +311,5 @@ def _advanced(run: Pass, states: Array, start: int, stop: int, upstream: Sequenc
 @contextmanager
 def opened_store(host: Host, cache: PathLike | None) -> Iterator[Store]:
     """The user's cache, or a folder that lasts as long as the block."""
-    with tempfile.TemporaryDirectory(prefix="hdcc-") as scratch:
+    with work_folder.scratch() as scratch:
         yield Store(host, cache or scratch)

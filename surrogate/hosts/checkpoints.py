@@ -27,8 +27,10 @@ PRIVATE = (
     *("data", "dataset", "datasets", "*.jsonl", "*.csv", "*.tsv", "*.parquet", "*.arrow", "*.gz"),
     *("*.npy", "*.npz", "*.hdc", MANIFEST, "report.json", "report.html"),
     *("*.states", "*.text", "*.checkpoint"),
+    *("token", "token.*", "*[-_.]token", "*[-_]token.*", "stored_tokens", "*api[-_]key*", "*.env"),
+    *("credentials*", "secret", "secrets", "secret.*", "secrets.*", "*.pem", "*.key", "id_rsa*"),
 )
-"""What training or hdcc left in the folder. It is no part of the model, and may hold user text."""
+"""What training, hdcc or a login left in the folder. It may hold a user's text or credentials."""
 
 
 def checkpoint_of(source: str | None) -> Path | None:

@@ -1,5 +1,6 @@
 """Loading an original model in a host."""
 
+import re
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,8 +12,11 @@ from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST
 from .frameworks import framework_named, framework_of
 from .interface import STORED, Host
-from .refusals import refusing, unopened
+from .refusals import not_causal, refusing, unopened
 
+CAUSAL_CLASS = re.compile(
+    r".*(CausalLM|LMHead|ForConditionalGeneration|ForMultimodalLM|Text2Text).*"
+)
 DTYPES = ("float32", "bfloat16", "float16")
 
 
@@ -33,6 +37,7 @@ def load_host(
     if dtype not in (None, STORED, *DTYPES):
         raise HdccError(f"there is no dtype {dtype!r}: choose from {', '.join(DTYPES)}")
     _check_folder(model)
+    _check_head(model)
     implementation = framework_named(host_for(model, host)).Host
     with refusing(partial(unopened, model, "cannot load the model")):
         return implementation.load(model, dtype, fast, trust_remote_code)
@@ -60,6 +65,17 @@ def _needs_mlx(model: str) -> bool:
 def host_of(model: Any, tokenizer: Any, name: str | None = None) -> Host:
     """The host of a transformers or mlx-lm model that is already loaded."""
     return framework_of(model).Host(model, tokenizer, name)
+
+
+def _check_head(model: str) -> None:
+    """Either framework would give any checkpoint a causal model's head, and drop its own."""
+    settings = read_json(find_checkpoint(model, SETTINGS) / "config.json")
+    declared = str((settings.get("architectures") or [""])[0])
+    # A model with its own code may give its causal class any name, as ChatGLMModel has.
+    own_name = "AutoModelForCausalLM" in (settings.get("auto_map") or {}) and "For" not in declared
+    causal = not declared or own_name or CAUSAL_CLASS.fullmatch(declared)
+    if not causal or settings.get("is_encoder_decoder"):
+        raise not_causal(model, f"is a {declared or 'pair of an encoder and a decoder'}")
 
 
 def _check_folder(model: str) -> None:

@@ -30,3 +30,10 @@ def unopened(what: PathLike, failure: str, cause: str) -> HdccError:
     """The frameworks' own advice about a model's code names an argument, and no option."""
     asks_for_trust = "custom code" in cause or "trust_remote_code" in cause
     return untrusted(what) if asks_for_trust else HdccError(f"{failure} {what}: {cause}")
+
+
+def not_causal(model: PathLike, evidence: str) -> HdccError:
+    return HdccError(
+        f"{model} {evidence}, so it is not a causal language model. hdcc fits and scores meshes "
+        "by the next token: give a checkpoint that predicts it, such as this one's base model"
+    )

@@ -1,6 +1,5 @@
 """A patched model as a folder: the remaining weights, the meshes and the tokenizer."""
 
-import os
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -9,17 +8,21 @@ from pathlib import Path
 from typing import Any
 
 from ...runtime.errors import HdccError
-from ...runtime.files import MANIFEST, PathLike
+from ...runtime.files import MANIFEST, WHOLE_MODEL, PathLike, check_folder
+from .. import work_folder
 from ..hosts import attached, choose_host, framework_named, framework_of, public_name
 from ..hosts.checkpoints import checkpoint_of, fetch_companions
 from ..hosts.manifest import read_manifest, write_meshes
 from ..hosts.refusals import refusing, unopened
 from ..hosts.runs import runs
-from .carrying import carry_companions, forget_places
+from .carrying import carry_companions
 from .checking import difference_from, ordinary_tokens, sample_logits
 from .inventory import record_files, written_files
 from .readme import README, write_readme
+from .redaction import redact
 
+OF_COMPRESS = (WHOLE_MODEL, "report.json")
+"""Files that saving would leave behind, to describe or to override a model that is gone."""
 FULL_DISK = 1 << 20
 """With fewer bytes free after a failed write, the disk was the cause."""
 
@@ -41,22 +44,20 @@ def save_model(
     target = Path(folder).resolve()
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise HdccError(f"cannot save to {folder}: it exists, and is not an empty folder")
+    check_folder(target)
     framework = framework_of(model)
     source = framework.source_of(model, tokenizer)
     fetch_companions(source)
     checkpoint = checkpoint_of(source)
-    draft = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}")
 
     def write() -> None:
         framework.save(model, draft, tokenizer, checkpoint)
         if checkpoint:
             carry_companions(checkpoint, draft, leave_out)
 
-    try:
+    with work_folder.claimed(target) as work, work_folder.emptied(work / "draft") as draft:
         fill_folder(model, draft, write, shown=folder)
         draft.replace(target)
-    finally:
-        shutil.rmtree(draft, ignore_errors=True)
 
 
 def fill_folder(
@@ -68,6 +69,8 @@ def fill_folder(
         raise HdccError(f"a model cannot be saved while {skipped[0]} are skipped")
     name = framework.name_of(model) or placements[0].program.model
     manifest = framework.manifest_of(model)._replace(model=name and public_name(name))
+    if (folder / MANIFEST).exists() and any((folder / own).exists() for own in OF_COMPRESS):
+        raise HdccError(f"cannot save to {shown}: it holds a result of compress")
     folder.mkdir(parents=True, exist_ok=True)
     before = _stamps(folder)
     earlier = written_files(folder) if folder / MANIFEST in before else []
@@ -86,10 +89,14 @@ def fill_folder(
         manifest = manifest._replace(meshes=write_meshes(folder, placements))
         manifest.write(folder)
         write()
+        current = {folder / mesh.file for mesh in manifest.meshes}
+        for path in earlier:
+            if path.parent == folder / "meshes" and path not in current:
+                path.unlink()
         if not (folder / README).exists() or folder / README in earlier:
             write_readme(folder, manifest)
         own = [path for path, stamp in _stamps(folder).items() if before.get(path) != stamp]
-        forget_places(own)
+        redact(own)
         for path in own:  # safetensors makes its files private.
             shutil.copymode(folder / MANIFEST, path)
         record_files(folder, {*own, *earlier})

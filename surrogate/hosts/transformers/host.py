@@ -16,12 +16,15 @@ from ....compiler.graph.ops import Array
 from ....runtime.errors import HdccError
 from ..arrays import Tokens, Weights
 from ..interface import SMALL_MODEL, STORED, Host
+from ..refusals import not_causal
 from .calling import Conversation
 from .classes import auto_class
 from .decoding import HALF_TYPES
 from .generation import stop_tokens
 from .offloading import placed
 from .structure import find_stack, setting
+
+OTHER_HEADS = ("score.", "classifier.", "qa_outputs.")
 
 
 class TransformersHost(Host):
@@ -58,6 +61,9 @@ class TransformersHost(Host):
             model, report = auto.from_pretrained(
                 name, dtype=dtype, output_loading_info=True, **trust, **places
             )
+            heads = sorted(key for key in report["unexpected_keys"] if key.startswith(OTHER_HEADS))
+            if heads and not config.architectures:
+                raise not_causal(name, f"has the tensor {heads[0]}")
             if missing := sorted(report["missing_keys"]):
                 raise HdccError(f"{name} lacks {len(missing)} of its weights, such as {missing[0]}")
             return model

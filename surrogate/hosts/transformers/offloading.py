@@ -1,15 +1,16 @@
 """Where transformers puts a model's weights: on GPUs, then in memory, and the rest on disk."""
 
 import os
-import tempfile
 import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from typing import Any
 
 import torch
 from accelerate.utils import convert_file_size_to_int, get_max_memory
 
 from ....runtime.errors import HdccError
+from ...work_folder import scratch
 from ..memory import free_within_limits
 
 LIMIT = "HDCC_MAX_MEMORY"
@@ -25,9 +26,10 @@ def placed(load: Callable[..., Any], size: int | None = None) -> Any:
     room = budget()
     if size is not None and not torch.cuda.is_available() and size <= room.get(_main(room), 0):
         return load()
-    spill = tempfile.TemporaryDirectory(prefix="hdcc-")  # for weights that change while loading
-    model = load(device_map="auto", max_memory=room, offload_folder=spill.name)
-    weakref.finalize(model, spill.cleanup)
+    with ExitStack() as stack:
+        spill = stack.enter_context(scratch())  # It holds the weights that change while loading.
+        model = load(device_map="auto", max_memory=room, offload_folder=str(spill))
+        weakref.finalize(model, stack.pop_all().close)
     return model
 
 

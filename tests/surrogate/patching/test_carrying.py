@@ -135,3 +135,45 @@ def test_a_full_disk_is_named(tiny, program, tmp_path):
     (tmp_path / "generation_config.json").symlink_to("/dev/full")
     with pytest.raises(HdccError, match="the disk is full"):
         attach(tiny().model, program()).save_pretrained(tmp_path)
+
+
+def test_no_credential_is_saved(tiny_folder, host_name, program, tmp_path):
+    source = shutil.copytree(tiny_folder("llama", host_name), tmp_path / "model")
+    key = "hf_" + "MadeUp" * 6
+    settings = {
+        "use_auth_token": "MadeUp-one",
+        "token": "MadeUp-two",
+        "hf_token": "MadeUp",
+        "hub": {"api_key": "MadeUp"},
+    }
+    (source / "processor_config.json").write_text("{}")
+    for path in source.glob("*config.json"):
+        path.write_text(json.dumps(json.loads(path.read_text()) | settings))
+    for name in ("token", "hf_token.txt", "keys/server.pem", "prod.env"):
+        (source / name).parent.mkdir(exist_ok=True)
+        (source / name).write_text("MadeUp-three")
+    (source / "upload.py").write_text(f"login({key!r})")
+    host = load_host(str(source), host_name)
+    save_model(attach(host.model, program()), saved := tmp_path / "small", host.tokenizer)
+    assert [name for name in names_in(saved) if b"MadeUp" in (saved / name).read_bytes()] == []
+    assert (saved / "upload.py").read_text().startswith("login('<redacted")
+    assert load_tokenizer(saved).encode("a</s>") == [1, 97, 2]
+    assert set(written_files(saved)) == {saved / name for name in names_in(saved)}
+
+
+def test_the_draft_of_a_killed_save_goes_with_the_next(tiny_host, program, tmp_path):
+    (tmp_path / "small.partial/draft").mkdir(parents=True)
+    for name in ("hdcc.lock", "draft/model.hdcc.safetensors"):
+        (tmp_path / "small.partial" / name).touch()
+    save_model(attach(tiny_host().model, program()), tmp_path / "small")
+    assert [path.name for path in tmp_path.iterdir()] == ["small"]
+
+
+def test_save_pretrained_leaves_no_part_of_another_result(tiny_host, program, tmp_path):
+    attach(tiny_host().model, program(0, 1)).save_pretrained(tmp_path)
+    model = attach(tiny_host().model, program(2, 3))
+    model.save_pretrained(tmp_path)
+    assert names_in(tmp_path / "meshes") == {"2-3.hdc"}
+    (tmp_path / "report.json").write_text("{}")
+    with pytest.raises(HdccError, match="holds a result of compress"):
+        model.save_pretrained(tmp_path)

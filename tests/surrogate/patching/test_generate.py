@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from hdcc.runtime.errors import HdccError, inert
+from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import attach, save_model
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
@@ -31,9 +31,7 @@ def test_generate_runs_in_a_new_process_without_the_other_host_or_the_removed_we
     expected = driver.greedy_uncached(driver.tokenizer.encode("Once"), 6)
     text = driver.tokenizer.decode(expected, skip_special_tokens=True)
     assert (result.returncode, result.stderr) == (0, "")
-    assert result.stdout.rstrip("\n") == "".join(
-        c if c in "\n\t" else inert(c) for c in text
-    ).rstrip("\n")
+    assert result.stdout.rstrip("\n") == text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\n")
 
 
 def test_generate_samples_by_seed_and_refuses_what_cannot_run(tiny, host_name, program, tmp_path):
