@@ -68,7 +68,7 @@ typedef struct {
 
 /* What the loader proved of one operation's result. */
 typedef struct {
-  uint32_t width, bits; /* bits: 64 or 32, or 8 or 16 for an operand */
+  uint32_t width, bits; /* bits: 64 or 32; 8 or 16 for a quantised activation */
   int64_t low, high;
   int64_t accumulator; /* for a projection, the largest magnitude of its sums */
 } hdcc_value;
@@ -137,8 +137,8 @@ hdcc_status hdcc_run(hdcc_workspace *workspace, const hdcc_formats *formats,
 /* The same for one sequence of packed float32 rows. */
 hdcc_status hdcc_step(hdcc_workspace *workspace, void *state, const float *input, float *output,
                       size_t tokens);
-/* For finding a mismatch: advances `state` over packed Q24 rows, and writes operation i's result
- * to values[i] as [tokens][width]. An operand's row has one more entry, its exponent. */
+/* For finding a mismatch: advances `state` over packed Q24 rows, and writes operation i's result to
+ * values[i] as [tokens][width]. A quantised activation's row also ends in its exponent. */
 hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *input, size_t tokens,
                      int64_t *const *values);
 
@@ -147,7 +147,7 @@ typedef struct hdcc_model hdcc_model;
 
 typedef struct {
   uint32_t vocabulary, context, width, stages;
-  size_t bytes_per_token; /* by which a stream grows */
+  size_t bytes_per_token; /* of a stream's KV cache */
   const char *isa;
   uint8_t digest[32];
   size_t snapshot_size; /* 0 if the model needs none: see hdcc_stream_mark */
@@ -169,7 +169,8 @@ hdcc_status hdcc_model_describe_value(const hdcc_model *model, uint32_t stage, u
 const char *hdcc_token_bytes(const hdcc_model *model, uint32_t token, size_t *size);
 int hdcc_token_stops(const hdcc_model *model, uint32_t token); /* whether it ends a reply */
 
-/* One sequence of a model. It grows with its tokens, from the allocator that the load was given. */
+/* One sequence of a model, with its KV cache. It grows from the allocator that the load was
+ * given. */
 typedef struct hdcc_stream hdcc_stream;
 
 hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **stream);

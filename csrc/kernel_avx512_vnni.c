@@ -15,17 +15,17 @@
 #define LANES 16
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 4
-#define OPERAND_OFFSET 128
+#define ACTIVATION_OFFSET 128
 #include "isa/vector.h"
 
 /* Assembly, because around the intrinsics gcc copies each sum between registers. */
-INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
-  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(operand), "v"(weights));
+INLINE ints dot_bytes(ints sums, ints activation, ints weights) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(activation), "v"(weights));
   return sums;
 }
 
-INLINE ints dot_halves(ints sums, ints operand, ints weights) {
-  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(operand), "v"(weights));
+INLINE ints dot_halves(ints sums, ints activation, ints weights) {
+  __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(activation), "v"(weights));
   return sums;
 }
 

@@ -7,17 +7,17 @@
 #define TARGET __attribute__((target("avx2,fma,avxvnni")))
 #define BLOCK_ROWS 6
 #define BLOCK_VECTORS 2
-#define OPERAND_OFFSET 128
+#define ACTIVATION_OFFSET 128
 #include "isa/avx2.h"
 
 /* Without {vex} the assembler would choose the AVX-512 encoding. */
-INLINE ints dot_bytes(ints sums, ints operand, ints weights) {
-  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(operand), "x"(weights));
+INLINE ints dot_bytes(ints sums, ints activation, ints weights) {
+  __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sums) : "x"(activation), "x"(weights));
   return sums;
 }
 
-INLINE ints dot_halves(ints sums, ints operand, ints weights) {
-  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(operand), "x"(weights));
+INLINE ints dot_halves(ints sums, ints activation, ints weights) {
+  __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sums) : "x"(activation), "x"(weights));
   return sums;
 }
 

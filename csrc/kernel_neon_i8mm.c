@@ -14,9 +14,9 @@
 /* smmla multiplies two tokens by two outputs, over 8 channels. Until they are separated,
  * `left` holds outputs 0 and 1 of both tokens, and `right` outputs 2 and 3. */
 #define HAS_ROW_PAIRS
-INLINE void dot_row_pair(ints *left, ints *right, const uint8_t *operand, size_t stride,
+INLINE void dot_row_pair(ints *left, ints *right, const uint8_t *activation, size_t stride,
                          ints first_four, ints last_four) {
-  uint8x16_t tokens = vcombine_u8(vld1_u8(operand), vld1_u8(operand + stride));
+  uint8x16_t tokens = vcombine_u8(vld1_u8(activation), vld1_u8(activation + stride));
   int32x4_t low = vzip1q_s32((int32x4_t)first_four, (int32x4_t)last_four);
   int32x4_t high = vzip2q_s32((int32x4_t)first_four, (int32x4_t)last_four);
   __asm__("smmla %0.4s, %1.16b, %2.16b" : "+w"(*left) : "w"(tokens), "w"(low));

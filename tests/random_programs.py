@@ -60,7 +60,9 @@ class Builder:
     def value(self, width: int | None = None) -> int:
         """An earlier value, more often a recent one; gathered to `width` if that is given."""
         usable = [
-            i for i, op in enumerate(self.operations) if op.description.result is not Type.OPERAND
+            i
+            for i, op in enumerate(self.operations)
+            if op.description.result is not Type.ACTIVATION
         ]
         index = self.pick(usable[-3:] if self.rng.random() < 0.5 else usable)
         return index if width in (None, self.width(index)) else self.gather(index, width or 1)

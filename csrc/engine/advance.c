@@ -8,7 +8,7 @@
 #include "../platform/float_environment.h"
 #include "model.h"
 
-/* Tokens for each thread, from which each takes tiles of its own. */
+/* From this many tokens for each thread on, each thread takes whole tiles. */
 enum { WORTH_OWN_TILES = 12 };
 
 static hdcc_status check_feed(const hdcc_model *model, const hdcc_feed *feed) {
@@ -37,7 +37,7 @@ static hdcc_status reserve_pages(hdcc_feed *feeds, size_t count) {
 static void enter_stage(lane *l, const stage *s, size_t rows) {
   tile *t = &l->t;
   t->program = s->program;
-  /* The weights have pushed its operations out of the caches. Asked for together, they come so. */
+  /* The weights have pushed the operations out of the CPU's caches, so fetch them all at once. */
   for (size_t at = 0; at < s->program->info.operations * sizeof(operation); at += ALIGNMENT)
     __builtin_prefetch((const char *)s->program->operations + at);
   hdcc_place_rows(t, l->buffer, rows);
@@ -45,7 +45,7 @@ static void enter_stage(lane *l, const stage *s, size_t rows) {
   t->fused = last_operation(s->program)->code == OP_PROJECT;
 }
 
-/* Runs one memory over its own history, with its argument's rows pointed there. */
+/* Rebuilds a mesh's memory, by running its operation over the inputs that the pages have kept. */
 static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint8_t *state) {
   uint8_t **inputs = rows_of(t, op->arguments[0]), *usual[TILE_ROWS];
   memcpy(usual, inputs, sizeof usual);
@@ -83,7 +83,7 @@ static void embed(const hdcc_model *model, uint32_t token, uint8_t *row) {
                     row);
 }
 
-/* Inside a model no input is an error: one past the stage's limit is held to it. */
+/* Inside a model, an input past the stage's limit is clamped to it, and is not an error. */
 static void admit_held(tile *t) {
   if (hdcc_admit_tile(t) == t->count) return;
   const uint32_t limit = input_limit(t->program);

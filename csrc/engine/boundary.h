@@ -42,7 +42,8 @@ static inline rescaling rescaling_of(const tile *t) {
                      (uint64_t)1 << t->program->info.input_bits >> up};
 }
 
-/* One that is too large becomes 2^62. With no branch, compilers make vectors of the loop. */
+/* Rescales Q24 inputs; one that is too large becomes 2^62. The loop has no branch, so that
+ * compilers vectorise it. */
 INLINE void load_q24(int64_t u[LANES], const uint8_t *row, size_t c, size_t lanes, rescaling by) {
   const uint64_t huge = (uint64_t)1 << Q64_BITS;
   uint64_t given[LANES] = {0};

@@ -61,7 +61,8 @@ typedef struct {
 } lane;
 
 typedef struct {
-  _Alignas(2 * ALIGNMENT) atomic_size_t rows; /* of the call, that have left the stage's state */
+  _Alignas(2 *
+           ALIGNMENT) atomic_size_t rows; /* the call's rows that have updated the stage's state */
 } stage_turn;
 
 typedef struct {

@@ -7,7 +7,7 @@
 
 enum { Q32_BITS = 29, Q64_BITS = 62 };
 enum { SATURATION_BITS = 56 }; /* what `activate` and `attend` hold their results to */
-enum { PAGE_TOKENS = 64 };     /* in each page of a model's cache */
+enum { PAGE_TOKENS = 64 };     /* in each page of a KV cache */
 
 #define OPCODE(NAME, name) OP_##NAME,
 typedef enum { EACH_OPERATION(OPCODE) OPCODES } opcode;
@@ -19,8 +19,8 @@ typedef enum {
   HELD_RAW,     /* the input, as the caller's float32: readers scale and round it */
   HELD_Q64,     /* float32 */
   HELD_Q32,     /* int32 */
-  HELD_BYTES,   /* an operand, or 8-bit weights */
-  HELD_HALVES,  /* an operand or weights, as int16 */
+  HELD_BYTES,   /* a quantised activation or weights, as int8 */
+  HELD_HALVES,  /* the same, as int16 */
   HELD_7_BIT,   /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
   HELD_NIBBLES, /* weights of at most 4 bits, two to a byte */
   HELD_SUB_BYTE /* a model's weights of 2, 3, 5, 6 or 7 bits, in just those: see weights.h */
@@ -44,8 +44,8 @@ typedef struct operation {
   bool borrows;                 /* its rows point into other values */
   const struct operation *home; /* a later value, whose rows its own are written into */
   size_t home_at;
-  size_t stride;  /* bytes from row to row, if it has rows of its own */
-  size_t rows_at; /* where they then begin in a tile's buffer, over the tile's number of rows */
+  size_t stride;           /* bytes from row to row, if it has rows of its own */
+  size_t rows_at;          /* those rows begin at this times the tile's rows, in its buffer */
   struct operation *above; /* while planning: the next in that buffer */
   uint32_t table_at;       /* of its first row, in a tile's table of rows */
   uint32_t needed_from;
@@ -59,19 +59,19 @@ typedef struct operation {
   bool absorbed;    /* another operation does its work, unless every value is wanted */
 
   struct {
-    uint32_t bits; /* 8 or 16; 0 if the value is no operand */
+    uint32_t bits; /* 8 or 16; 0 if the value is no quantised activation */
     bool escapes;
     uint32_t weight_bits; /* the most that any of its projections has */
     uint32_t offset;      /* added to each byte, for an instruction that wants it unsigned */
     int64_t reach;        /* no channel is larger than this, before its gain */
     const uint8_t *gains; /* while loading: each channel's, as `narrow` stores them, or NULL */
-  } operand;
+  } activation;
 
   struct {
     holding held;
-    uint32_t depth; /* the operand's padded width */
+    uint32_t depth; /* the activation's padded width */
     uint32_t run;   /* at 16 bits, so many products always fit in 32 bits */
-    /* Pieces of one matrix run together, as the last of them, so that threads meet only once. */
+    /* A matrix stored as several projections runs as one, at the last, so threads meet once. */
     const struct operation *first_piece, *next_piece;
   } weights;
 } operation;
@@ -94,13 +94,13 @@ struct hdcc_program {
   size_t row_size;                    /* of a tile's buffer, for each of its rows */
   size_t scratch_size;                /* that each part of a shared operation needs, in a model */
   size_t page_size, saved_token_size; /* of its histories, in a model */
-  uint32_t input_narrow; /* a narrow of the input, which finds each row's peak on its way; or 0 */
+  uint32_t input_narrow; /* a narrow of the input, which also finds each row's peak; or 0 */
   uint32_t first_stateful, last_stateful; /* 0 if there is none */
   uint64_t weight_count;
   operation operations[];
 };
 
-static inline bool is_operand(const operation *op) { return op->operand.bits; }
+static inline bool is_activation(const operation *op) { return op->activation.bits; }
 
 static inline bool adds_to_input(const hdcc_program *program) {
   return program->role == ROLE_ALONE || program->role == ROLE_BLOCK;

@@ -40,7 +40,7 @@ static hdcc_status check_sequence(const tile *t, const hdcc_sequence *s, hdcc_se
   return !in_place && overlaps(ready, input_row, output_row) ? HDCC_OVERLAP : HDCC_OK;
 }
 
-/* Returns whether every value is good; if not, marks the first bad one in `report`. */
+/* Returns whether every value is good; if not, puts the place of the first bad one in `report`. */
 static bool check_values(tile *t, const hdcc_sequence *s, hdcc_sequence *report) {
   for (size_t first = 0; first < s->tokens; first += t->count) {
     t->count = 0;

@@ -2,13 +2,13 @@
 #include "../ops/weights.h"
 #include "../platform/float_environment.h"
 
-static int64_t operand_element(const operation *op, const uint8_t *row, size_t c) {
-  const uint8_t *elements = row + sizeof(operand_header);
+static int64_t activation_element(const operation *op, const uint8_t *row, size_t c) {
+  const uint8_t *elements = row + sizeof(activation_header);
   if (op->held == HELD_HALVES) return (int16_t)read_u16(elements + 2 * c);
   int64_t value = 0;
-  for (size_t limb = 0; limb < (((const operand_header *)row)->escaped ? LIMBS : 1); limb++) {
+  for (size_t limb = 0; limb < (((const activation_header *)row)->escaped ? LIMBS : 1); limb++) {
     uint8_t byte = elements[limb * round_up(op->width, ALIGNMENT) + c];
-    value = value * (1 << LIMB_BITS) + (int8_t)(byte - op->operand.offset);
+    value = value * (1 << LIMB_BITS) + (int8_t)(byte - op->activation.offset);
   }
   return value;
 }
@@ -18,10 +18,10 @@ static void read_out(const tile *t, const operation *op, int64_t *out) {
   for (uint32_t r = 0; r < t->count; r++) {
     const uint8_t *row = rows_of(t, op)[r];
     for (size_t c = 0; c < op->width; c++)
-      *out++ = is_operand(op)         ? operand_element(op, row, c)
+      *out++ = is_activation(op)      ? activation_element(op, row, c)
                : op->held == HELD_Q32 ? (int32_t)read_u32(row + 4 * c)
                                       : nearest_integer(read_u32(row + 4 * c), exponent);
-    if (is_operand(op)) *out++ = exponent_of((const operand_header *)row);
+    if (is_activation(op)) *out++ = exponent_of((const activation_header *)row);
   }
 }
 
@@ -52,7 +52,7 @@ hdcc_status hdcc_tap(hdcc_workspace *workspace, void *state, const int64_t *inpu
     for (uint32_t i = 0; i < program->info.operations; i++) {
       const operation *op = &program->operations[i];
       hdcc_run_operations(t, i, i + 1, NULL); /* a later one may overwrite it */
-      if (values[i]) read_out(t, op, values[i] + first * (op->width + is_operand(op)));
+      if (values[i]) read_out(t, op, values[i] + first * (op->width + is_activation(op)));
     }
   }
   set_float_environment(&callers);

@@ -8,8 +8,9 @@
 
 #pragma GCC visibility push(hidden)
 
-/* A tile's tokens share each pass over the weights. A mesh's are near, in the cache, and a smaller
- * tile keeps its values there too; a model's come from memory. */
+/* A tile's tokens share each pass over the weights. A model's weights come from memory, so its
+ * tiles are large. A mesh's fit in the CPU's cache, and a smaller tile keeps its values there
+ * too. */
 enum { TILE_ROWS = 96, MESH_TILE_ROWS = 24 };
 
 /* Tokens that go through the program together. They may belong to different sequences. */
@@ -45,8 +46,8 @@ typedef void kernel(tile *t, const operation *op);
 
 struct kernel_set {
   const char *name;
-  uint32_t lanes, panel_width, operand_offset;
-  bool has_7_bit_dot; /* a faster product, of unsigned operands and weights of at most 7 bits */
+  uint32_t lanes, panel_width, activation_offset;
+  bool has_7_bit_dot; /* a faster product, of unsigned activations and weights of at most 7 bits */
   /* Sets the rows of the input and their peaks, and runs the program's `input_narrow`. */
   void (*admit)(tile *t);
   void (*emit)(const tile *t);

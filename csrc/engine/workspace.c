@@ -3,7 +3,7 @@
 
 void hdcc_place_rows(tile *t, uint8_t *buffer, size_t count) {
   const hdcc_program *program = t->program;
-  /* A home comes after what lives in it. */
+  /* Backwards, since a value's home is a later value, whose rows must be placed first. */
   for (size_t i = program->info.operations; i--;) {
     const operation *op = &program->operations[i];
     uint8_t **rows = rows_of(t, op);

@@ -1,7 +1,7 @@
 /* The whole fast engine, written once. A kernel file includes this last, having defined:
  *   KERNEL_SET and KERNEL_NAME      its symbol, and its name in $HDCC_ISA
  *   BLOCK_ROWS and BLOCK_VECTORS    the sums that fit in its registers (at least 3 by 2)
- *   OPERAND_OFFSET                  128 if dot_bytes wants unsigned operands, else 0
+ *   ACTIVATION_OFFSET               128 if dot_bytes wants unsigned activations, else 0
  *   HAS_7_BIT_DOT, if it is 1       dot_7_bit, dot_to_halves and from_nibbles, for up to 7 bits
  *   dot_bytes, dot_halves           and any of primitives.h that it can do better */
 #include "primitives.h"
@@ -9,9 +9,9 @@
 
 #include "../ops/families/curves.h"
 #include "../ops/families/elementwise.h"
-#include "../ops/families/halving.h"
+#include "../ops/families/softmax.h"
 #include "../ops/families/memories.h"
-#include "../ops/families/operands.h"
+#include "../ops/families/activations.h"
 #include "../ops/families/squares.h"
 #define WITH_OPERATIONS
 #include "../ops/table.h"
@@ -23,7 +23,7 @@
 __attribute__((visibility("hidden"))) const kernel_set KERNEL_SET = {KERNEL_NAME,
                                                                      LANES,
                                                                      PANEL_WIDTH,
-                                                                     OPERAND_OFFSET,
+                                                                     ACTIVATION_OFFSET,
                                                                      HAS_7_BIT_DOT,
                                                                      admit,
                                                                      emit,

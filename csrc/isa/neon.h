@@ -6,21 +6,21 @@
 #define VECTOR_REGISTER "+w"
 #define BLOCK_ROWS 4
 #define BLOCK_VECTORS 4
-#define OPERAND_OFFSET 0
+#define ACTIVATION_OFFSET 0
 #include "vector.h"
 
 #define HAS_HALF_STEP
 INLINE ints dot_half_step(ints sums, const uint8_t *eight, int half, ints weights) {
-  uint8x8_t operand = vld1_u8(eight);
+  uint8x8_t activation = vld1_u8(eight);
   if (half)
-    __asm__("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sums) : "w"(weights), "w"(operand));
+    __asm__("sdot %0.4s, %1.16b, %2.4b[1]" : "+w"(sums) : "w"(weights), "w"(activation));
   else
-    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(operand));
+    __asm__("sdot %0.4s, %1.16b, %2.4b[0]" : "+w"(sums) : "w"(weights), "w"(activation));
   return sums;
 }
 
-INLINE ints dot_halves(ints sums, ints operand, ints weights) {
-  int16x4_t pair = vget_low_s16((int16x8_t)operand);
+INLINE ints dot_halves(ints sums, ints activation, ints weights) {
+  int16x4_t pair = vget_low_s16((int16x8_t)activation);
   int32x4_t evens = vmlal_lane_s16((int32x4_t)sums, vmovn_s32((int32x4_t)weights), pair, 0);
   return (ints)vmlal_lane_s16(evens, vshrn_n_s32((int32x4_t)weights, 16), pair, 1);
 }

@@ -17,8 +17,8 @@ static const char *read_arguments(hdcc_program *program, operation *op,
       return "an argument is not an earlier value";
     if (i >= op->count) continue;
     op->arguments[i] = &program->operations[index];
-    if (is_operand(op->arguments[i]) != (of->takes_operand && i == 0))
-      return "an operand is the first argument of a projection, and nothing else";
+    if (is_activation(op->arguments[i]) != (of->takes_activation && i == 0))
+      return "a quantised activation is only ever the first argument of a projection";
   }
   return NULL;
 }
@@ -93,7 +93,7 @@ hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, 
   program->info.width = program->operations[0].width;
   program->info.state_size = state_size;
   program->info.saved_state_size = state_size + DIGEST_SIZE;
-  if (is_operand(update) || (adds_to_input(program) && update->width != program->info.width))
+  if (is_activation(update) || (adds_to_input(program) && update->width != program->info.width))
     return hdcc_refuse(detail, HDCC_MALFORMED,
                        "the last value is not an update of the input's width");
   return HDCC_OK;

@@ -14,7 +14,7 @@ hdcc_status hdcc_choose_kernels(const hdcc_options **options, const kernel_set *
 
 hdcc_status hdcc_check_start(const uint8_t *file, uint64_t size, uint32_t version,
                              hdcc_detail *detail) {
-  program_header header; /* a model's begins alike, and is as long */
+  program_header header; /* a model's header has the same start and size */
   if (size < sizeof header.magic || memcmp(file, ARTIFACT_MAGIC, sizeof header.magic))
     return hdcc_refuse(detail, HDCC_NOT_AN_ARTIFACT, "%s",
                        size >= 2 && !memcmp(file, "PK", 2)

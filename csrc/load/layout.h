@@ -61,9 +61,8 @@ typedef struct {
 } model_header;
 _Static_assert(sizeof(model_header) == 64, "a model's header");
 
-/* What a program is for. Of a mesh or a block, the last value is added to the input; of an entry or
- * a head, it is the output. A table is never run: the rows of its last projection are embeddings.
- */
+/* What a program is for. A mesh or a block adds its last value to its input; an entry or a head
+ * outputs that value. A table is never run: the rows of its last projection are embeddings. */
 typedef enum { ROLE_ALONE, ROLE_TABLE, ROLE_ENTRY, ROLE_BLOCK, ROLE_HEAD } role;
 
 typedef struct {

@@ -9,7 +9,7 @@
 /* Puts the defaults in place of no options, and finds the kernel set that they name. */
 hdcc_status hdcc_choose_kernels(const hdcc_options **options, const kernel_set **kernels,
                                 hdcc_detail *detail);
-/* Needs the header of a file of `size`, or all of a shorter one. */
+/* Checks the magic bytes and the version. `file` need hold no more than the header. */
 hdcc_status hdcc_check_start(const uint8_t *file, uint64_t size, uint32_t version,
                              hdcc_detail *detail);
 
@@ -35,7 +35,7 @@ hdcc_status hdcc_load_program(const uint8_t *file, size_t size, const hdcc_optio
 hdcc_status hdcc_decode(hdcc_program *program, const uint8_t *file, size_t *at, size_t end,
                         hdcc_detail *detail);
 void hdcc_plan(hdcc_program *program);
-/* The bytes of zeros that hdcc_prepare needs. */
+/* The size of the zeroed memory that hdcc_prepare needs. */
 size_t hdcc_prepared_size(const hdcc_program *program);
 /* Repacks each blob into `memory`, and proves each range. */
 hdcc_status hdcc_prepare(hdcc_program *program, void *memory, hdcc_detail *detail);

@@ -1,5 +1,6 @@
-/* From a file to a model: its front, then each stage as a program, on any number of threads. One
- * stage of the file is in memory at a time, for each thread. */
+/* From a file to a model: its front, which is all that comes before the stages, and then each stage
+ * as a program, on any number of threads. Each thread has one stage of the file in memory at a
+ * time. */
 #include "../platform/features.h"
 
 #include <errno.h>
@@ -154,7 +155,8 @@ static const char *join_stages(hdcc_model *model) {
   return NULL;
 }
 
-/* A file cannot ask for much more memory than it has bytes, for a stream or for each token. */
+/* Places each stage in a stream's state and pages. Neither may be much larger than the file, so
+ * that a small file cannot ask for a great deal of memory. */
 static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
   uint64_t state = 0, page = 4 * PAGE_TOKENS, saved = 4;
   for (stage *s = model->stages + (model->entry - model->stages); s < model->heads; s++) {
@@ -177,7 +179,7 @@ static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_d
   return HDCC_OK;
 }
 
-/* Nor for the values that a tile of tokens holds at once, which are most of a workspace. */
+/* A tile's values are most of a workspace, so they too may not be much larger than the file. */
 static hdcc_status check_tiles(const hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
   for (const stage *s = model->entry; s < model->end; s++) {
     const uint64_t size = (uint64_t)TILE_ROWS * s->program->row_size;

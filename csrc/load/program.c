@@ -4,7 +4,7 @@
 
 #include "load.h"
 
-/* Needs the header of a file of `size`, or all of a shorter one. */
+/* Checks the kind and the size of a file. `file` need hold no more than the header. */
 static hdcc_status check_envelope(const uint8_t *file, uint64_t size, hdcc_detail *detail) {
   hdcc_status status = hdcc_check_start(file, size, PROGRAM_VERSION, detail);
   if (status) return status;
@@ -164,7 +164,7 @@ const hdcc_info *hdcc_describe(const hdcc_program *program) { return &program->i
 hdcc_status hdcc_describe_value(const hdcc_program *program, uint32_t index, hdcc_value *value) {
   if (!program || !value || index >= program->info.operations) return HDCC_BAD_ARGUMENT;
   const operation *op = &program->operations[index];
-  uint32_t bits = is_operand(op) ? op->operand.bits : op->held == HELD_Q32 ? 32 : 64;
+  uint32_t bits = is_activation(op) ? op->activation.bits : op->held == HELD_Q32 ? 32 : 64;
   *value = (hdcc_value){op->width, bits, op->low, op->high, op->accumulator};
   return HDCC_OK;
 }

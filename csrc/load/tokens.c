@@ -2,7 +2,7 @@
 #include "../engine/model.h"
 #include "load.h"
 
-/* The words are the stop tokens, then where each token's bytes start and where the last ends. */
+/* `words` has the stop tokens, then the offset of each token's bytes, then that of their end. */
 typedef struct {
   uint32_t stops;
   const char *bytes; /* NULL with no tokenizer */
@@ -27,18 +27,19 @@ static uint32_t packed_number(const uint8_t *numbers, unsigned bits, uint32_t in
   return number >> first % 8 & ((1u << bits) - 1);
 }
 
-/* Fills in `starts`, which is zero at first, and `bytes` unless that is NULL. Returns a fault. */
-static const char *spell_tokens(const uint8_t *part, const model_header *header, uint32_t *starts,
-                                char *bytes) {
+/* Fills in `starts`, which must be zeroed, and `bytes` unless that is NULL. Returns what is wrong,
+ * or NULL. */
+static const char *unpack_token_bytes(const uint8_t *part, const model_header *header,
+                                      uint32_t *starts, char *bytes) {
   const uint32_t tokens = header->vocabulary, bits = number_bits(tokens);
-  size_t spelled = (2 * (size_t)tokens * bits + 7) / 8;
+  size_t literal_at = (2 * (size_t)tokens * bits + 7) / 8;
   for (uint32_t token = 0; token < tokens; token++) {
     const uint32_t left = packed_number(part, bits, 2 * token);
     const uint32_t right = packed_number(part, bits, 2 * token + 1), at = starts[token];
     if (left == tokens) {
-      if (right > header->token_bytes_size - spelled) return "they are cut short";
-      if (bytes) memcpy(bytes + at, part + spelled, right);
-      starts[token + 1] = at + right, spelled += right;
+      if (right > header->token_bytes_size - literal_at) return "they are cut short";
+      if (bytes) memcpy(bytes + at, part + literal_at, right);
+      starts[token + 1] = at + right, literal_at += right;
       continue;
     }
     if (left >= token || right >= token) return "a token must join two earlier ones";
@@ -51,7 +52,7 @@ static const char *spell_tokens(const uint8_t *part, const model_header *header,
     }
     starts[token + 1] = at + first + second;
   }
-  return spelled == header->token_bytes_size ? NULL : "some belong to no token";
+  return literal_at == header->token_bytes_size ? NULL : "some belong to no token";
 }
 
 static size_t starts_size(const model_header *header) {
@@ -72,7 +73,7 @@ hdcc_status hdcc_check_tokens(const uint8_t *stops, const model_header *header,
   uint32_t *starts = hdcc_allocate(options, starts_size(header));
   if (!starts) return hdcc_refuse(detail, HDCC_NO_MEMORY, "no room for the tokens' bytes");
   starts[0] = 0;
-  const char *fault = spell_tokens(stops + 4 * header->stops, header, starts, NULL);
+  const char *fault = unpack_token_bytes(stops + 4 * header->stops, header, starts, NULL);
   if (!fault) *size += starts[header->vocabulary];
   hdcc_release(options, starts);
   return fault ? hdcc_refuse(detail, HDCC_MALFORMED, "the tokens' bytes: %s", fault) : HDCC_OK;
@@ -85,7 +86,7 @@ void hdcc_unpack_tokens(const uint8_t *stops, const model_header *header, hdcc_m
   if (!header->token_bytes_size) return;
   uint32_t *starts = table->words + header->stops;
   char *bytes = (char *)starts + starts_size(header);
-  spell_tokens(stops + 4 * header->stops, header, starts, bytes);
+  unpack_token_bytes(stops + 4 * header->stops, header, starts, bytes);
   table->bytes = bytes;
 }
 

@@ -1,10 +1,10 @@
-/* attend: each head's query weighs the values of the tokens so far, by their keys.
+/* attend: causal softmax attention, over the KV cache.
  *
- * Keys and values are rounded once, as they enter the cache. In a page of the cache, each head of
- * keys has, in order: its keys, as [pair of channels][token]; its values, as [64 channels][pair of
- * tokens][channel]; each key's step, as float32; and each value's exponent, in units of distance.
- * Both matrices are thus runs of LINE bytes that dot_halves takes whole, whatever the kernel set.
- */
+ * Keys and values are quantised once, as they enter the cache. In a page, each KV head has, in
+ * order: its keys, as [pair of channels][token]; its values, as [64 channels][pair of
+ * tokens][channel]; each key's step, as float32; and each value's exponent, times 2^HALVING_BITS.
+ * Both matrices are thus runs of LINE bytes that dot_halves takes whole, whatever the kernel
+ * set. */
 typedef struct {
   int32_t heads, window, factor;
 } attend_parameters;
@@ -32,7 +32,7 @@ static inline head_layout layout_of_heads(const operation *op) {
   return h;
 }
 
-/* The scratch has so many queries, then as many rows of scores. */
+/* The scratch holds ATTENTION_ROWS queries, and then a row of scores for each. */
 enum { ATTENTION_ROWS = 6, QUERY_STRIDE = 2 * MAX_HEAD_WIDTH + ALIGNMENT };
 static inline size_t score_stride(size_t keys) {
   return 4 * round_up(keys, PAGE_TOKENS) | ALIGNMENT;
@@ -44,7 +44,7 @@ static inline size_t value_at(size_t slot, size_t c) {
   return c / 64 * VALUE_PANEL + slot / 2 * LINE + 4 * (c % 64) + 2 * (slot % 2);
 }
 
-/* A token has one half of each word of a line. So written that compilers use vectors. */
+/* Two tokens share each word of a line: this writes one's halves, in a way that vectorises. */
 static inline __attribute__((always_inline)) void put_in_line(uint8_t *restrict line,
                                                               const uint8_t *restrict value,
                                                               size_t count, size_t half) {
@@ -56,8 +56,9 @@ static inline __attribute__((always_inline)) void put_in_line(uint8_t *restrict 
   }
 }
 
-static inline void put_in_cache(uint8_t *head, const head_layout *h, size_t slot, int key_exponent,
-                                int value_exponent, const uint8_t *key, const uint8_t *value) {
+static inline void put_in_kv_cache(uint8_t *head, const head_layout *h, size_t slot,
+                                   int key_exponent, int value_exponent, const uint8_t *key,
+                                   const uint8_t *value) {
   const size_t width = h->width;
   uint8_t *values = head + h->values_at, *keys = head + key_at(slot, 0);
 #pragma GCC unroll 4
@@ -91,7 +92,7 @@ static size_t attend_page_size(const operation *op) {
   return h.key_heads * h.size;
 }
 
-/* A token is saved as int16: for each head of keys, two exponents, the key, then the value. */
+/* A token is saved as int16: for each KV head, two exponents, the key, then the value. */
 static size_t attend_saved_size(const operation *op) {
   const head_layout h = layout_of_heads(op);
   return h.key_heads * 4 * (1 + h.width);
@@ -123,7 +124,7 @@ static bool attend_restore(const operation *op, uint8_t *page, size_t slot, cons
     if (!fits_bits(key, h.width, read_u16(from), KEY_BITS) ||
         !fits_bits(value, h.width, read_u16(from + 2), VALUE_BITS))
       return false;
-    put_in_cache(page, &h, slot, (int)read_u16(from), (int)read_u16(from + 2), key, value);
+    put_in_kv_cache(page, &h, slot, (int)read_u16(from), (int)read_u16(from + 2), key, value);
   }
   return true;
 }
@@ -149,7 +150,7 @@ DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_ATTENDING_APART = 1 << 14 };
 
-KERNEL void append_to_cache(const tile *t, const operation *op, const head_layout *h) {
+KERNEL void append_to_kv_cache(const tile *t, const operation *op, const head_layout *h) {
   uint8_t key[2 * MAX_HEAD_WIDTH], value[2 * MAX_HEAD_WIDTH];
   for (size_t r = 0; r < t->count; r++) {
     uint8_t *head = page_of(t, op, r, t->position[r]);
@@ -157,13 +158,14 @@ KERNEL void append_to_cache(const tile *t, const operation *op, const head_layou
       int key_exponent = round_head(key, rows_of(t, op->arguments[1])[r] + at, h->width, KEY_BITS);
       int value_exponent =
           round_head(value, rows_of(t, op->arguments[2])[r] + at, h->width, VALUE_BITS);
-      put_in_cache(head, h, t->position[r] % PAGE_TOKENS, key_exponent, value_exponent, key, value);
+      put_in_kv_cache(head, h, t->position[r] % PAGE_TOKENS, key_exponent, value_exponent, key,
+                      value);
     }
   }
 }
 
-/* The queries that read one head of one sequence's keys go in blocks, which the parts take in
- * turn. */
+/* The queries that read one KV head of one sequence go in blocks, which are dealt out to the
+ * parts. */
 KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
   const head_layout h = layout_of_heads(op);
   size_t turn = 0;
@@ -179,7 +181,7 @@ KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsig
 
 KERNEL void run_attend(tile *t, const operation *op) {
   const head_layout h = layout_of_heads(op);
-  append_to_cache(t, op, &h);
+  append_to_kv_cache(t, op, &h);
   if (t->threads && t->count == 1) {
     const page_split split = split_by_pages(t, op);
     if (is_better_by_pages(&split, t)) {

@@ -13,7 +13,7 @@ static range clip_range(operation *op) {
                  given.above < bound ? given.above : bound};
 }
 
-/* The operation before applies it, if it can, while the value is still in registers. */
+/* If it can, the operation before applies the clip, while the value is still in registers. */
 static void clip_plan(hdcc_program *program, operation *op) {
   (void)program;
   operation *source = op->arguments[0];

@@ -9,7 +9,8 @@ static const char *concatenate_type(operation *op) {
 
 static range concatenate_range(operation *op) { return of_arguments(op); }
 
-/* A projection that nothing else reads, whose addend is a constant, or one of two. */
+/* Whether a part is a piece of one matrix: a projection that nothing else reads, and whose addend
+ * is a constant or a choice of two. */
 static bool is_piece(const operation *part, const operation *whole) {
   if (part->code != OP_PROJECT || part->home != whole || part->readers != 1) return false;
   const operation *addend = part->arguments[1];
@@ -18,7 +19,7 @@ static bool is_piece(const operation *part, const operation *whole) {
          addend->arguments[addend->count - 1]->code == OP_CONSTANT;
 }
 
-/* Has the last of these pieces run them all. The operand that they share lasts until then. */
+/* Makes the last piece run them all, and keeps their quantised activation alive until then. */
 static void join_pieces(operation *op) {
   for (uint32_t i = 1; i < op->count; i++) {
     operation *before = op->arguments[i - 1], *own = op->arguments[i];

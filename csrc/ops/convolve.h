@@ -1,4 +1,4 @@
-/* convolve: each channel's last few values, weighed by its own taps and summed. */
+/* convolve: a causal depthwise convolution, over each channel's last few values. */
 typedef struct {
   int32_t taps, shift;
 } convolve_parameters;

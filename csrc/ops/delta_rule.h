@@ -1,10 +1,10 @@
-/* delta_rule: a memory that binds values to keys, by the gated delta rule. It fades, then corrects
- * what it holds under the token's key towards the token's value, and then answers the query.
+/* delta_rule: the gated delta rule, as in Gated DeltaNet. The state decays, corrects what it holds
+ * under the token's key towards the token's value, and then answers the query.
  *
  * Each channel of the result has a column of cells, one for each channel of a key, and a size that
- * says what its cells stand for. Fading changes only the size, so it rounds no cell. In the state,
- * a head's columns lie in runs of RUN_COLUMNS: a row of sizes, then the rows of cells. A run thus
- * stays in the nearest cache while a token reads it and writes it. */
+ * scales its cells. Decay changes only the size, so it rounds no cell. In the state, a head's
+ * columns lie in runs of RUN_COLUMNS: a row of sizes, then the rows of cells. A run thus stays in
+ * the L1 cache while a token reads it and writes it. */
 typedef struct {
   int32_t heads, key_heads, key_width, epsilon_root;
 } delta_rule_parameters;
@@ -13,7 +13,7 @@ enum {
   MAX_KEY_WIDTH = 256,
   RUN_COLUMNS = 64,
   UNIT_BITS = 13, /* a key or a query has the length 2^13, so its elements sum to about 2^17 */
-  CELL_BITS = 29, /* and so, with the top half of each cell, to well under 2^31 */
+  CELL_BITS = 29, /* a cell's top half, times those, sums to well under 2^31 */
   MOST_CELL = (1 << CELL_BITS) + (1 << 14),
   STEP_BITS = 40, /* a cell's unit, as Q24, is its column's size over 2^40 */
   LEAST_SIZE_BITS = 24,
@@ -30,7 +30,7 @@ static const char *delta_rule_type(operation *op) {
   const uint32_t widths[] = {keys, keys, op->width, heads, heads};
   op->held = HELD_Q64;
   if (op->width % heads || heads % key_heads)
-    return "its heads do not divide its values, or do not share the heads of keys evenly";
+    return "its heads do not divide its values, or do not share the key heads evenly";
   for (uint32_t i = 0; i < op->count; i++)
     if (op->arguments[i]->width != widths[i]) return WRONG_WIDTH;
   return NULL;
@@ -76,16 +76,16 @@ enum { WORTH_HEADS_APART = 1 << 16 };
 KERNEL void delta_rule_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
   const size_t heads = (size_t)GIVEN(delta_rule, op).heads, end = heads * (part + 1) / parts;
   const size_t shared = heads / (size_t)GIVEN(delta_rule, op).key_heads;
-  cue cues[CUED_TOKENS];
+  unit_pair units[TOKENS_AT_ONCE];
   for (size_t head = heads * part / parts, next; head < end; head = next) {
     next = smaller(end, round_up(head + 1, shared));
     for (size_t first = 0, count; first < t->count; first += count) {
-      count = smaller(CUED_TOKENS, end_of_sequence(t, first) - first);
+      count = smaller(TOKENS_AT_ONCE, end_of_sequence(t, first) - first);
       for (size_t i = 0; i < count; i++) {
-        make_unit(&cues[i].key, t, op, op->arguments[KEYS], first + i, head / shared);
-        make_unit(&cues[i].query, t, op, op->arguments[QUERIES], first + i, head / shared);
+        make_unit(&units[i].key, t, op, op->arguments[KEYS], first + i, head / shared);
+        make_unit(&units[i].query, t, op, op->arguments[QUERIES], first + i, head / shared);
       }
-      for (size_t own = head; own < next; own++) delta_rule_head(t, op, own, cues, first, count);
+      for (size_t own = head; own < next; own++) delta_rule_head(t, op, own, units, first, count);
     }
   }
 }

@@ -1,5 +1,5 @@
-/* hadamard: gain and centre each channel, then mix each block of channels by a Walsh-Hadamard
- * transform. No channel then stands out, so that one step serves a whole token. */
+/* hadamard: gain and centre each channel, then apply a Hadamard rotation to each block of channels.
+ * That spreads the outliers, so that one quantisation step serves a whole token. */
 typedef struct {
   int32_t levels, gain_shift, centre_shift, bits;
 } hadamard_parameters;
@@ -83,8 +83,7 @@ INLINE void mix_across(uint8_t *row, size_t width, size_t apart, int levels) {
     }
 }
 
-/* The first levels, for the LEAST_BLOCK channels from `start`, of which `given` are the source's.
- */
+/* The first levels, for LEAST_BLOCK channels from `start`. Those past `given` are padding. */
 INLINE void hadamard_block(uint8_t *to, const uint8_t *from, const operation *op, size_t start,
                            size_t given, holding held, floats to_q24, floats most) {
   enum { VECTORS = LEAST_BLOCK / LANES };

@@ -16,7 +16,7 @@ DESCRIBE(lag, ARGUMENTS(1, 1), .parameters = {{"tokens", 1, 1024}}, .state_rows 
          .state_is_sound = lag_is_sound, .history = &MEMORY_HISTORY);
 
 #else
-/* Only a span's first rows come from the memory, and only its last go there. */
+/* Only a span's first rows are read from the memory, and only its last rows are written there. */
 INLINE void lag_span(span s, uint32_t tokens) {
   const size_t row_size = 4 * s.width, first = s.position % tokens;
   for (size_t r = 0, slot = first; r < s.count; r++, slot = slot + 1 == tokens ? 0 : slot + 1) {

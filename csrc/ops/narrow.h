@@ -5,7 +5,7 @@ typedef struct {
 
 #ifdef RULES
 static const char *narrow_type(operation *op) {
-  return operand_type(op, GIVEN(narrow, op).bits, GIVEN(narrow, op).escape >= 0);
+  return activation_type(op, GIVEN(narrow, op).bits, GIVEN(narrow, op).escape >= 0);
 }
 
 static uint64_t narrow_blob_size(const operation *op) { return 3 * (uint64_t)op->width; }
@@ -22,11 +22,11 @@ static const char *narrow_check(const operation *op) {
   return NULL;
 }
 
-/* A channel is one word: the float32 of minus its centre, whose low 9 bits are always clear, and
- * in those bits the sign and exponent fields of the float32 of 2^gain. */
+/* Packs each channel into one word. It is the float32 of minus the centre, whose low 9 bits are
+ * always clear, and so can hold the sign and exponent fields of the float32 of 2^gain. */
 static const char *narrow_pack(const hdcc_program *program, operation *op, int16_t *scratch) {
   (void)program, (void)scratch;
-  const uint8_t *gains = op->operand.gains = narrow_gains(op);
+  const uint8_t *gains = op->activation.gains = narrow_gains(op);
   for (size_t c = 0; c < op->width; c++)
     if (gains[c] != MUTED)
       write_u32(op->data + 4 * c,
@@ -42,13 +42,13 @@ static range narrow_range(operation *op) {
     if (gain == MUTED) continue;
     int64_t reach = trimmed(sum(source, product(magnitude(narrow_centre(op, c)), 1, shift)));
     if (product(reach, 1, gain) > Q64_LIMIT) return either_sign(TOO_LARGE);
-    op->operand.reach = larger(op->operand.reach, reach);
+    op->activation.reach = larger(op->activation.reach, reach);
   }
-  return either_sign(operand_limit(op));
+  return either_sign(activation_limit(op));
 }
 
 static void narrow_plan(hdcc_program *program, operation *op) {
-  operand_plan(program, op);
+  activation_plan(program, op);
   if (!op->arguments[0]->index && !program->input_narrow)
     program->input_narrow = op->index, op->idle = true;
 }
@@ -59,23 +59,23 @@ DESCRIBE(narrow, ARGUMENTS(1, 1),
          .pack = narrow_pack, .plan = narrow_plan);
 
 #else
-/* Tokens that share a pass over the channels. They are also so many streams from memory. */
+/* So many tokens share a pass over the channels, and so many rows stream from memory at once. */
 enum { NARROW_ROWS = BLOCK_ROWS < 4 ? 1 : 4 };
 
 /* Writes the elements of `rows` tokens at `exponent`, and the float32 bits of their centred peaks.
  * For the input, `raw_peaks` gets those of the rows as they came. */
 INLINE void round_rows(const tile *t, const operation *op, size_t row, int rows, holding held,
-                       spelling as, int exponent, uint32_t *peaks, uint32_t *raw_peaks) {
+                       element_format as, int exponent, uint32_t *peaks, uint32_t *raw_peaks) {
   const uint8_t *channels = op->data, *from[NARROW_ROWS];
   uint8_t *to[NARROW_ROWS];
   const size_t width = op->width;
-  const uint32_t offset = op->operand.offset;
+  const uint32_t offset = op->activation.offset;
   const floats lift = lift_for(as, offset);
   const floats factor = power_of_two(-exponent), to_q24 = to_q24_factor(t);
   ints peak[NARROW_ROWS], raw[NARROW_ROWS];
   UNROLLED(r, rows) {
     from[r] = rows_of(t, op->arguments[0])[row + (size_t)r];
-    to[r] = rows_of(t, op)[row + (size_t)r] + sizeof(operand_header);
+    to[r] = rows_of(t, op)[row + (size_t)r] + sizeof(activation_header);
     peak[r] = raw[r] = splat(0);
   }
   EACH_VECTOR(width, {
@@ -110,7 +110,7 @@ KERNEL void round_escaped(const tile *t, const operation *op, size_t row, int ex
 
 /* Most tokens have the same exponent. So one pass rounds at a guess while it finds the peaks, and
  * only the rows that prove it wrong take a second. */
-INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as) {
+INLINE void narrow_rows(tile *t, const operation *op, holding held, element_format as) {
   const int bits = GIVEN(narrow, op).bits, escape = GIVEN(narrow, op).escape;
   int guess = t->guesses[op->index];
   for (size_t first = 0, rows, count = t->count; first < count; first += rows) {
@@ -124,7 +124,7 @@ INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as)
     int exponent = guess;
     for (size_t r = first; r < first + rows; r++) {
       if (held == HELD_RAW && t->peak[r] > input_limit(t->program)) return;
-      operand_header *header = (operand_header *)rows_of(t, op)[r];
+      activation_header *header = (activation_header *)rows_of(t, op)[r];
       int own = token_exponent(peaks[r - first], bits);
       header->escaped = escape >= 0 && own > escape;
       if (header->escaped) {
@@ -134,11 +134,11 @@ INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as)
         continue;
       }
       header->step = power_bits(own);
-      missed[misses] = r; /* with no branch, which would be a coin's toss */
+      missed[misses] = r; /* with no branch, since one would be unpredictable */
       misses += own != guess;
     }
     for (size_t i = 0; i < misses; i++) {
-      exponent = exponent_of((const operand_header *)rows_of(t, op)[missed[i]]);
+      exponent = exponent_of((const activation_header *)rows_of(t, op)[missed[i]]);
       round_rows(t, op, missed[i], 1, held, as, exponent, NULL, NULL);
     }
     if (2 * misses > rows) guess = exponent;
@@ -146,7 +146,7 @@ INLINE void narrow_rows(tile *t, const operation *op, holding held, spelling as)
   t->guesses[op->index] = (uint8_t)guess;
 }
 
-INLINE void narrow_as(tile *t, const operation *op, spelling as) {
+INLINE void narrow_as(tile *t, const operation *op, element_format as) {
   switch (op->arguments[0]->held) {
     case HELD_RAW: narrow_rows(t, op, HELD_RAW, as); break;
     case HELD_Q32: narrow_rows(t, op, HELD_Q32, as); break;

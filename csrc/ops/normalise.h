@@ -23,12 +23,12 @@ INLINE void reciprocal_rms(const tile *t, const operation *op, holding held, uin
     uint32_t peak = held == HELD_RAW
                         ? (uint32_t)((ints)round_even((floats)splat(t->peak[r]) * to_q24))[0]
                         : peak_of(rows[r], width, held, to_q24);
-    exponents[r] = length_of(peak) - 12;
+    exponents[r] = rms_exponent(peak, 0);
   }
   for (size_t r = 0; r < count; r++)
     squares[r] = sum_of_squares(rows[r], width, held, to_q24, exponents[r]);
   for (size_t r = 0; r < count; r++)
-    factors[r] = squares[r] ? reciprocal_root(squares[r], width, 0, exponents[r]) : 0;
+    factors[r] = squares[r] ? rms_factor(squares[r], width, 0, exponents[r]) : 0;
 }
 
 KERNEL void run_normalise(tile *t, const operation *op) {

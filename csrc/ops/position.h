@@ -14,7 +14,7 @@ static uint64_t position_blob_size(const operation *op) {
   return 2 * (uint64_t)op->width * (uint32_t)GIVEN(position, op).rows;
 }
 
-/* With room to read a whole vector at the end of the last row. */
+/* The size leaves room to read a whole vector at the end of the last row. */
 static size_t position_packed_size(const hdcc_program *program, const operation *op) {
   return (void)program, (size_t)position_blob_size(op) + ALIGNMENT;
 }

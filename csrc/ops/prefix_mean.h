@@ -20,7 +20,7 @@ DESCRIBE(prefix_mean, ARGUMENTS(1, 1), .state_rows = prefix_mean_rows,
          .state_is_sound = prefix_mean_is_sound, .history = &MEMORY_HISTORY);
 
 #else
-/* Between turns of a loop, gcc keeps a vector that is wider than a register in memory. */
+/* Half vectors, since across a loop gcc keeps one that is wider than a register in memory. */
 typedef double half_doubles __attribute__((vector_size(4 * LANES)));
 typedef union {
   doubles all;
@@ -28,9 +28,9 @@ typedef union {
 } split_doubles;
 
 /* The memory is the mean and a remainder: the sum so far is mean * position + remainder. Each
- * token's mean is found from the one before the span, so that none waits for another's division.
- * A product with a reciprocal can miss a tie by a hair. Adding `snap` rounds it to a grid that is
- * far coarser than that hair, yet finer than any other quotient's distance from a tie. */
+ * token's mean is found from the one before the span, so that none waits for another's division. A
+ * product with a reciprocal can miss an exact tie by a rounding error. Adding `snap` rounds it to a
+ * grid far coarser than that error, yet finer than any other quotient's distance from a tie. */
 INLINE void prefix_mean_lanes(span s, const double *reciprocals, size_t c, size_t n) {
   const uint32_t count = s.position + (uint32_t)s.count;
   const double snap = (double)((int64_t)3 << (50 - bit_length(count)));

@@ -1,12 +1,12 @@
-/* project: an operand times a matrix of weights, plus an addend. */
+/* project: a quantised activation times a matrix of weights, plus an addend. */
 #ifdef RULES
 static const char *project_type(operation *op) {
-  operation *operand = op->arguments[0], *addend = op->arguments[1];
+  operation *activation = op->arguments[0], *addend = op->arguments[1];
   if (addend->held != HELD_Q64) return "its addend must be q64, and not the input";
   op->held = HELD_Q64;
-  op->weights.depth = (uint32_t)round_up(operand->width, 8);
-  operand->operand.weight_bits =
-      (uint32_t)larger(operand->operand.weight_bits, GIVEN(project, op).bits);
+  op->weights.depth = (uint32_t)round_up(activation->width, 8);
+  activation->activation.weight_bits =
+      (uint32_t)larger(activation->activation.weight_bits, GIVEN(project, op).bits);
   return addend->width == op->width ? NULL : WRONG_WIDTH;
 }
 
@@ -22,19 +22,19 @@ static const char *project_check(const operation *op) {
 }
 
 static void project_plan(hdcc_program *program, operation *op) {
-  const operation *operand = op->arguments[0];
+  const operation *activation = op->arguments[0];
   const int bits = GIVEN(project, op).bits;
   const bool nibbles = bits <= 4;
   op->weights.run = MAX_WIDTH;
   /* In a model the last projection always writes the stage's output, and not rows of its own. */
   if (program->role && op == last_operation(program) && op->arguments[1]->home != op)
     op->stride = 0;
-  if (operand->held == HELD_HALVES)
+  if (activation->held == HELD_HALVES)
     op->weights.held = HELD_HALVES;
   else if (program->role && bits < 8 && bits != 4 && op->weights.depth % 32 == 0 &&
-           (!program->kernels->has_7_bit_dot || takes_7_bit_dot(program, operand)))
+           (!program->kernels->has_7_bit_dot || takes_7_bit_dot(program, activation)))
     op->weights.held = HELD_SUB_BYTE;
-  else if (takes_7_bit_dot(program, operand))
+  else if (takes_7_bit_dot(program, activation))
     op->weights.held = nibbles ? HELD_NIBBLES : HELD_7_BIT;
   else
     op->weights.held = nibbles && !program->kernels->has_7_bit_dot ? HELD_NIBBLES : HELD_BYTES;
@@ -53,7 +53,7 @@ static range project_range(operation *op) {
   return (range){sum(widened(op->high), -addend->low), sum(widened(op->high), addend->high)};
 }
 
-DESCRIBE(project, ARGUMENTS(2, 2), .takes_operand = true, .parameters = {{"bits", 2, 16}},
+DESCRIBE(project, ARGUMENTS(2, 2), .takes_activation = true, .parameters = {{"bits", 2, 16}},
          .blob_size = project_blob_size, .check_blob = project_check,
          .packed_size = project_packed_size, .pack = hdcc_pack_weights, .overwrites = 2,
          .applies_clip = true, .plan = project_plan);
@@ -87,13 +87,13 @@ INLINE void sweep_tile(projection *p, const uint8_t *plain, size_t count, const 
 /* Outputs `begin` to `end - 1`; `begin` is a multiple of PANEL_WIDTH. */
 KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, size_t end,
                             unsigned part) {
-  const operation *operand = op->arguments[0];
+  const operation *activation = op->arguments[0];
   const bool fused = t->fused && op == last_operation(t->program);
   const bool sub_byte = op->weights.held == HELD_SUB_BYTE;
   const size_t count = t->count, stored_size = bytes_per_output(op);
   projection p; /* not zeroed: most of it is unused in a short call */
-  p.operand = rows_of(t, operand)[0] + sizeof(operand_header);
-  p.stride = operand->stride;
+  p.activation = rows_of(t, activation)[0] + sizeof(activation_header);
+  p.stride = activation->stride;
   p.depth = op->weights.depth;
   p.run = op->weights.run;
   p.output_size = sub_byte ? 8 + p.depth : stored_size;
@@ -106,7 +106,7 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
   uint8_t plain[TILE_ROWS + 1];
   plain[count] = 0;
   for (size_t r = count; r--;) {
-    const operand_header *header = (const operand_header *)rows_of(t, operand)[r];
+    const activation_header *header = (const activation_header *)rows_of(t, activation)[r];
     p.tokens[r] = (token_rows){
         .addend = rows_of(t, op->arguments[1])[r],
         .input =
@@ -134,7 +134,7 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
   for (size_t first = begin; first < end; first += stretch) {
     const size_t stop = smaller(first + stretch, end);
     const uint8_t *panels = op->data + first * stored_size;
-    p.ahead = (uintptr_t)(p.far ? op->data + stop * stored_size : p.operand);
+    p.ahead = (uintptr_t)(p.far ? op->data + stop * stored_size : p.activation);
     if (sub_byte) widen_panels(t->scratch[part], panels, op, stop - first);
     sweep_tile(&p, plain, count, sub_byte ? t->scratch[part] : panels, first, stop);
   }

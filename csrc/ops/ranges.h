@@ -29,7 +29,7 @@ static inline int64_t sum(int64_t a, int64_t b) { return a > Q64_LIMIT - b ? TOO
 static inline int64_t widened(int64_t n) { return n ? sum(n, (n >> 22) + 1) : 0; }
 static inline int64_t trimmed(int64_t n) { return n <= 1 << 24 ? n : widened(n); }
 
-/* At least a * b * 2^shift. */
+/* An upper bound on a * b * 2^shift. */
 static inline int64_t product(int64_t a, int64_t b, int shift) {
   if (!a || !b) return 0;
   if (a > Q64_LIMIT || b > Q64_LIMIT) return TOO_LARGE;

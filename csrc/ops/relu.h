@@ -3,7 +3,7 @@
 static const char *relu_type(operation *op) { return channel_by_channel(op, common_type(op)); }
 static range relu_range(operation *op) { return (range){0, op->arguments[0]->high}; }
 
-/* An operation that applies the clip before this applies this too. */
+/* If an earlier operation applies the clip before this relu, it applies the relu too. */
 static void relu_plan(hdcc_program *program, operation *op) {
   (void)program;
   operation *source = op->arguments[0];

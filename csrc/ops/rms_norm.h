@@ -1,4 +1,4 @@
-/* rms_norm: each group of channels, centred or not, over its own root mean square. */
+/* rms_norm: RMSNorm of each group of channels, or LayerNorm if centred, with no gain or bias. */
 typedef struct {
   int32_t group, centred, epsilon_root;
 } rms_norm_parameters;
@@ -61,16 +61,12 @@ KERNEL void run_rms_norm(tile *t, const operation *op) {
       uint32_t peak = write_group(row, in[r] + at, width, held, to_q24, zero);
       if (GIVEN(rms_norm, op).centred)
         peak = write_group(row, row, width, HELD_Q64, zero, mean_of(row, width, peak));
-      exponents[r] = (int)larger(length_of(peak), bit_length((uint64_t)epsilon_root)) - 12;
+      exponents[r] = rms_exponent(peak, epsilon_root);
     }
     for (size_t r = 0; r < count; r++)
       squares[r] = sum_of_squares(out[r] + at, width, HELD_Q64, zero, exponents[r]);
-    for (size_t r = 0; r < count; r++) {
-      const int shift = 11 - exponents[r];
-      const int64_t added =
-          shift < 0 ? rounding_shift(epsilon_root, -shift) : epsilon_root << shift;
-      factors[r] = reciprocal_root(squares[r], width, added * added, exponents[r]);
-    }
+    for (size_t r = 0; r < count; r++)
+      factors[r] = rms_factor(squares[r], width, epsilon_root, exponents[r]);
     for (size_t r = 0; r < count; r++) {
       uint8_t *row = out[r] + at;
       const floats factor = (floats)splat(factors[r]);

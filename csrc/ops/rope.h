@@ -1,5 +1,5 @@
-/* rope: rotary positions. In each head, channels i and i + pairs are a point, which is turned by
- * the token's position times frequency i. A whole turn is 2^32, and a stored curve is the sine. */
+/* rope: RoPE. In each head, channels i and i + pairs are rotated by the token's position times
+ * frequency i. An angle of 2^32 is a full circle, and a stored curve is the sine. */
 typedef struct {
   int32_t group, pairs;
 } rope_parameters;
@@ -38,7 +38,7 @@ DESCRIBE(rope, ARGUMENTS(1, 1), .needs_model = true,
          .overwrites = 1);
 
 #else
-/* In units of 1, not of Q24. */
+/* The sine as a real number, not as Q24. */
 INLINE floats sine_of(const uint8_t *curve, words angle) {
   const floats along = CONVERT((ints)(angle >> 4 & 0xffffff), floats) * power_of_two(-24);
   const floats most = power_of_two(SINE_BITS);

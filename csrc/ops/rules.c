@@ -47,9 +47,9 @@ static size_t word_a_channel(const hdcc_program *program, const operation *op) {
 #define RULES
 #include "families/carried.h"
 #include "families/curves.h"
-#include "families/halving.h"
+#include "families/softmax.h"
 #include "families/memories.h"
-#include "families/operands.h"
+#include "families/activations.h"
 #define WITH_OPERATIONS
 #include "table.h"
 #undef WITH_OPERATIONS

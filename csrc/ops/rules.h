@@ -11,13 +11,13 @@ typedef struct {
   int64_t below, above;
 } range;
 
-/* What an operation keeps of each token, in a model's cache and in a saved stream. If its state is
- * carried, that is nothing: the sizes are zero, and it has no `save` or `restore`. */
+/* What an operation keeps of each token, in a KV cache's page and in a saved stream. If its state
+ * is carried, that is nothing: the sizes are zero, and it has no `save` or `restore`. */
 typedef struct {
   size_t (*page_size)(const operation *op);
   size_t (*saved_size)(const operation *op);
   void (*save)(const operation *op, const uint8_t *page, size_t slot, uint8_t *to);
-  /* Returns whether the token keeps the proof true. */
+  /* Returns whether the token lies in the ranges that the loader proved. */
   bool (*restore)(const operation *op, uint8_t *page, size_t slot, const uint8_t *from);
 } history_rules;
 
@@ -30,8 +30,8 @@ typedef struct {
   range (*range)(operation *op);
 
   uint32_t least_arguments, most_arguments;
-  bool takes_operand; /* as its first argument */
-  bool needs_model;   /* it may only be in a stage of a model */
+  bool takes_activation; /* as its first argument */
+  bool needs_model;      /* it may only be in a stage of a model */
   struct {
     const char *name;
     int32_t least, most;
@@ -45,7 +45,8 @@ typedef struct {
   size_t (*packed_size)(const hdcc_program *program, const operation *op);
   const char *(*pack)(const hdcc_program *program, operation *op, int16_t *scratch);
 
-  /* If it has a state: its rows of 32-bit words, and whether a stored one keeps the proof true. */
+  /* If it has a state: its rows of 32-bit words, and whether a stored one is in the proven
+   * range. */
   uint32_t (*state_rows)(const operation *op);
   bool (*state_is_sound)(const operation *op, const uint8_t *memory, int64_t position);
   const history_rules *history; /* if its result depends on earlier tokens at all */
@@ -69,7 +70,8 @@ static inline size_t carried_size(const operation *op) {
   return of->history && !of->history->save ? 4 * (size_t)of->state_rows(op) * op->width : 0;
 }
 
-/* Has `guest` write its rows into those of `home`, from byte `at` on, unless they have a place. */
+/* Makes `guest` write its rows into those of `home`, from byte `at` on, unless they have a
+ * place. */
 bool hdcc_place_in(operation *guest, operation *home, size_t at);
 
 #pragma GCC visibility pop

@@ -9,7 +9,7 @@ typedef uint64_t two_words __attribute__((vector_size(16)));
 typedef int8_t eight_bytes __attribute__((vector_size(8)));
 typedef int16_t eight_halves __attribute__((vector_size(16)));
 
-/* Bytes `at` to `at + 7` of two vectors, by turns. */
+/* Interleaves bytes `at` to `at + 7` of two vectors. */
 #define BY_TURNS(at)                                                                       \
   at, at + 16, at + 1, at + 17, at + 2, at + 18, at + 3, at + 19, at + 4, at + 20, at + 5, \
       at + 21, at + 6, at + 22, at + 7, at + 23
@@ -31,15 +31,14 @@ static inline void transpose_bits(sixteen_bytes *words) {
   *words = (sixteen_bytes)(n ^ swap ^ swap << 28);
 }
 
-/* One byte of each of 128 weights, from 16 bytes of each of 8 planes. */
+/* Unpacks one byte of each of 128 weights, from 16 bytes of each of 8 planes. */
 static inline void unpack_bytes(sixteen_bytes v[8], const uint8_t *const planes[8], size_t at) {
   EACH(p, 8) memcpy(&v[p], planes[p] + at, sizeof *v);
   EACH(round, 3) {
     sixteen_bytes before[8];
     EACH(p, 8) before[p] = v[p];
     EACH(p, 4)
-    v[2 * p] = ZIP(before[p], before[p + 4], 0),
-          v[2 * p + 1] = ZIP(before[p], before[p + 4], 8);
+    v[2 * p] = ZIP(before[p], before[p + 4], 0), v[2 * p + 1] = ZIP(before[p], before[p + 4], 8);
   }
   EACH(p, 8) transpose_bits(&v[p]);
 }
@@ -79,7 +78,7 @@ static row_sums sums_of(const int16_t *weights, size_t count) {
   return sums;
 }
 
-/* A 16-bit operand times weights whose magnitudes sum to at most 2^16 fits in 32 bits. */
+/* A 16-bit activation times weights whose magnitudes sum to at most 2^16 fits in 32 bits. */
 static bool runs_fit(const int16_t *weights, uint32_t depth, uint32_t run) {
   for (uint32_t start = 0; start < depth; start += run) {
     int64_t total = 0;
@@ -145,20 +144,20 @@ static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
       write_u32(out, (uint32_t)eight), write_u32(out + step, (uint32_t)(eight >> 32));
     }
   }
-  write_u32(lane, -total * op->arguments[0]->operand.offset);
+  write_u32(lane, -total * op->arguments[0]->activation.offset);
   write_u32(lane + step, float_bits(op->blob[row], exponent));
 }
 
 static void bound_row(operation *op, uint32_t row, const int16_t *weights, int64_t magnitudes) {
-  const operation *operand = op->arguments[0];
-  const uint8_t *gains = operand->operand.gains;
+  const operation *activation = op->arguments[0];
+  const uint8_t *gains = activation->activation.gains;
   int64_t gained = gains ? 0 : magnitudes;
-  for (uint32_t c = 0; gains && c < operand->width; c++)
+  for (uint32_t c = 0; gains && c < activation->width; c++)
     gained += gains[c] == MUTED ? 0 : magnitude(weights[c]) << gains[c];
-  op->accumulator = larger(op->accumulator, magnitudes * operand_limit(operand));
+  op->accumulator = larger(op->accumulator, magnitudes * activation_limit(activation));
   /* Rounding a channel to its token's step at most doubles it: hence the 1. */
-  op->high = larger(
-      op->high, product(gained * op->blob[row], operand->operand.reach, row_exponent(op, row) + 1));
+  op->high = larger(op->high, product(gained * op->blob[row], activation->activation.reach,
+                                      row_exponent(op, row) + 1));
 }
 
 const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_t *weights) {

@@ -1,4 +1,4 @@
-/* How operands and weights are held for a projection. */
+/* How quantised activations and weights are held for a projection. */
 #ifndef HDCC_WEIGHTS_H
 #define HDCC_WEIGHTS_H
 
@@ -10,26 +10,27 @@ typedef struct {
   int32_t bits;
 } project_parameters;
 
-/* One token of an operand: this, then its elements. An escaped token has 16-bit elements; where
- * operands are held as bytes, they are split into LIMBS rows of bytes, the highest first. */
+/* This comes before each token's elements in a quantised activation. An escaped token has 16-bit
+ * elements; where the others are bytes, its own are split into LIMBS rows of bytes, highest
+ * first. */
 typedef struct {
   _Alignas(ALIGNMENT) uint32_t step; /* float32 bits of what one unit of an element stands for */
   bool escaped;
-} operand_header;
+} activation_header;
 
-static inline int exponent_of(const operand_header *header) {
+static inline int exponent_of(const activation_header *header) {
   return (int)(header->step >> 23) - 127;
 }
 
-static inline int64_t operand_limit(const operation *op) {
-  return op->operand.bits == 8 && !op->operand.escapes ? INT8_MAX : INT16_MAX;
+static inline int64_t activation_limit(const operation *op) {
+  return op->activation.bits == 8 && !op->activation.escapes ? INT8_MAX : INT16_MAX;
 }
 
-static inline bool takes_7_bit_dot(const hdcc_program *program, const operation *operand) {
-  return program->kernels->has_7_bit_dot && operand->operand.weight_bits <= 7;
+static inline bool takes_7_bit_dot(const hdcc_program *program, const operation *activation) {
+  return program->kernels->has_7_bit_dot && activation->activation.weight_bits <= 7;
 }
 
-/* While loading. */
+/* Only valid while loading, since it reads the file. */
 static inline int row_exponent(const operation *op, size_t row) {
   return (int8_t)op->blob[op->width + row];
 }

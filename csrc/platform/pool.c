@@ -77,7 +77,7 @@ static void *serve(void *argument) {
   pool *p = argument;
   while (!p->closing) {
     work(p);
-    unsigned spins = 0; /* with more threads than cores, the one with work needs this core */
+    unsigned spins = 0; /* yields: with more threads than cores, a busy one needs this core */
     for (int64_t until = now() + SPIN_NANOSECONDS; idle(p) && now() < until;) hdcc_relax(&spins);
     if (!idle(p)) continue;
     pthread_mutex_lock(&p->mutex);
@@ -91,7 +91,7 @@ static void *serve(void *argument) {
 
 static void wake_all(pool *p) {
   pthread_mutex_lock(&p->mutex);
-  pthread_mutex_unlock(&p->mutex); /* whoever was about to sleep now does */
+  pthread_mutex_unlock(&p->mutex); /* a worker that was about to sleep is now asleep */
   pthread_cond_broadcast(&p->wake);
 }
 

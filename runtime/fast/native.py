@@ -72,7 +72,7 @@ def start_threads(count: int) -> Any:
 
 
 class Workspaces:
-    """Those of one program or model: there are as many as calls have ever run at once."""
+    """The workspaces of one program or model: as many as calls have ever run at once."""
 
     def __init__(self, kind: str, owner: Any, threads: Any) -> None:
         self._kind, self._given = kind, (owner, threads)

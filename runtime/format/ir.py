@@ -56,7 +56,7 @@ class Opcode(IntEnum):
 class Type(Enum):
     Q32 = "q32"
     Q64 = "q64"
-    OPERAND = "operand"
+    ACTIVATION = "activation"
 
 
 Axes = dict[str, int]
@@ -121,7 +121,7 @@ DESCRIPTIONS = {
     Opcode.NORMALISE: Description(Type.Q64),
     Opcode.FIRST: Description(None),
     Opcode.NARROW: Description(
-        Type.OPERAND,
+        Type.ACTIVATION,
         ("bits", "centre_shift", "escape"),
         (Table("centres", "<i2"), Table("gains", "u1")),
     ),
@@ -137,7 +137,7 @@ DESCRIPTIONS = {
         Table("gains", "<i4", _like_argument),
         Table("centres", "<i4", _like_argument),
     ),
-    Opcode.QUANTISE: _in_model(Type.OPERAND, ("bits", "escape")),
+    Opcode.QUANTISE: _in_model(Type.ACTIVATION, ("bits", "escape")),
     Opcode.ACTIVATE: _in_model(Type.Q64, ("shift",), CURVE),
     Opcode.POSITION: _in_model(
         Type.Q64,

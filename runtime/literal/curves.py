@@ -1,4 +1,4 @@
-"""The two kinds of table that stand for smooth functions: stored curves, and the exponential."""
+"""The two kinds of table that stand for smooth functions: stored curves, and softmax's 2^-x."""
 
 import numpy as np
 

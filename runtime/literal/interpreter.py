@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 
 from ..format.ir import Integers, Operation, Type, infer_types
 from .arithmetic import Words, flat
-from .step import Notes, Operand, Step, Tables
+from .step import Activation, Notes, Step, Tables
 
 Histories = Mapping[int, NDArray[Any]]
-"""By the index of their operation."""
+"""What each operation keeps of each token, by the operation's index."""
 
 
 class Interpreter:
@@ -27,7 +27,7 @@ class Interpreter:
             for index, op in enumerate(operations)
             if op.description.history
         }
-        """The type and the number of the words that each keeps of a token, in a model."""
+        """The type and the number of the words that each operation keeps of a token, in a model."""
         self.carried = {
             index: slice(end - op.state_rows * op.width, end)
             for index, (op, end) in enumerate(zip(operations, self._state_ends, strict=True))
@@ -60,25 +60,25 @@ class Interpreter:
         """Every operation's value. `state` and, in a model, the `histories` are advanced."""
         u, memories = flat(u).reshape(u.shape), self._memories(state)
         values: list[Integers] = []
-        operands: dict[int, Operand] = {}
+        activations: dict[int, Activation] = {}
         for index, op in enumerate(self.operations):
             kind, given = self._types[index], [values[argument] for argument in op.arguments]
             memory, history = memories[index], (histories or {}).get(index)
             tables = self._tables[index]
             step = Step(
-                index, op, kind, tables, u, position, given, operands, memory, history, notes
+                index, op, kind, tables, u, position, given, activations, memory, history, notes
             )
             if memory.size and history is not None:
                 history[position : position + len(u)] = given[0]
             values.append(np.ascontiguousarray(self._files[index].run(step)))
-            if kind is not Type.OPERAND:
+            if kind is not Type.ACTIVATION:
                 step.note("value", values[-1], ("channel",), 32 if kind is Type.Q32 else 64)
             if memory.size and notes is not None:
                 step.note("state", memory[None].astype(np.int64), ("row", "channel"), 32)
         return values
 
     def replay(self, histories: Histories, position: int, state: Words) -> None:
-        """Puts each memory that has a history, its argument's rows, after `position` tokens."""
+        """Rebuilds each memory that has a history, from the first `position` rows of that."""
         for index, memory in enumerate(self._memories(state)):
             if memory.size and index in histories:
                 memory[...] = 0

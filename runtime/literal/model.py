@@ -1,4 +1,4 @@
-"""The literal engine for a whole model: the stages' interpreters, and a stream's histories."""
+"""The literal engine for a whole model: the stages' interpreters, and a stream's KV cache."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Sequence
@@ -179,7 +179,7 @@ class LiteralModel:
     ) -> None:
         """Takes the tokens after the settled ones, and fills `logits` for the last of them.
 
-        `notes` are those wanted, by stage.
+        `notes` collects a trace, for each stage that it has a key for.
         """
         notes, end = notes or {}, held.settled + len(tokens)
         held.reserve(end)
@@ -207,7 +207,7 @@ class LiteralModel:
         return boundary.to_floats(weights, int(op.tables["exponents"][token]) + 24)
 
     def _held(self, stage: int, x: Words) -> Words:
-        """Bit patterns without their signs are ordered as the magnitudes are."""
+        """Clamps float32 bit patterns to the stage's limit. Unsigned, they sort by magnitude."""
         artifact = self.artifact(stage)
         limit = (artifact.input_bits - 24 + artifact.exponent + 127) << 23
         return np.asarray(np.minimum(x & 0x7FFFFFFF, limit) | x & -0x80000000)

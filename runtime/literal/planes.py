@@ -15,7 +15,7 @@ def weight_planes(stored: NDArray[np.uint8]) -> Integers:
 
 
 @jit
-def operand_planes(elements: Integers, bits: int) -> Integers:
+def activation_planes(elements: Integers, bits: int) -> Integers:
     """One token's two's-complement bit-planes, as [plane, word], lowest bits first."""
     planes = np.zeros((bits, (len(elements) + 63) // 64), np.int64)
     for word in range(planes.shape[1]):
@@ -29,24 +29,24 @@ def operand_planes(elements: Integers, bits: int) -> Integers:
 
 
 @jit
-def count_shared_bits(operand_plane: Integers, weight_plane: Integers, counts: Integers) -> None:
-    """popcount(operand & weights), for every row. `weight_plane` is [word, row]."""
+def count_shared_bits(activation_plane: Integers, weight_plane: Integers, counts: Integers) -> None:
+    """popcount(activation & weights), for every row. `weight_plane` is [word, row]."""
     for row in range(len(counts)):
         counts[row] = 0
-    for word in range(len(operand_plane)):
-        operand = operand_plane[word]
+    for word in range(len(activation_plane)):
+        activation = activation_plane[word]
         for row in range(len(counts)):
-            counts[row] += popcount(operand & weight_plane[word, row])
+            counts[row] += popcount(activation & weight_plane[word, row])
 
 
 @jit
-def accumulate(operand: Integers, weights: Integers, sums: Integers) -> None:
+def accumulate(activation: Integers, weights: Integers, sums: Integers) -> None:
     """Adds to each row's sum the counts of all plane pairs. A top plane counts as negative."""
     counts = np.empty(weights.shape[2], np.int64)
     for j in range(len(weights)):
-        for i in range(len(operand)):
-            count_shared_bits(operand[i], weights[j], counts)
-            negative = (i == len(operand) - 1) != (j == len(weights) - 1)
+        for i in range(len(activation)):
+            count_shared_bits(activation[i], weights[j], counts)
+            negative = (i == len(activation) - 1) != (j == len(weights) - 1)
             for row in range(len(sums)):
                 sums[row] += (-counts[row] if negative else counts[row]) << (i + j)
 
@@ -60,7 +60,7 @@ def dot_products(rows: Integers, bits: Integers, weights: Integers) -> Integers:
 def _dot_products(rows: Integers, bits: Integers, weights: Integers) -> Integers:
     sums = np.zeros((len(rows), weights.shape[2]), np.int64)
     for row in range(len(rows)):
-        accumulate(operand_planes(rows[row], bits[row]), weights, sums[row])
+        accumulate(activation_planes(rows[row], bits[row]), weights, sums[row])
     return sums
 
 
@@ -68,13 +68,13 @@ def matrix_planes(matrix: Integers, bits: int) -> Integers:
     """The planes of a matrix that is computed, and not stored, as `weight_planes` gives them."""
     padded = np.zeros((len(matrix), -(-matrix.shape[1] // 64) * 64), np.int64)
     padded[:, : matrix.shape[1]] = matrix
-    planes = operand_planes(padded.reshape(-1), bits).reshape(bits, len(matrix), -1)
+    planes = activation_planes(padded.reshape(-1), bits).reshape(bits, len(matrix), -1)
     return np.ascontiguousarray(planes.transpose(0, 2, 1))
 
 
-def count_planes(operand: Integers, weights: Integers) -> Integers:
-    """Every count that `accumulate` adds up, as [row, operand plane, weight plane]."""
-    counts = np.empty((len(operand), len(weights), weights.shape[2]), np.int64)
+def count_planes(activation: Integers, weights: Integers) -> Integers:
+    """Every count that `accumulate` adds up, as [row, activation plane, weight plane]."""
+    counts = np.empty((len(activation), len(weights), weights.shape[2]), np.int64)
     for i, j in np.ndindex(counts.shape[:2]):
-        count_shared_bits(operand[i], weights[j], counts[i, j])
+        count_shared_bits(activation[i], weights[j], counts[i, j])
     return counts.transpose(2, 0, 1)

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ..format.ir import Axes, Integers, Operation, Type
 from .arithmetic import Words, trimmed
-from .planes import operand_planes
+from .planes import activation_planes
 
 Tables = dict[str, Integers]
 
@@ -17,7 +17,7 @@ Tables = dict[str, Integers]
 class Signal:
     name: str
     axes: Axes
-    """Those of one token."""
+    """The axes of one token's array."""
     bits: int
     signed: bool = True
 
@@ -48,10 +48,12 @@ class Notes(NamedTuple):
             self.signals.insert(at, (signal, rows.view(np.uint32).astype(np.int64)))
 
 
-class Operand(NamedTuple):
+class Activation(NamedTuple):
+    """A quantised activation."""
+
     elements: Integers
     bits: Integers
-    """Each token's."""
+    """The number of bits of each token's elements."""
     steps: Integers
     """What one unit of a token's elements stands for."""
     most_bits: int
@@ -69,11 +71,11 @@ class Step:
     """The program's input."""
     position: int
     given: list[Integers]
-    operands: dict[int, Operand]
-    """Those so far, by the index of their operation."""
+    activations: dict[int, Activation]
+    """The quantised activations so far, by the index of their operation."""
     memory: Words
     history: NDArray[Any] | None
-    """In a model, what it keeps of each token, with room for those of this chunk."""
+    """In a model, what the operation keeps of each token, with room for this chunk."""
     notes: Notes | None
 
     @property
@@ -95,15 +97,17 @@ class Step:
             signal = Signal(signal_name(self.index, self.op, part), sizes, bits, signed)
             self.notes.signals.append((signal, words))
 
-    def set_operand(self, operand: Operand) -> None:
-        self.operands[self.index] = operand
+    def set_activation(self, activation: Activation) -> None:
+        self.activations[self.index] = activation
         if self.notes is None:
             return
         size = (self.op.width + 7) // 8
-        planes = np.zeros((len(self.u), operand.most_bits, size), np.int64)
-        for token, (elements, bits) in enumerate(zip(operand.elements, operand.bits, strict=True)):
-            planes[token, :bits] = operand_planes(elements, bits).view(np.uint8)[:, :size]
-        self.note("value", operand.elements, ("channel",), operand.most_bits)
+        planes = np.zeros((len(self.u), activation.most_bits, size), np.int64)
+        for token, (elements, bits) in enumerate(
+            zip(activation.elements, activation.bits, strict=True)
+        ):
+            planes[token, :bits] = activation_planes(elements, bits).view(np.uint8)[:, :size]
+        self.note("value", activation.elements, ("channel",), activation.most_bits)
         self.note("planes", planes, ("plane", "byte"), 8, signed=False)
 
 

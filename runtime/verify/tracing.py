@@ -33,11 +33,11 @@ class Tracer(ABC):
 
     @abstractmethod
     def tokens(self) -> Iterator[Noted]:
-        """Those of each token, one sequence after another."""
+        """The signals of each token, one sequence after another."""
 
     @abstractmethod
     def any_token(self) -> Noted:
-        """Those of some token, to learn their names and shapes from."""
+        """The signals of some token, to learn their names and shapes from."""
 
     @cached_property
     def signals(self) -> list[Signal]:

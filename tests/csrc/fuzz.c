@@ -30,11 +30,11 @@ static void tap(const hdcc_program *program, hdcc_workspace *workspace, void *st
   const operation *ops = program->operations;
   int64_t *values[MAX_OPERATIONS];
   for (size_t i = 0; i < program->info.operations; i++)
-    values[i] = malloc(TOKENS * (ops[i].width + is_operand(&ops[i])) * sizeof(int64_t));
+    values[i] = malloc(TOKENS * (ops[i].width + is_activation(&ops[i])) * sizeof(int64_t));
   hdcc_status status = hdcc_tap(workspace, state, input, TOKENS, values);
   REQUIRE(!status || status == HDCC_TOO_LONG);
   for (size_t i = 0; i < program->info.operations; i++) {
-    size_t row = ops[i].width + is_operand(&ops[i]);
+    size_t row = ops[i].width + is_activation(&ops[i]);
     for (size_t t = 0; !status && t < TOKENS; t++)
       for (const int64_t *v = values[i] + t * row; v < values[i] + t * row + ops[i].width; v++)
         REQUIRE(ops[i].low <= *v && *v <= ops[i].high);

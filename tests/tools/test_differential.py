@@ -127,7 +127,7 @@ def test_the_earliest_difference_is_named(theirs, inputs):
     found = np.load(counts[1])[1, 3, 2, 1, 0]
     report = hdcc("verify", ARTIFACT, "--inputs", inputs, "--trace", theirs, "--json", status=1)
     assert json.loads(report)["mismatches"] == [
-        f"{counts[1]}, sequence 1, token 3, row 2, operand plane 1, weight plane 0: "
+        f"{counts[1]}, sequence 1, token 3, row 2, activation plane 1, weight plane 0: "
         f"{found}, where the literal engine has {found - 1}"
     ]
 

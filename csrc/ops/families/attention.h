@@ -1,6 +1,6 @@
-/* The work of `attend` for one block of queries: scores, then weights, then the weighted values.
- * Each query's true maximum is found before any exponential, and every sum is of integers, so no
- * result depends on how the work is cut up. */
+/* The work of `attend` for one block of queries: scores, then softmax weights, then the weighted
+ * values. Each query's true maximum is found before any exponential, and every sum is of integers,
+ * so no result depends on how the work is cut up. */
 _Static_assert(BLOCK_ROWS <= ATTENTION_ROWS, "the scratch has a row for each query of a block");
 
 enum {
@@ -29,11 +29,11 @@ typedef struct {
   size_t count; /* counted from the start of that page */
   uint8_t *scores;
   size_t stride; /* of the scores, which each query's weights then overwrite */
-} reach;
+} key_range;
 
-/* Adds `pairs` lines, times as many pairs of each row's operand, to the sums. `next` is fetched
- * meanwhile: it lies too far off for the CPU to guess. */
-INLINE void multiply_lines(block sums, int rows, const uint8_t *operand, size_t stride,
+/* Multiplies `pairs` lines of the KV cache by as many pairs of elements of each row, and adds that
+ * to the sums. Meanwhile it prefetches `next`, which lies too far off for the CPU to guess. */
+INLINE void multiply_lines(block sums, int rows, const uint8_t *elements, size_t stride,
                            const uint8_t *line, const uint8_t *next, size_t pairs) {
   const int vectors = BLOCK_VECTORS;
   do {
@@ -43,12 +43,14 @@ INLINE void multiply_lines(block sums, int rows, const uint8_t *operand, size_t 
       if (v * VECTOR_SIZE % ALIGNMENT == 0) __builtin_prefetch(next + v * VECTOR_SIZE, 0, 3);
     }
     EACH_SUM(r, v)
-      sums[r][v] = dot_halves(sums[r][v], splat(read_u32(operand + (size_t)r * stride)), stored[v]);
-    operand += 4, line += LINE, next += LINE;
+      sums[r][v] =
+          dot_halves(sums[r][v], splat(read_u32(elements + (size_t)r * stride)), stored[v]);
+    elements += 4, line += LINE, next += LINE;
   } while (--pairs);
 }
 
-INLINE void score_keys(const reach *keys, const head_layout *h, const uint8_t *queries, int rows) {
+INLINE void score_keys(const key_range *keys, const head_layout *h, const uint8_t *queries,
+                       int rows) {
   const int vectors = BLOCK_VECTORS;
   for (size_t first = 0; first < keys->count; first += PANEL_WIDTH) {
     const size_t page = first / PAGE_TOKENS, at = keys->head_at + 4 * (first % PAGE_TOKENS);
@@ -63,19 +65,19 @@ INLINE void score_keys(const reach *keys, const head_layout *h, const uint8_t *q
   }
 }
 
-/* One query's way from dot products to weights. Each pass is over all the queries of a block, so
- * that one's last sums and division overlap the next one's loop. */
+/* One query's softmax. Each pass is over all the queries of a block, so that one's last sums and
+ * division overlap the next one's loop. */
 typedef struct {
   uint8_t *row;
   uint8_t *output;
   size_t begin, end;      /* the keys that it sees */
   uint32_t factor;        /* float32 bits, for its dot products */
   int32_t top, heaviest;  /* its best score, without and with a value's exponent */
-  uint64_t shares, total; /* the sums of its exponentials, and of its weights */
+  uint64_t shares, total; /* its softmax denominator, and the sum of its weights */
 } query;
 
 typedef struct {
-  reach keys;
+  key_range keys;
   size_t rows;
   query queries[BLOCK_ROWS];
 } query_block;
@@ -84,7 +86,7 @@ typedef struct {
 static inline int32_t unit_of(const query *q) { return -((q->top - q->heaviest) >> HALVING_BITS); }
 
 /* A value's exponent joins its weight, so that all values are summed in one unit. */
-INLINE void find_scores(query *q, const reach *keys, const head_layout *h) {
+INLINE void find_scores(query *q, const key_range *keys, const head_layout *h) {
   const floats most = power_of_two(SCORE_BITS), factor = (floats)splat(q->factor);
   const size_t count = keys->count, begin = q->begin, end = q->end;
   uint8_t *const row = q->row;
@@ -113,7 +115,7 @@ INLINE void find_scores(query *q, const reach *keys, const head_layout *h) {
 }
 
 /* The weights overwrite the scores. */
-INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
+INLINE void find_weights(query *q, const key_range *keys, const head_layout *h) {
   const ints top = splat((uint32_t)q->top), unit = splat((uint32_t)unit_of(q) << HALVING_BITS);
   const size_t count = keys->count;
   uint8_t *const row = q->row;
@@ -129,7 +131,7 @@ INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
         const ints distance = top - load(row, j, LANES);
         const words power = power_at(distance);
         const ints halvings = (distance + unit - load(exponents, slot, LANES)) >> HALVING_BITS;
-        /* Rounding up by turns keeps the many small weights of a long context from vanishing. */
+        /* Dithering keeps the many small weights of a long context from rounding to zero. */
         const words dither = (((words)lane_numbers() + (uint32_t)slot) & 15) << 5 | 16;
         const words weight = (shifted_down(power, halvings) + dither) >> WEIGHT_SHIFT;
         share_sums += shifted_down(power, distance >> HALVING_BITS);
@@ -143,13 +145,14 @@ INLINE void find_weights(query *q, const reach *keys, const head_layout *h) {
 }
 
 KERNEL void weigh_block(query_block *b, const head_layout *layout) {
-  const reach keys = b->keys; /* copies, which no store can be taken to change */
+  const key_range keys =
+      b->keys; /* copies, so that the compiler knows that no store changes them */
   const head_layout h = *layout;
   for (size_t r = 0; r < b->rows; r++) find_weights(&b->queries[r], &keys, &h);
 }
 
 /* Sums one panel of channels over pages `page` to `end - 1`. */
-INLINE void sum_values(block sums, const reach *keys, size_t at, size_t page, size_t end,
+INLINE void sum_values(block sums, const key_range *keys, size_t at, size_t page, size_t end,
                        int rows) {
   const int vectors = BLOCK_VECTORS;
   EACH_SUM(r, v) sums[r][v] = splat(0);
@@ -161,19 +164,19 @@ INLINE void sum_values(block sums, const reach *keys, size_t at, size_t page, si
   }
 }
 
-typedef void key_scorer(const reach *keys, const head_layout *h, const uint8_t *queries);
-typedef void value_summer(block out, const reach *keys, size_t at, size_t page, size_t end);
+typedef void key_scorer(const key_range *keys, const head_layout *h, const uint8_t *queries);
+typedef void value_summer(block out, const key_range *keys, size_t at, size_t page, size_t end);
 
-#define FOR_ROWS(count)                                                                        \
-  KERNEL void score_##count(const reach *keys, const head_layout *h, const uint8_t *queries) { \
-    const reach own = *keys;                                                                   \
-    score_keys(&own, h, queries, count);                                                       \
-  }                                                                                            \
-  KERNEL void sum_##count(block out, const reach *keys, size_t at, size_t page, size_t end) {  \
-    const int rows = count, vectors = BLOCK_VECTORS;                                           \
-    block sums;                                                                                \
-    sum_values(sums, keys, at, page, end, rows);                                               \
-    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                     \
+#define FOR_ROWS(count)                                                                            \
+  KERNEL void score_##count(const key_range *keys, const head_layout *h, const uint8_t *queries) { \
+    const key_range own = *keys;                                                                   \
+    score_keys(&own, h, queries, count);                                                           \
+  }                                                                                                \
+  KERNEL void sum_##count(block out, const key_range *keys, size_t at, size_t page, size_t end) {  \
+    const int rows = count, vectors = BLOCK_VECTORS;                                               \
+    block sums;                                                                                    \
+    sum_values(sums, keys, at, page, end, rows);                                                   \
+    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                         \
   }
 #if BLOCK_ROWS == 6
 #define EACH_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
@@ -210,7 +213,7 @@ static inline size_t window_of(const operation *op) {
   return GIVEN(attend, op).window ? (size_t)GIVEN(attend, op).window : MAX_CONTEXT;
 }
 
-/* By a tile's rows `first` to `last`, which are of one sequence. */
+/* The pages that a tile's rows `first` to `last`, all of one sequence, attend to. */
 static inline page_range pages_seen(const tile *t, const operation *op, size_t first, size_t last) {
   const size_t end = t->position[first] + 1;
   return (page_range){(end - smaller(end, window_of(op))) / PAGE_TOKENS,
@@ -218,7 +221,7 @@ static inline page_range pages_seen(const tile *t, const operation *op, size_t f
 }
 
 /* Scores `b->rows` queries from `first` on, against some pages, into `b->keys.scores`. Query `i` of
- * a head of keys is that of row i / queries_per_key. */
+ * a KV head belongs to row i / queries_per_key. */
 KERNEL void score_block(query_block *b, const tile *t, const operation *op,
                         const head_layout *layout, size_t head, size_t first, page_range pages,
                         uint8_t *scratch) {
@@ -228,9 +231,9 @@ KERNEL void score_block(query_block *b, const tile *t, const operation *op,
   size_t row = first / h.queries_per_key;
   const size_t count =
       smaller(t->position[(first + rows - 1) / h.queries_per_key] + 1, stop) - skipped;
-  const reach keys = b->keys =
-      (reach){t->pages[row] + pages.first, t->page_at + op->page_at + head * h.size, count,
-              b->keys.scores, score_stride(count)};
+  const key_range keys = b->keys =
+      (key_range){t->pages[row] + pages.first, t->page_at + op->page_at + head * h.size, count,
+                  b->keys.scores, score_stride(count)};
   for (size_t r = 0, own = first % h.queries_per_key; r < rows; r++) {
     const size_t at = 4 * h.width * (head * h.queries_per_key + own), end = t->position[row] + 1;
     const size_t begin = end - smaller(end, window_of(op));
@@ -251,7 +254,7 @@ static inline size_t values_from(const query_block *b, const head_layout *h, siz
   return b->keys.head_at + h->values_at + value_at(0, channel);
 }
 
-/* What turns a query's sums into its result. */
+/* The factor from a query's sums to its result, which divides by the softmax denominator. */
 INLINE floats last_factor(const query *q) {
   return power_of_two(unit_of(q) + WEIGHT_SHIFT) / (floats)splat(float_bits((int64_t)q->shares, 0));
 }

@@ -1,8 +1,8 @@
-/* `attend` for a lone token, whose few heads of keys may not give every thread as much to do. Each
- * part then takes some pages of the cache, for all heads. The parts first find their best scores,
- * then weigh their own keys against the best of all, and at last their exact sums are added. */
+/* `attend` for a lone token, whose few KV heads may not keep every thread busy. Each part then
+ * takes some pages of the KV cache, for all heads. The parts first find their best scores, then
+ * weigh their own keys against the best of all, and at last their exact sums are added. */
 
-/* With fewer for each part, meeting twice costs more than it saves. */
+/* With fewer pages for each part, synchronising twice costs more than it saves. */
 enum { LEAST_PAGES_APART = 4 };
 
 /* A part's scratch holds, for each block of queries: a query_block, its sums, then its scores. */
@@ -36,7 +36,7 @@ static inline query_block *block_of(const page_split *s, const tile *t, size_t p
   return (query_block *)(t->scratch[part] + ATTENTION_ROWS * QUERY_STRIDE + index * s->size);
 }
 
-/* Of the panel of channels that begins at `start`. */
+/* A block's sums for the panel of channels that begins at `start`. */
 static inline double *sums_of_block(const page_split *s, query_block *b, size_t start) {
   return (double *)((uint8_t *)b + s->sums_at) + b->rows * start;
 }

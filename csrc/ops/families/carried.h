@@ -1,5 +1,5 @@
-/* For operations whose state is carried: a model's stream keeps no history of it, so that it costs
- * nothing for each token, and cannot be worked out again without running the whole model. */
+/* For operations whose state is carried, as the gated delta rule's is. A stream keeps no history of
+ * it, so it takes no memory for each token, but only a snapshot can take it back. */
 static size_t no_bytes(const operation *op) { return (void)op, 0; }
 
 static const history_rules CARRIED = {.page_size = no_bytes, .saved_size = no_bytes};

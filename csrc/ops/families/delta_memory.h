@@ -1,8 +1,8 @@
-/* The work of `delta_rule` for one head. Each lane is a column, and no column depends on another,
- * so no result depends on how many of them a kernel set takes at once. */
+/* The gated delta rule for one head. Each lane is a column of the state, and no column depends on
+ * another, so no result depends on how many of them a kernel set takes at once. */
 enum {
-  CUED_TOKENS = 8,
-  STRIP_VECTORS = 4, /* columns that go down the rows together: enough sums to hide their delay */
+  TOKENS_AT_ONCE = 8,
+  STRIP_VECTORS = 4, /* of columns at once: enough sums to hide a product's latency */
   ERROR_BITS = 40,
   CHANGE_FRACTION = 16, /* a change has so many bits more than Q24 */
   WRITE_SHIFT = STEP_BITS - UNIT_BITS - CHANGE_FRACTION
@@ -10,14 +10,14 @@ enum {
 
 /* A key or a query of unit length. */
 typedef struct {
-  uint8_t elements[4 * MAX_KEY_WIDTH]; /* each in a word's top half, to meet that of a cell */
-  uint32_t half_sum;                   /* which makes up for the cells' lower halves */
+  uint8_t elements[4 * MAX_KEY_WIDTH]; /* each in a word's top half, to multiply a cell's */
+  uint32_t half_sum;                   /* makes up for dropping the cells' lower halves */
   uint32_t peak;                       /* float32 bits */
 } unit_vector;
 
 typedef struct {
   unit_vector key, query;
-} cue;
+} unit_pair;
 
 KERNEL void make_unit(unit_vector *to, const tile *t, const operation *op, const operation *source,
                       size_t row, size_t head) {
@@ -27,11 +27,9 @@ KERNEL void make_unit(unit_vector *to, const tile *t, const operation *op, const
   uint8_t *elements = to->elements;
   const uint32_t peak = write_group(elements, rows_of(t, source)[row] + 4 * head * width, width,
                                     source->held, to_q24_factor(t), zero);
-  const int exponent = (int)larger(length_of(peak), bit_length((uint64_t)epsilon_root)) - 12;
-  const int64_t added =
-      exponent > 11 ? rounding_shift(epsilon_root, exponent - 11) : epsilon_root << (11 - exponent);
+  const int exponent = rms_exponent(peak, epsilon_root);
   const uint64_t squares = sum_of_squares(elements, width, HELD_Q64, zero, exponent);
-  const floats factor = (floats)splat(reciprocal_root(squares, width, added * added, exponent));
+  const floats factor = (floats)splat(rms_factor(squares, width, epsilon_root, exponent));
   const int64_t root = floor_square_root(((int64_t)1 << 46) / (int64_t)width);
   const floats shorter = (floats)splat(float_bits(root, UNIT_BITS - 23 - 24));
   ints sums = {0}, largest = (ints)power_of_two(0);
@@ -45,24 +43,24 @@ KERNEL void make_unit(unit_vector *to, const tile *t, const operation *op, const
   to->peak = largest_lane(largest);
 }
 
-/* Some columns of one run, and what one token asks of them. */
+/* A strip is some columns of one run, with one token's arguments for them. */
 typedef struct {
   uint8_t *sizes; /* the rows of cells follow */
   size_t stride, rows;
-  const cue *cue;
+  const unit_pair *units;
   floats kept, written, values[STRIP_VECTORS];
   uint8_t *out;
 } strip;
 
 typedef struct {
   floats size;
-  ints shift, change; /* for the doubled cells; and for each unit of the key */
+  ints shift, change; /* a cell becomes (2 * cell >> shift) + key * change */
 } rewrite;
 
-/* From what the key read, and the largest cell, to how the cells change. The size doubles or halves
- * until the old cells and the change fit together. */
+/* Works out the update of the cells, from what the key read and the largest cell. The size doubles
+ * or halves until the old cells and the change fit together. */
 INLINE rewrite correct(const strip *s, floats size, floats value, ints read, ints peak) {
-  const floats most = power_of_two(ERROR_BITS), key_peak = (floats)splat(s->cue->key.peak);
+  const floats most = power_of_two(ERROR_BITS), key_peak = (floats)splat(s->units->key.peak);
   size = (floats)larger_ints((ints)round_even(size * s->kept), (ints)power_of_two(0));
   const floats held = round_even(CONVERT(read, floats) * power_of_two(-READ_SHIFT) * size);
   const floats change = round_even(clamp(value - held, -most, most) * s->written);
@@ -77,13 +75,13 @@ INLINE rewrite correct(const strip *s, floats size, floats value, ints read, int
                    CONVERT(round_even(change * (power_of_two(WRITE_SHIFT) / size)), ints)};
 }
 
-/* One token, on so many vectors of `n` columns each. */
+/* Takes one token through a strip of `vectors` vectors, each of `n` columns. */
 INLINE void walk_strip(const strip *s, int vectors, size_t n) {
   const size_t stride = s->stride, rows = s->rows;
-  const uint8_t *keys = s->cue->key.elements, *queries = s->cue->query.elements;
+  const uint8_t *keys = s->units->key.elements, *queries = s->units->query.elements;
   ints sums[STRIP_VECTORS], highs[STRIP_VECTORS], lows[STRIP_VECTORS];
   rewrite by[STRIP_VECTORS];
-  UNROLLED(v, vectors) sums[v] = splat(s->cue->key.half_sum), highs[v] = lows[v] = splat(0);
+  UNROLLED(v, vectors) sums[v] = splat(s->units->key.half_sum), highs[v] = lows[v] = splat(0);
   uint8_t *row = s->sizes;
   for (size_t i = 0; row += stride, i < rows; i++) {
     const ints key = splat(read_u32(keys + 4 * i));
@@ -97,7 +95,7 @@ INLINE void walk_strip(const strip *s, int vectors, size_t n) {
     by[v] = correct(s, (floats)load(s->sizes, (size_t)v * LANES, n), s->values[v], sums[v],
                     larger_ints(highs[v], -lows[v]));
     store(s->sizes, (size_t)v * LANES, n, (ints)by[v].size);
-    sums[v] = splat(s->cue->query.half_sum);
+    sums[v] = splat(s->units->query.half_sum);
   }
   row = s->sizes;
   for (size_t i = 0; row += stride, i < rows; i++) {
@@ -123,14 +121,14 @@ KERNEL floats argument_at(const tile *t, const operation *source, size_t row, si
   return load_q64(rows_of(t, source)[row], c, lanes, source->held, to_q24_factor(t));
 }
 
-/* A head's share to forget or to write, in every lane. */
+/* A head's forget gate or write gate, in every lane. */
 INLINE floats share_of(const tile *t, const operation *source, size_t row, size_t head) {
   const floats given = (floats)splat((uint32_t)((ints)argument_at(t, source, row, head, 1))[0]);
   return clamp(given, (floats){0}, power_of_two(24));
 }
 
 /* Takes `count` tokens of one sequence through a head, a strip of columns at a time. */
-KERNEL void delta_rule_head(const tile *t, const operation *op, size_t head, const cue *cues,
+KERNEL void delta_rule_head(const tile *t, const operation *op, size_t head, const unit_pair *units,
                             size_t first, size_t count) {
   const size_t width = op->width / (size_t)GIVEN(delta_rule, op).heads;
   strip s = {.rows = (size_t)GIVEN(delta_rule, op).key_width};
@@ -141,7 +139,7 @@ KERNEL void delta_rule_head(const tile *t, const operation *op, size_t head, con
     s.stride = 4 * smaller(RUN_COLUMNS, width - run);
     s.sizes = t->state[first] + op->state_at + 4 * ((head * width + run) * (1 + s.rows) + at - run);
     for (size_t r = first; r < first + count; r++) {
-      s.cue = &cues[r - first];
+      s.units = &units[r - first];
       s.kept = 1.0f - share_of(t, op->arguments[FORGETS], r, head) * power_of_two(-24);
       s.written = share_of(t, op->arguments[WRITES], r, head) * power_of_two(CHANGE_FRACTION - 24);
       for (size_t v = 0; v * LANES < columns; v++)

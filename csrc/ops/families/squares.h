@@ -1,6 +1,7 @@
 /* For kernels that take a root mean square. */
 
-/* Of 1 to 2^47. Halving a double's bits gives its root within 7%, and each step squares that. */
+/* For n from 1 to 2^47. Halving a double's bits gives its root within 7%, and each Newton step
+ * squares that error. */
 INLINE int64_t floor_square_root(int64_t n) {
   const double whole = (double)n;
   double near;
@@ -11,6 +12,11 @@ INLINE int64_t floor_square_root(int64_t n) {
   UNROLLED(step, 3) near = (near + whole / near) * 0.5;
   int64_t root = (int64_t)(near + 0.5);
   return root - (root * root > n);
+}
+
+/* The exponent at which a row's peak, given as float32 bits, and epsilon's root fit in 12 bits. */
+static inline int rms_exponent(uint32_t peak, int64_t epsilon_root) {
+  return (int)larger(length_of(peak), bit_length((uint64_t)epsilon_root)) - 12;
 }
 
 /* The sum of a row's squares, each channel first rounded to units of 2^exponent: at most 2^12. */
@@ -32,8 +38,10 @@ INLINE uint64_t sum_of_squares(const uint8_t *row, size_t width, holding held, f
   return total;
 }
 
-/* Float32 bits of 2^24 over the root of a mean square. `added` joins the mean, in its units. */
-INLINE uint32_t reciprocal_root(uint64_t squares, size_t width, int64_t added, int exponent) {
-  const int64_t root = floor_square_root((int64_t)((squares << 22) / width) + added);
+/* Float32 bits of 2^24 / sqrt(mean square + epsilon), which is RMSNorm's factor. */
+INLINE uint32_t rms_factor(uint64_t squares, size_t width, int64_t epsilon_root, int exponent) {
+  const int64_t added =
+      exponent > 11 ? rounding_shift(epsilon_root, exponent - 11) : epsilon_root << (11 - exponent);
+  const int64_t root = floor_square_root((int64_t)((squares << 22) / width) + added * added);
   return float_bits((((int64_t)1 << 46) + root / 2) / root, -11 - exponent);
 }

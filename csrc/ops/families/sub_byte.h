@@ -48,16 +48,17 @@ KERNEL void widen_panels(uint8_t *to, const uint8_t *from, const operation *op, 
 INLINE void multiply_sub_byte(block sums, const projection *p, const uint8_t *panel, int bits) {
   enum { STEP = 4 * PANEL_WIDTH };
   const holding as = HAS_7_BIT_DOT ? HELD_7_BIT : HELD_BYTES;
-  const uint8_t *operand = p->operand, *end = operand + p->depth, *lines = panel + 2 * STEP;
+  const uint8_t *activation = p->activation, *end = activation + p->depth,
+                *lines = panel + 2 * STEP;
   const int fetches = (bits * STEP + ALIGNMENT - 1) / ALIGNMENT;
   UNROLLED(v, BLOCK_VECTORS)
     sums[0][v] = load(panel, (size_t)v * LANES, LANES), sums[1][v] = splat(0);
-  for (; operand < end; operand += 32, lines += bits * STEP) {
+  for (; activation < end; activation += 32, lines += bits * STEP) {
     UNROLLED(k, 8) {
       UNROLLED(line, (fetches + 7) / 8)
         if (8 * line + k < fetches) fetch(lines, FETCH_AHEAD + (size_t)(8 * line + k) * ALIGNMENT);
       UNROLLED(v, BLOCK_VECTORS)
-        sums[k % 2][v] = dot(sums[k % 2][v], operand + k / 2 * 8, k % 2,
+        sums[k % 2][v] = dot(sums[k % 2][v], activation + k / 2 * 8, k % 2,
                              sub_byte_weights(lines + v * VECTOR_SIZE, STEP, bits, k), as);
     }
   }

@@ -1,6 +1,6 @@
 /* The products of `project`: blocks of up to BLOCK_ROWS tokens by BLOCK_VECTORS vectors of
  * outputs, in registers. The kernel file gives dot_bytes and dot_halves: each adds to a lane the
- * products of the four bytes, or two 16-bit halves, that the operand and the weights have there. */
+ * products of its four bytes, or two 16-bit halves, of the activation and of the weights. */
 
 enum { MOST_ROWS = (2 * BLOCK_ROWS + 2) / 3 };
 enum { PANEL_WIDTH = BLOCK_VECTORS * LANES, VECTOR_SIZE = 4 * LANES };
@@ -10,7 +10,7 @@ enum { STRETCH = 384 * 1024 };
 /* How many lines several tokens fetch in each step, and how many bytes ahead one token fetches. */
 enum { FETCHES = PANEL_WIDTH > 32 ? 3 : 1, FETCH_AHEAD = 8192 };
 
-/* The place may lie past the weights' end, where a pointer may not. */
+/* Prefetches by an integer address, since it may lie past the weights, where a pointer may not. */
 INLINE void fetch(const uint8_t *from, size_t ahead) {
   __builtin_prefetch((const void *)((uintptr_t)from + ahead), 0, 3);
 }
@@ -20,11 +20,11 @@ INLINE void fetch(const uint8_t *from, size_t ahead) {
 typedef struct {
   const uint8_t *addend, *input;
   uint8_t *output;
-  uint32_t step; /* of its operand, as float32 bits */
+  uint32_t step; /* of its activation, as float32 bits */
 } token_rows;
 
 typedef struct {
-  const uint8_t *operand; /* the first token's elements */
+  const uint8_t *activation; /* the first token's elements */
   size_t stride, depth, run, output_size, width;
   holding weights;
   size_t short_run; /* so many channels' products fit in 16 bits, if that is a step or more */
@@ -37,7 +37,8 @@ typedef struct {
   token_rows tokens[TILE_ROWS];
 } projection;
 
-/* As one token begins a panel: what it will end with, and what the loop's own fetches step over. */
+/* As a lone token begins a panel, this prefetches its addend and its output, and the lines of
+ * weights that the loop's own prefetches skip. */
 INLINE void fetch_around(const projection *p, size_t row, const uint8_t *panel, size_t first) {
   UNROLLED(line, (4 * PANEL_WIDTH + ALIGNMENT - 1) / ALIGNMENT) {
     const size_t at = (size_t)line * ALIGNMENT;
@@ -54,8 +55,8 @@ typedef floats trimmed_block[BLOCK_ROWS][BLOCK_VECTORS];
     UNROLLED(v, vectors)
 
 /* Rescales a block's sums to Q24, adds the addends, and writes the outputs from `first` on, of `n`
- * lanes each. Every load comes before any store: rows are often a multiple of 4 kB apart, and then
- * a CPU takes a load for one from the place that it has just stored to, and waits. */
+ * lanes each. Every load comes before any store: rows are often a multiple of 4 kB apart, and a CPU
+ * stalls on a load that seems to alias a store just before it. */
 INLINE void finish(trimmed_block values, const projection *p, const token_rows *tokens, int rows,
                    int vectors, const uint8_t *scales, size_t first, size_t n) {
   UNROLLED(r, rows) {
@@ -106,15 +107,16 @@ INLINE ints dot(ints sums, const uint8_t *eight, int half, ints weights, holding
   return dot_half_step(sums, eight, half, weights);
 }
 
-INLINE void multiply_step(block sums, int rows, int vectors, holding held, const uint8_t *operand,
-                          size_t stride, const uint8_t *step) {
+INLINE void multiply_step(block sums, int rows, int vectors, holding held,
+                          const uint8_t *activation, size_t stride, const uint8_t *step) {
 #ifdef HAS_ROW_PAIRS
   if (rows % 2 == 0) {
     UNROLLED(pair, rows / 2)
       UNROLLED(v, vectors) {
-        dot_row_pair(
-            &sums[2 * pair][v], &sums[2 * pair + 1][v], operand + (size_t)pair * 2 * stride, stride,
-            byte_weights(step, held, vectors, v, 0), byte_weights(step, held, vectors, v, 1));
+        dot_row_pair(&sums[2 * pair][v], &sums[2 * pair + 1][v],
+                     activation + (size_t)pair * 2 * stride, stride,
+                     byte_weights(step, held, vectors, v, 0),
+                     byte_weights(step, held, vectors, v, 1));
       }
     return;
   }
@@ -124,19 +126,20 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held, const
     UNROLLED(v, vectors) weights[v] = in_register(byte_weights(step, held, vectors, v, half));
     /* A lone token has a row of sums for each half, which hides the instruction's latency. */
     ints(*to)[BLOCK_VECTORS] = rows == 1 ? sums + half : sums;
-    EACH_SUM(r, v) to[r][v] = dot(to[r][v], operand + (size_t)r * stride, half, weights[v], held);
+    EACH_SUM(r, v)
+      to[r][v] = dot(to[r][v], activation + (size_t)r * stride, half, weights[v], held);
   }
 }
 
 #if HAS_7_BIT_DOT
 /* Widening a sum to 32 bits costs as much as its products, so small weights put it off. */
 INLINE void multiply_in_short_runs(block sums, const projection *p, int rows, int vectors,
-                                   holding held, const uint8_t *operand, size_t stride,
+                                   holding held, const uint8_t *activation, size_t stride,
                                    const uint8_t *step) {
   const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
   uintptr_t ahead = p->ahead;
-  for (const uint8_t *end = operand + p->depth; operand < end;) {
-    const uint8_t *stop = operand + smaller(p->short_run, (size_t)(end - operand));
+  for (const uint8_t *end = activation + p->depth; activation < end;) {
+    const uint8_t *stop = activation + smaller(p->short_run, (size_t)(end - activation));
     block pairs;
     EACH_SUM(r, v) pairs[r][v] = splat(0);
     do {
@@ -144,22 +147,22 @@ INLINE void multiply_in_short_runs(block sums, const projection *p, int rows, in
         ints weights[BLOCK_VECTORS];
         UNROLLED(v, vectors) weights[v] = in_register(byte_weights(step, held, vectors, v, half));
         EACH_SUM(r, v) {
-          const ints four = splat(read_u32(operand + (size_t)r * stride + 4 * half));
+          const ints four = splat(read_u32(activation + (size_t)r * stride + 4 * half));
           pairs[r][v] = dot_to_halves(pairs[r][v], four, weights[v]);
         }
       }
       __builtin_prefetch((const void *)(ahead += p->ahead_step), 0, 2);
       step += step_size;
-    } while ((operand += 8) < stop);
+    } while ((activation += 8) < stop);
     EACH_SUM(r, v) sums[r][v] = dot_halves(sums[r][v], pairs[r][v], splat(0x00010001));
   }
 }
 #endif
 
 INLINE void multiply_bytes(block sums, const projection *p, int rows, int vectors, holding held,
-                           const uint8_t *operand, size_t stride, const uint8_t *panel) {
-  const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = operand + p->depth;
-  /* Sums start from what undoes the operand's offset. */
+                           const uint8_t *activation, size_t stride, const uint8_t *panel) {
+  const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = activation + p->depth;
+  /* Sums start from what undoes the activation's offset. */
   UNROLLED(r, rows) {
     const uint8_t *starts = opaque(panel);
     UNROLLED(v, vectors) sums[r][v] = load(starts, (size_t)v * LANES, LANES);
@@ -168,7 +171,7 @@ INLINE void multiply_bytes(block sums, const projection *p, int rows, int vector
     if (rows == 1) sums[1][v] = splat(0);
 #if HAS_7_BIT_DOT
   if (rows > 1 && (held == HELD_NIBBLES || (held == HELD_7_BIT && p->short_run >= 8))) {
-    multiply_in_short_runs(sums, p, rows, vectors, held, operand, stride, step);
+    multiply_in_short_runs(sums, p, rows, vectors, held, activation, stride, step);
     return;
   }
 #endif
@@ -177,17 +180,17 @@ INLINE void multiply_bytes(block sums, const projection *p, int rows, int vector
   const int lines = (vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2) + 63) / ALIGNMENT;
   const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
   if (rows == 1 && vectors == BLOCK_VECTORS && p->far)
-    for (;; operand += 8, step += step_size) {
+    for (;; activation += 8, step += step_size) {
       UNROLLED(line, lines) fetch(step, FETCH_AHEAD + (size_t)line * ALIGNMENT);
-      if (operand + 8 >= end) break;
-      multiply_step(sums, rows, vectors, held, operand, stride, step);
+      if (activation + 8 >= end) break;
+      multiply_step(sums, rows, vectors, held, activation, stride, step);
     }
   do {
-    multiply_step(sums, rows, vectors, held, operand, stride, step);
+    multiply_step(sums, rows, vectors, held, activation, stride, step);
     if (rows > 1)
       UNROLLED(line, FETCHES) __builtin_prefetch((const void *)(ahead += ahead_step), 0, 2);
     step += step_size;
-  } while ((operand += 8) < end);
+  } while ((activation += 8) < end);
 #ifdef HAS_ROW_PAIRS
   EACH_SUM(r, v)
     if (rows % 2 == 0 && r % 2) separate_row_pair(&sums[r - 1][v], &sums[r][v]);
@@ -204,21 +207,21 @@ INLINE floats joined_limbs(block sums, int v) {
 }
 
 /* Channels `start` to `stop - 1`, at most one run. */
-INLINE void multiply_halves(block sums, int rows, int vectors, const uint8_t *operand,
+INLINE void multiply_halves(block sums, int rows, int vectors, const uint8_t *activation,
                             size_t stride, const uint8_t *panel, size_t start, size_t stop) {
   const uint8_t *step = panel + (2 + start / 2) * (size_t)vectors * VECTOR_SIZE;
-  const uint8_t *end = operand + 2 * stop;
+  const uint8_t *end = activation + 2 * stop;
   EACH_SUM(r, v) sums[r][v] = splat(0);
-  operand += 2 * start;
+  activation += 2 * start;
   do {
     ints weights[BLOCK_VECTORS];
     UNROLLED(v, vectors) weights[v] = load(step, (size_t)v * LANES, LANES);
     EACH_SUM(r, v) {
-      ints two = splat(read_u32(operand + (size_t)r * stride));
+      ints two = splat(read_u32(activation + (size_t)r * stride));
       sums[r][v] = dot_halves(sums[r][v], two, weights[v]);
     }
-    operand += 4, step += vectors * VECTOR_SIZE;
-  } while (operand < end);
+    activation += 4, step += vectors * VECTOR_SIZE;
+  } while (activation < end);
 }
 
 /* trim(total), from its low 32 bits and an `upper` that is a little below total / 2^16.
@@ -233,17 +236,17 @@ INLINE floats joined_runs(ints whole, ints upper, bool few_runs) {
 /* Each run is summed in 32 bits. The runs' sums are added twice over: whole, which wraps but keeps
  * the low bits, and without their low 16 bits, which cannot wrap. Together they give the total. */
 INLINE void multiply_runs(trimmed_block trimmed, const projection *p, int rows, int vectors,
-                          const uint8_t *operand, const uint8_t *panel) {
+                          const uint8_t *activation, const uint8_t *panel) {
   const size_t stride = p->stride, depth = p->depth, run = p->run;
   block sums, whole, upper;
-  multiply_halves(sums, rows, vectors, operand, stride, panel, 0, smaller(run, depth));
+  multiply_halves(sums, rows, vectors, activation, stride, panel, 0, smaller(run, depth));
   if (run >= depth) {
     EACH_SUM(r, v) trimmed[r][v] = CONVERT(sums[r][v], floats);
     return;
   }
   EACH_SUM(r, v) whole[r][v] = sums[r][v], upper[r][v] = sums[r][v] >> 16;
   for (size_t start = run; start < depth; start += run) {
-    multiply_halves(sums, rows, vectors, operand, stride, panel, start,
+    multiply_halves(sums, rows, vectors, activation, stride, panel, start,
                     smaller(start + run, depth));
     EACH_SUM(r, v) {
       whole[r][v] = (ints)((words)whole[r][v] + (words)sums[r][v]);
@@ -259,7 +262,7 @@ INLINE void multiply_runs(trimmed_block trimmed, const projection *p, int rows, 
 /* Takes `rows` tokens (0: one escaped token) across the panels of outputs `first` to `end - 1`. */
 INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors, holding held,
                          const uint8_t *panel, size_t first, size_t end) {
-  const uint8_t *operand = p->operand + row * p->stride;
+  const uint8_t *activation = p->activation + row * p->stride;
   const size_t across = (size_t)vectors * LANES;
   const int tokens = rows ? rows : 1;
   for (; first < end; first += across, panel += across * p->output_size) {
@@ -267,12 +270,13 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
     trimmed_block trimmed, spilled;
     if (rows == 1 && vectors == BLOCK_VECTORS && p->far) fetch_around(p, row, panel, first);
     if (held == HELD_HALVES) {
-      multiply_runs(trimmed, p, rows, vectors, operand, panel);
+      multiply_runs(trimmed, p, rows, vectors, activation, panel);
     } else if (rows) {
-      multiply_bytes(sums, p, rows, vectors, held, operand, p->stride, panel);
+      multiply_bytes(sums, p, rows, vectors, held, activation, p->stride, panel);
       EACH_SUM(r, v) trimmed[r][v] = CONVERT(sums[r][v], floats);
     } else {
-      multiply_bytes(sums, p, LIMBS, vectors, held, operand, round_up(p->depth, ALIGNMENT), panel);
+      multiply_bytes(sums, p, LIMBS, vectors, held, activation, round_up(p->depth, ALIGNMENT),
+                     panel);
       UNROLLED(v, vectors) trimmed[0][v] = joined_limbs(sums, v);
     }
     if (first + across <= p->width) {
@@ -285,7 +289,7 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
   }
 }
 
-/* To keep the library small, the others leave narrow panels to the sweep of one token. */
+/* To keep the library small, sweeps of other sizes leave narrow panels to that of one token. */
 static inline bool takes_narrow_panels(size_t rows) { return rows <= 1 || rows == BLOCK_ROWS; }
 
 INLINE void sweep_rows(const projection *p, size_t row, int rows, holding held,

@@ -1,6 +1,6 @@
-"""`attend`: each head's query weighs the values of the tokens so far, by their keys.
+"""`attend`: causal softmax attention.
 
-Its history has, for each token and head of keys: two exponents, the key, then the value.
+Its history is the KV cache. For each token and KV head: two exponents, the key, then the value.
 """
 
 import numpy as np
@@ -30,7 +30,7 @@ def run(step: Step) -> Integers:
     step.note("query_exponents", query_exponents[..., 0], ("head",), 8, signed=False)
     step.note("history", entering, ("head", "word"), 16)
 
-    # From here on the axes are [head of keys, token, query of that head, key or channel].
+    # From here on the axes are [KV head, token, query of that head, key or channel].
     cache = step.history[:end].reshape(end, keys.shape[1], -1).transpose(1, 0, 2).astype(np.int64)
     queries, query_exponents = (
         array.reshape(tokens, len(cache), heads // len(cache), -1).transpose(1, 0, 2, 3)
@@ -43,7 +43,7 @@ def run(step: Step) -> Integers:
     )
     back = step.positions[:, None, None] - np.arange(end)
     seen = (back >= 0) & (back < (step.op.parameters["window"] or end))
-    weights, shares, units = _weigh(np.where(seen, scores, UNSEEN), cache[:, None, None, :, 1])
+    weights, shares, units = _softmax(np.where(seen, scores, UNSEEN), cache[:, None, None, :, 1])
     sums = _products(weights, WEIGHT_BITS, cache[..., 2 + width :].transpose(0, 2, 1), VALUE_BITS)
 
     inverses = np.array([inverse(int(trim(total))) for total in shares.ravel().tolist()])
@@ -69,7 +69,7 @@ def _rounded(heads: Integers, bits: int) -> tuple[Integers, Integers]:
 
 
 def _products(rows: Integers, row_bits: int, matrices: Integers, bits: int) -> Integers:
-    """For each head of keys, every row of its own with every row of its matrix."""
+    """For each KV head, the dot product of each of its rows with each row of its matrix."""
     results = []
     for own, matrix in zip(rows, matrices, strict=True):
         flat = own.reshape(-1, own.shape[-1])
@@ -78,8 +78,8 @@ def _products(rows: Integers, row_bits: int, matrices: Integers, bits: int) -> I
     return np.stack(results)
 
 
-def _weigh(scores: Integers, value_exponents: Integers) -> tuple[Integers, Integers, Integers]:
-    """Each key's weight; the sum of the keys' shares; and the exponent of the weights' unit."""
+def _softmax(scores: Integers, value_exponents: Integers) -> tuple[Integers, Integers, Integers]:
+    """Each key's weight, the softmax denominator, and the exponent of the weights' unit."""
     distances = scores.max(axis=-1, keepdims=True) - scores
     halvings, powers = distances >> HALVING_BITS, power(distances)
     units = (value_exponents - halvings).max(axis=-1, keepdims=True)

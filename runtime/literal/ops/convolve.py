@@ -1,4 +1,4 @@
-"""`convolve`: each channel's last few values, weighed by its own taps and summed.
+"""`convolve`: a causal depthwise convolution, over each channel's last few values.
 
 Its state has the latest values, newest first, as float32 bit patterns.
 """

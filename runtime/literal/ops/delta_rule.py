@@ -1,4 +1,4 @@
-"""`delta_rule`: a memory that binds values to keys, by the gated delta rule.
+"""`delta_rule`: the gated delta rule, as in Gated DeltaNet.
 
 Here the cells are [head, channel of the value, channel of the key], and the sizes [head, channel].
 """
@@ -13,7 +13,7 @@ from ..arithmetic import Words, scaled, trimmed
 from ..boundary import as_floats, as_integers
 from ..planes import dot_products, matrix_planes
 from ..step import Step
-from .rms_norm import standardised
+from .rms_norm import rms_normalised
 
 ONE, RUN_COLUMNS, PLANES = 1 << 24, 64, 15
 MOST_ERROR, LEAST_SIZE, MOST_SIZE = 1 << 40, 1 << 24, 1 << 52
@@ -67,14 +67,14 @@ def _runs(memory: Words, heads: int) -> Iterator[Words]:
 
 
 def _units(given: Integers, parameters: dict[str, int]) -> Integers:
-    """Each head at the length 2^13: [token, head of keys, channel]."""
+    """Each head, scaled to the length 2^13: [token, key head, channel]."""
     width = parameters["key_width"]
-    heads = standardised(trimmed(given).reshape(-1, width), parameters["epsilon_root"])
+    heads = rms_normalised(trimmed(given).reshape(-1, width), parameters["epsilon_root"])
     return scaled(heads, math.isqrt((1 << 46) // width), -34).reshape(len(given), -1, width)
 
 
 def _read(cells: Integers, units: Integers) -> Integers:
-    """Each column's top halves, with the key or the query of its head."""
+    """The dot product of each column's top halves with the key or the query of its head."""
     tops, bits = (cells >> 16).reshape(len(units), -1, units.shape[1]), np.array([PLANES])
     sums = [
         dot_products(unit[None], bits, matrix_planes(own, PLANES)) + (unit.sum() >> 1)

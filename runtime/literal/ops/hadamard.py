@@ -1,4 +1,4 @@
-"""`hadamard`: gain and centre each channel, then rotate blocks of them by a Hadamard matrix."""
+"""`hadamard`: gain and centre each channel, then apply a Hadamard rotation to each block."""
 
 import numpy as np
 

@@ -10,7 +10,7 @@ from ..arithmetic import (
     trim,
 )
 from ..jit import jit
-from ..step import Operand, Step, Tables
+from ..step import Activation, Step, Tables
 
 
 def prepare(op: Operation, tables: Tables) -> None:
@@ -23,7 +23,9 @@ def run(step: Step) -> Integers:
     rows, widths = _narrow(step.given[0], centres, gains, bits, escape)
     step.note("bits", widths, (), 8, signed=False)
     step.note("exponent", rows[:, -1], (), 8, signed=False)
-    step.set_operand(Operand(rows[:, :-1], widths, 1 << rows[:, -1], 16 if escape >= 0 else bits))
+    step.set_activation(
+        Activation(rows[:, :-1], widths, 1 << rows[:, -1], 16 if escape >= 0 else bits)
+    )
     return rows
 
 
@@ -31,18 +33,18 @@ def run(step: Step) -> Integers:
 def _narrow(
     a: Integers, centres: Integers, gains: Integers, bits: int, escape: int
 ) -> tuple[Integers, Integers]:
-    """The operand, each row ending in its exponent; and each token's number of bits."""
+    """The quantised activation, each row ending in its exponent; and each token's bits."""
     tokens, width = a.shape
     result, widths = np.empty((tokens, width + 1), np.int64), np.empty(tokens, np.int64)
     centred = np.empty(width, np.int64)
     for token in range(tokens):
-        row, operand = a[token], result[token]
+        row, activation = a[token], result[token]
         for c in range(width):
             value = trim((trim(row[c]) << (gains[c] & 15)) - centres[c])
             centred[c] = 0 if gains[c] == MUTED else value
         peak = peak_of(centred)
         widths[token] = 16 if 0 <= escape < token_exponent(peak, bits) else bits
-        operand[width] = exponent = token_exponent(peak, widths[token])
+        activation[width] = exponent = token_exponent(peak, widths[token])
         for c in range(width):
-            operand[c] = round_shift(centred[c], exponent)
+            activation[c] = round_shift(centred[c], exponent)
     return result, widths

@@ -1,4 +1,4 @@
-"""`project`: an operand times a matrix of weights, plus an addend."""
+"""`project`: a quantised activation times a matrix of weights, plus an addend."""
 
 import numpy as np
 
@@ -7,7 +7,7 @@ from ..arithmetic import (
     scaled,
     trimmed,
 )
-from ..planes import count_planes, dot_products, operand_planes, weight_planes
+from ..planes import activation_planes, count_planes, dot_products, weight_planes
 from ..step import Step, Tables
 
 
@@ -16,16 +16,18 @@ def prepare(op: Operation, tables: Tables) -> None:
 
 
 def run(step: Step) -> Integers:
-    operand, weights = step.operands[step.op.arguments[0]], step.tables["planes"]
-    sums = dot_products(operand.elements, operand.bits, weights)
+    activation, weights = step.activations[step.op.arguments[0]], step.tables["planes"]
+    sums = dot_products(activation.elements, activation.bits, weights)
     if step.notes_counts:
-        counts = np.zeros((len(sums), step.op.width, operand.most_bits, len(weights)), np.int64)
-        for token, (elements, bits) in enumerate(zip(operand.elements, operand.bits, strict=True)):
-            counts[token, :, :bits] = count_planes(operand_planes(elements, bits), weights)
-        axes, size = ("row", "operand plane", "weight plane"), operand.elements.shape[1]
+        counts = np.zeros((len(sums), step.op.width, activation.most_bits, len(weights)), np.int64)
+        for token, (elements, bits) in enumerate(
+            zip(activation.elements, activation.bits, strict=True)
+        ):
+            counts[token, :, :bits] = count_planes(activation_planes(elements, bits), weights)
+        axes, size = ("row", "activation plane", "weight plane"), activation.elements.shape[1]
         step.note("counts", counts, axes, size.bit_length(), signed=False)
     step.note("sums", sums, ("row",), 48)
     # A step has at most 8 significant bits, so that the multipliers stay small.
-    shifts = np.array([[max(own.bit_length() - 8, 0)] for own in operand.steps.tolist()])
-    multipliers = step.tables["multipliers"] * (operand.steps[:, None] >> shifts)
+    shifts = np.array([[max(own.bit_length() - 8, 0)] for own in activation.steps.tolist()])
+    multipliers = step.tables["multipliers"] * (activation.steps[:, None] >> shifts)
     return trimmed(scaled(sums, multipliers, shifts + step.tables["exponents"]) + step.given[1])

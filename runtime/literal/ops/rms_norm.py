@@ -1,4 +1,4 @@
-"""`rms_norm`: each group of channels, centred or not, over its own root mean square."""
+"""`rms_norm`: RMSNorm of each group of channels, or LayerNorm if centred, with no gain or bias."""
 
 import numpy as np
 
@@ -22,7 +22,7 @@ def run(step: Step) -> Integers:
     groups = trimmed(step.given[0]).reshape(-1, given["group"])
     if given["centred"]:
         groups = trimmed(groups - _means(groups))
-    return standardised(groups, given["epsilon_root"]).reshape(-1, step.op.width)
+    return rms_normalised(groups, given["epsilon_root"]).reshape(-1, step.op.width)
 
 
 @jit
@@ -37,7 +37,7 @@ def _means(groups: Integers) -> Integers:
 
 
 @jit
-def standardised(groups: Integers, epsilon_root: int) -> Integers:
+def rms_normalised(groups: Integers, epsilon_root: int) -> Integers:
     result = np.empty_like(groups)
     for index in range(len(groups)):
         group = groups[index]

@@ -1,4 +1,4 @@
-"""`rope`: rotary positions. Pairs of each head's channels are points, turned by the position."""
+"""`rope`: RoPE, which rotates pairs of each head's channels by the token's position."""
 
 import numpy as np
 

@@ -1,5 +1,6 @@
-/* The exponential of attention and of sampling. A distance counts halvings in steps of 2^-12. Its
- * top four fraction bits pick a straight piece of 2^-x, and the other eight go along it. */
+/* The exponential for the softmax of attention and of sampling. A distance below the top score
+ * counts halvings, in steps of 2^-12. Its top four fraction bits pick a linear piece of 2^-x, and
+ * the other eight go along it. */
 enum { HALVING_BITS = 12 };
 
 #ifndef RULES

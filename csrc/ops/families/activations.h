@@ -1,20 +1,20 @@
-/* For operands: values that are rounded to 8 or 16 bits, for a projection to read. */
+/* For quantised activations: values rounded to 8 or 16 bits, for a projection to read. */
 #include "../weights.h"
 
 #ifdef RULES
-static const char *operand_type(operation *op, int32_t bits, bool escapes) {
+static const char *activation_type(operation *op, int32_t bits, bool escapes) {
   if (bits != 8 && (bits != 16 || escapes))
-    return "an operand has 8 or 16 bits, and only one of 8 can escape";
-  op->operand.bits = (uint32_t)bits;
-  op->operand.escapes = escapes;
+    return "a quantised activation has 8 or 16 bits, and only one of 8 can escape";
+  op->activation.bits = (uint32_t)bits;
+  op->activation.escapes = escapes;
   return channel_by_channel(op, bits == 8 ? HELD_BYTES : HELD_HALVES);
 }
 
-static void operand_plan(hdcc_program *program, operation *op) {
-  if (op->operand.weight_bits > 8) op->held = HELD_HALVES;
-  op->operand.offset = takes_7_bit_dot(program, op) ? 128 : program->kernels->operand_offset;
-  size_t planes = op->held == HELD_HALVES ? 2 : op->operand.escapes ? LIMBS : 1;
-  op->stride = sizeof(operand_header) + planes * round_up(op->width, ALIGNMENT);
+static void activation_plan(hdcc_program *program, operation *op) {
+  if (op->activation.weight_bits > 8) op->held = HELD_HALVES;
+  op->activation.offset = takes_7_bit_dot(program, op) ? 128 : program->kernels->activation_offset;
+  size_t planes = op->held == HELD_HALVES ? 2 : op->activation.escapes ? LIMBS : 1;
+  op->stride = sizeof(activation_header) + planes * round_up(op->width, ALIGNMENT);
 }
 
 #else
@@ -24,15 +24,15 @@ static inline int token_exponent(uint32_t peak, int bits) {
   return exponent > 0 ? exponent : 0;
 }
 
-typedef enum { AS_BYTES, AS_HALVES, AS_LIMBS } spelling;
+typedef enum { AS_BYTES, AS_HALVES, AS_LIMBS } element_format;
 
 /* Adding 1.5 * 2^23 rounds to an integer, and leaves it in the low bits of the float32. */
-INLINE floats lift_for(spelling as, uint32_t offset) {
+INLINE floats lift_for(element_format as, uint32_t offset) {
   return power_of_two(23) * 1.5f + (float)(as == AS_BYTES ? offset : 0);
 }
 
 /* `lifted` has each element in its low bits. */
-INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, spelling as,
+INLINE void store_elements(uint8_t *to, size_t c, size_t width, ints lifted, element_format as,
                            uint32_t offset) {
   if (as == AS_BYTES) {
     store_low_bytes(to + c, lifted);
