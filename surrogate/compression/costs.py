@@ -151,6 +151,10 @@ def in_words(estimate: dict[str, Any]) -> str:
     return f"about {duration}, {memory} of memory and {disk} of disk"
 
 
+def gate_in_words(expected: dict[str, Any]) -> str:
+    return "Gate: KL at most {kl:g}, agreement at least {agreement:.2%}".format(**expected["gate"])
+
+
 def _least(work: Callable[[], object]) -> float:
     """The best of three tries, or of fewer if they are slow."""
     taken: list[float] = []

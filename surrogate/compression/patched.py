@@ -17,7 +17,6 @@ from ..patching import attach, check_saveable, save_model
 from ..phrases import Report, controls_kept, instead_of_replacing
 from ..text.corpus import Corpus
 from ..text.passages import check_passage_size
-from .beginning import begin
 from .building import Builder, MeshSet, control_in
 from .costs import Rates, Shape, costs
 from .job import Job
@@ -76,7 +75,7 @@ def _choose_and_build(
     protocol = job.protocol
     host, texts, amounts, expected = _prepare(job, request)
     each = f" for each try, at {expected['blocks']} blocks" if request.max_kl else ""
-    begin(expected, each, work, stages)
+    stages.begin(expected, each, work)
     store = Store(host, work.cache)
 
     with stages.during(

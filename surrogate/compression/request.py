@@ -10,7 +10,6 @@ from ..fitting import Recipe, Source, Training, scanning
 from ..fitting.sizes import default_budget
 from ..fitting.texts import VALIDATION_TOKENS
 from ..hosts import Host, Window
-from ..text.passages import has_template
 
 SETS_TRIED = 16
 
@@ -98,4 +97,4 @@ class Amounts:
         sets = max(4, round(SETS_TRIED * root))
         validation, scanned, compared = (min(n, train) for n in (validation, scanned, compared))
         written = round(source.blend * train) if source.articles else train + validation
-        return cls(train, validation, scanned, compared, sets, written, has_template(host))
+        return cls(train, validation, scanned, compared, sets, written, bool(host.template))

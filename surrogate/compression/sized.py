@@ -21,10 +21,9 @@ from ..hosts import CheckpointTokenizer, Host, ModelTokenizer, Tokens
 from ..hosts.interface import SMALL_MODEL
 from ..hosts.manifest import Manifest
 from ..phrases import Report
-from ..text.corpus import SHORT_HASH, corpus_digest, split_articles
+from ..text.corpus import SHORT_HASH, split_articles
 from ..text.overlap import Seen
 from ..text.passages import check_passage_size, draw_mixed, draw_passages, fills
-from .beginning import begin
 from .costs import DECODING_COST, LIBRARY_BYTES, TIMED_STEPS
 from .job import Job, Size
 from .stages import Stages
@@ -67,7 +66,7 @@ def estimate(job: Job, size: Size) -> dict[str, Any]:
 def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report, str]:
     """Fill the draft. Gives the report, and what the README should say of the result."""
     sizer, tokenizer, texts, expected = _prepare(job, size)
-    begin(expected, "" if size.most else ", if the second try is close enough", work, stages)
+    stages.begin(expected, "" if size.most else ", if the second try is close enough", work)
     own, described = _own_text(job, sizer, tokenizer, texts.fitting)
     report: dict[str, Any] = {
         "command": "compress",
@@ -166,11 +165,7 @@ def _own_text(
         own = OwnText(rows[:wanted], validation.tokens, record, alone=not source.blend)
         written = sizer.written_beside(own)
         fitted, (validated, length) = written + len(own.fitted), validation.tokens.shape
-    return own, {
-        "written_by_model": articles is None,
-        "sha256": articles and corpus_digest(articles),
-        "left_out": source.left_out,
-        "unread": source.unread,
+    return own, source.describe() | {
         "tokens": length,
         "scored": length,
         "seed": seed,

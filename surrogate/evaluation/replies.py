@@ -6,7 +6,6 @@ from typing import Any
 
 from ...compiler.progress import track
 from ..hosts import Host
-from ..text.passages import has_template
 from .decoding import Running, greedy, parts_at
 from .protocol import REQUESTS, Protocol
 
@@ -18,7 +17,7 @@ def reply_greedily(
     host: Host, models: Mapping[str, Running], protocol: Protocol
 ) -> dict[str, Any] | None:
     """None if the model has no chat template, or a context with no room for any request."""
-    if not has_template(host):
+    if not host.template:
         return None
     prompts = {
         request: host.encode_chat([{"role": "user", "content": request}], reply=True)

@@ -4,7 +4,6 @@ A row is a set of functions in the place of windows, or any function from tokens
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, fields, replace
 from functools import partial
 from itertools import islice, pairwise
@@ -17,16 +16,14 @@ from ...compiler.graph.ops import Array
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
-from ..hosts import Host, Pass, Tokens, Window, watching_mlp
+from ..hosts import Host, Pass, Tokens, Window
 from ..text.passages import Passages
 
 
 class Replacement(NamedTuple):
     window: Window
-    apply: Callable[..., Array] | None
+    apply: Callable[[Array], Array] | None
     """From the window's input to its output, on the host's arrays. None runs the native blocks."""
-    wants_mlp: bool = False
-    """Whether `apply` also receives what the MLP of the block before the window added."""
 
 
 Rows = Mapping[str, Sequence[Replacement]]
@@ -123,11 +120,7 @@ class _NativePass:
     def __init__(self, host: Host, passages: Passages, rows: Rows) -> None:
         windows = {step.window for row in rows.values() for step in row}
         places = {host.depth} | {place for first, last in windows for place in (first, last + 1)}
-        wanted = {row[0].window[0] for row in rows.values() if row[0].wants_mlp}
-        with ExitStack() as stack:
-            added = {first: stack.enter_context(watching_mlp(host, first - 1)) for first in wanted}
-            self.states = host.trajectory(passages.tokens, places)
-        self.mlp = {first: get().reshape(self.states[first].shape) for first, get in added.items()}
+        self.states = host.trajectory(passages.tokens, places)
         self.record = {place: host.numpy(states).copy() for place, states in self.states.items()}
         """Copies that no row can reach, against which what each one receives is checked."""
 
@@ -210,20 +203,12 @@ def _run_row(
     """A row's final states, and how its windows' inputs and updates differ from the native ones."""
     host, record = run.host, native.record
     place = row[0].window[0]
-    states, mlp = native.states[place], native.mlp.get(place)
+    states = native.states[place]
     error, update, input_change = [], [], []
-    for index, ((first, last), apply, wants_mlp) in enumerate(row):
-        if not (wants_mlp and index):
-            states = run.run(states, place, first)
-        elif place < first:
-            states, mlp = run.run_with_mlp(states, place, first)
-        else:
-            raise HdccError(f"the MLP before block {first} is itself replaced")
+    for (first, last), apply in row:
+        states = run.run(states, place, first)
         x, place = host.numpy(states).copy(), last + 1
-        if apply is None:
-            states = run.run(states, first, place)
-        else:
-            states = apply(states, mlp) if wants_mlp else apply(states)
+        states = run.run(states, first, place) if apply is None else apply(states)
         true = record[place] - record[first]
         error.append(_squares((host.numpy(states) - x - true)[:, -scored:]))
         update.append(_squares(true[:, -scored:]))

@@ -11,7 +11,7 @@ from ...compiler.graph.arrays import ArrayOps
 from ...compiler.mesh.features import CLASSIC
 from ...compiler.progress import track
 from .endpoints import endpoint_error
-from .moments import Floats, Moments, floored, principal, ridge_solve
+from .gram import Floats, Gram, floored, principal, ridge_solve
 from .store import Activations
 from .window_stats import with_weights
 
@@ -28,9 +28,9 @@ class Basis:
     spreads: Floats
 
     @classmethod
-    def of(cls, moments: Moments) -> "Basis":
-        variances, directions = principal(moments.covariance)
-        return cls(moments.mean, directions, floored(np.sqrt(variances), 1e-3))
+    def of(cls, gram: Gram) -> "Basis":
+        variances, directions = principal(gram.covariance)
+        return cls(gram.mean, directions, floored(np.sqrt(variances), 1e-3))
 
     def encoder(self, rank: int) -> tuple[Floats, Floats]:
         """`E` and `c` that give coordinates of unit variance."""
@@ -40,8 +40,8 @@ class Basis:
 
 def bases(train: Activations, scale: float) -> tuple[Basis, Basis]:
     """Of the input and of the update, in units of `scale`."""
-    inputs = Moments.merge(Moments.of(x / scale) for x, _ in train.stream())
-    updates = Moments.merge(Moments.of(update / scale) for _, update in train.stream())
+    inputs = Gram.merge(Gram.of(x / scale) for x, _ in train.stream())
+    updates = Gram.merge(Gram.of(update / scale) for _, update in train.stream())
     return Basis.of(inputs), Basis.of(updates)
 
 
@@ -58,12 +58,12 @@ def fit_classic(
     inputs, updates = both
     (encoder, centre), (reader, offset) = inputs.encoder(rank), updates.encoder(rank)
 
-    def moments(x: Any, update: Any) -> Moments:
+    def gram_of(x: Any, update: Any) -> Gram:
         ops = ArrayOps()
         phi = CLASSIC[features](ops, ops.clip(x / blank.scale @ encoder.T - centre))
-        return Moments.of(phi, np.ones_like(phi[..., :1]), update / blank.scale @ reader.T - offset)
+        return Gram.of(phi, np.ones_like(phi[..., :1]), update / blank.scale @ reader.T - offset)
 
-    gram = Moments.merge(moments(*pair) for pair in train.stream()).gram
+    gram = Gram.merge(gram_of(*pair) for pair in train.stream()).matrix
     fixed = {
         "E": encoder,
         "c": centre,

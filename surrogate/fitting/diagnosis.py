@@ -15,8 +15,8 @@ from ...runtime.errors import HdccError
 from ..evaluation import Replacement, replacement
 from ..hosts import Host, Window
 from .classic import Basis
+from .gram import Floats, Gram
 from .judging import validate
-from .moments import Floats, Moments
 from .recipes import check_ranks, windows_of
 from .reduced_rank import token_weights
 from .store import Activations, Store
@@ -102,9 +102,7 @@ def diagnose(
         parts = (split_error(mesh, basis, *pair, positions) for pair in text.stream())
         return sum(parts, next(parts)).describe()
 
-    updates = Basis.of(
-        Moments.merge(Moments.of(t, weights=token_weights(t)) for _, t in train.stream())
-    )
+    updates = Basis.of(Gram.merge(Gram.of(t, weights=token_weights(t)) for _, t in train.stream()))
     rows = {
         "mesh": [replacement(host, FloatProgram(mesh), window)],
         "skip": [Replacement(window, lambda x: x)],

@@ -9,8 +9,8 @@ from ...compiler.graph.arrays import ArrayOps
 from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import FORMS
 from .descent import Schedule, batch_at, descend
+from .gram import Floats
 from .learner import Latent, Learner
-from .moments import Floats
 from .reduced_rank import token_weights
 from .store import Activations, Store
 

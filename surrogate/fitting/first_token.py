@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from ...compiler import Mesh
 from ..hosts import Window
+from .gram import Floats, Gram, floored, principal, ridge_solve
 from .mix import Mix
-from .moments import Floats, Moments, floored, principal, ridge_solve
 from .outputs import summed_kl
 from .store import States, Store
 from .texts import Split
@@ -104,8 +104,8 @@ def _training_tokens(store: Store, split: Split) -> tuple[NDArray[np.int64], Flo
 
 class _Regression:
     def __init__(self, u: NDArray[Any], update: NDArray[Any], weights: Floats) -> None:
-        moments, d = Moments.of(u, update, weights=weights), u.shape[1]
-        self._mean, self._covariance, self._width = moments.mean, moments.covariance, d
+        gram, d = Gram.of(u, update, weights=weights), u.shape[1]
+        self._mean, self._covariance, self._width = gram.mean, gram.covariance, d
         variances = self._covariance.diagonal()
         self.varies = bool(np.ptp(u, axis=0).any() and np.ptp(update, axis=0).any())
         self._ridge = RIDGE * np.median(floored(np.abs(variances[:d]), 1e-6))

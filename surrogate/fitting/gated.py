@@ -8,11 +8,11 @@ from ...compiler import Mesh
 from .descent import Schedule
 from .endpoints import train_on_endpoints
 from .first_token import FirstTokenPath
+from .gram import floored
 from .learner import ACTIVATION_UNIT, Learner
-from .moments import floored
 from .neurons import copied_gates
-from .reduced_rank import Regression, regression_moments
-from .sensitivity import fisher_moments, metric_of
+from .reduced_rank import Regression, regression_gram
+from .sensitivity import fisher_matrix, metric_of
 from .sizes import MeshSize
 from .store import Activations, Store
 from .window_stats import WindowStats, token_sizes, with_weights
@@ -29,9 +29,9 @@ REGRESSION_TOKENS_PER_CHANNEL = 48
 def start_regression(train: Activations, store: Store, seed: int) -> Regression:
     """Reduced-rank regression in the metric of the blocks that follow."""
     width = store.host.width
-    fisher = fisher_moments(store.host, train, FISHER_TOKENS_PER_CHANNEL * width, seed)
-    moments = regression_moments(train, REGRESSION_TOKENS_PER_CHANNEL * width)
-    return Regression.solve(moments, metric_of(fisher))
+    fisher = fisher_matrix(store.host, train, FISHER_TOKENS_PER_CHANNEL * width, seed)
+    gram = regression_gram(train, REGRESSION_TOKENS_PER_CHANNEL * width)
+    return Regression.solve(gram, metric_of(fisher))
 
 
 def start_learner(

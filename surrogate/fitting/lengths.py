@@ -14,7 +14,7 @@ import numpy as np
 from ..hosts import Host
 from ..hosts.arrays import Tokens
 from ..text.corpus import Article
-from ..text.passages import draw_mixed, draw_whole, has_template
+from ..text.passages import draw_mixed, draw_whole
 from ..text.written import Written
 
 MIDDLE, LONG = 256, 1024
@@ -82,7 +82,7 @@ class Lengths:
 
     def from_articles(self, articles: Sequence[Article], tokens: int, seed: int) -> Drawn:
         """Up to so many tokens. Chats and other articles share them as they share the text."""
-        chats = [a for a in articles if a.messages] if has_template(self._host) else []
+        chats = [a for a in articles if a.messages] if self._host.template else []
         others = [a for a in articles if not (chats and a.messages)]
         share = sum(len(a.text) for a in chats) / sum(len(a.text) for a in articles)
         packed = self._chats(chats, round(share * tokens), seed)

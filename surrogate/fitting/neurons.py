@@ -17,7 +17,7 @@ from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import encoded, gates_of
 from ...compiler.progress import track
 from ..hosts import Host, has_neurons, watching_neurons
-from .moments import Floats, floored
+from .gram import Floats, floored
 from .reduced_rank import token_weights
 from .store import Activations
 

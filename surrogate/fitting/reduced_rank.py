@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
-from .moments import Floats, Moments, floored, principal, ridge_solve
+from .gram import Floats, Gram, floored, principal, ridge_solve
 from .store import Activations
 from .window_stats import WindowStats, token_sizes, with_weights
 
@@ -24,10 +24,10 @@ def token_weights(update: Any) -> Floats:
     return np.asarray(weights)
 
 
-def regression_moments(train: Activations, most_tokens: int | None = None) -> Moments:
+def regression_gram(train: Activations, most_tokens: int | None = None) -> Gram:
     """Of the normalised input beside the update."""
-    return Moments.merge(
-        Moments.of(x / floored(token_sizes(x), 1e-9)[..., None], t, weights=token_weights(t))
+    return Gram.merge(
+        Gram.of(x / floored(token_sizes(x), 1e-9)[..., None], t, weights=token_weights(t))
         for x, t in train.stream(most_tokens)
     )
 
@@ -45,15 +45,15 @@ class Regression:
     decoder: Floats
 
     @classmethod
-    def solve(cls, moments: Moments, metric: Floats | None = None) -> "Regression":
+    def solve(cls, gram: Gram, metric: Floats | None = None) -> "Regression":
         """Least squares of `error @ metric`."""
-        covariance, d = moments.covariance, len(moments.mean) // 2
+        covariance, d = gram.covariance, len(gram.mean) // 2
         metric = np.eye(d) if metric is None else metric
         metric = metric / (np.sqrt(abs(np.vdot(metric @ covariance[d:, d:], metric)) / d) or 1.0)
         spreads = np.maximum(
             floored(np.sqrt(np.abs(covariance.diagonal()[:d])), 1e-2), LEAST_SPREAD
         )
-        ridge = spreads**2 * 0.25 * d / moments.weight
+        ridge = spreads**2 * 0.25 * d / gram.weight
         full = metric @ ridge_solve(covariance, d, ridge)
         variances, directions = principal(full @ covariance[:d, :d] @ full.T)
         # The two factors share each direction's size, which leaves coordinates near 1.
@@ -62,7 +62,7 @@ class Regression:
             (directions / sizes).T @ full,
             np.linalg.solve(metric, directions * sizes).astype(float),
         )
-        return cls(moments.mean[:d], moments.mean[d:], spreads, metric, encoder, decoder)
+        return cls(gram.mean[:d], gram.mean[d:], spreads, metric, encoder, decoder)
 
     def mesh(self, blank: Mesh, stats: WindowStats, rank: int) -> Mesh:
         return with_weights(

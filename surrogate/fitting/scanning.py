@@ -16,7 +16,7 @@ from ..hosts import Host, Window
 from .endpoints import endpoint_squares
 from .judging import validate
 from .recipes import check_ranks
-from .reduced_rank import Regression, regression_moments
+from .reduced_rank import Regression, regression_gram
 from .store import Activations, Store
 from .texts import Split
 from .window_stats import WindowStats
@@ -43,7 +43,7 @@ def default_rank(width: int) -> int:
 def quick_fits(train: Activations, ranks: Sequence[int]) -> dict[str, Mesh]:
     """The mean update, and reduced-rank regressions with a bias for the first token."""
     stats = sharding.total(map(WindowStats.of, train.shares()))
-    regression = Regression.solve(sharding.total(map(regression_moments, train.shares())))
+    regression = Regression.solve(sharding.total(map(regression_gram, train.shares())))
     mean = stats.mean_mesh()
     return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, stats, r) for r in ranks}
 

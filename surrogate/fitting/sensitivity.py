@@ -8,9 +8,9 @@ from numpy.typing import NDArray
 from ...compiler.graph.ops import Array
 from ...compiler.progress import track
 from ..hosts import Host, Pass
+from .gram import Floats, Gram, floored, power
 from .learner import Latent
 from .mix import Mix, Numbers
-from .moments import Floats, Moments, floored, power
 from .store import Activations
 from .window_stats import token_sizes
 
@@ -40,7 +40,7 @@ def later_log_probabilities(host: Host, final: Array, vocabulary: Array | None) 
     return host.log_softmax(host.logits(final[:, 1:].reshape(-1, host.width), vocabulary))
 
 
-def fisher_moments(host: Host, train: Activations, tokens: int, seed: int) -> Moments:
+def fisher_matrix(host: Host, train: Activations, tokens: int, seed: int) -> Gram:
     """Of gradients at `y`, whose second moment is the Fisher matrix of the blocks after it.
 
     Random signs times `sqrt(p)` have the covariance of a sampled label, without its heavy tail.
@@ -53,19 +53,17 @@ def fisher_moments(host: Host, train: Activations, tokens: int, seed: int) -> Mo
         signs = host.array(random.integers(2, size=logs.shape, dtype=np.int8) * 2 - 1)
         return (host.xp.exp(host.constant(logs) / 2) * signs * logs).sum()
 
-    def moments(batch: Numbers) -> Moments:
+    def gram_of(batch: Numbers) -> Gram:
         ids = train.passages.rows(batch)[:, :TOKENS_AT_ONCE]
         y = host.array(train.y.read(batch.tolist(), ids.shape[1]))
         loss = partial(probe, host.start(ids), shortlist.for_batch(ids))
         gradients = host.numpy(host.gradient(loss, {"y": y})[1]["y"])
         # Tempered, so that a few very sensitive tokens do not decide the metric.
-        return Moments.of(
-            gradients[:, 1:], weights=1 / floored(token_sizes(gradients[:, 1:]), 0.01)
-        )
+        return Gram.of(gradients[:, 1:], weights=1 / floored(token_sizes(gradients[:, 1:]), 0.01))
 
-    return Moments.merge(map(moments, track(batches, "Measuring sensitivity")))
+    return Gram.merge(map(gram_of, track(batches, "Measuring sensitivity")))
 
 
-def metric_of(fisher: Moments) -> Floats:
+def metric_of(fisher: Gram) -> Floats:
     """`|error @ metric|^2` is about proportional to the KL that a small error causes."""
-    return power(fisher.gram, 0.5, DAMPING)
+    return power(fisher.matrix, 0.5, DAMPING)

@@ -25,7 +25,7 @@ from ..text.corpus import (
     shuffled,
     split_articles,
 )
-from ..text.passages import Passages, check_passage_size, draw_passages, fills, has_template
+from ..text.passages import Passages, check_passage_size, draw_passages, fills
 from ..text.reading import read_corpora, read_manifest
 from ..text.written import LONGEST_PIECE, Written
 from .lengths import Drawn, Lengths
@@ -79,9 +79,17 @@ class Source:
             raise HdccError(f"all {len(corpus.articles)} articles of the text are excluded")
         return cls(usable, len(corpus.articles) - len(usable), unread=corpus.left_out)
 
+    def describe(self) -> dict[str, Any]:
+        return {
+            "written_by_model": self.articles is None,
+            "sha256": self.articles and corpus_digest(self.articles),
+            "left_out": self.left_out,
+            "unread": self.unread,
+        }
+
     def passages_for(self, host: Host, wanted_tokens: int, tokens: int) -> int:
         """How many passages to ask for by default."""
-        most = WRITTEN_CHAT_TOKENS if has_template(host) else WRITTEN_TOKENS
+        most = WRITTEN_CHAT_TOKENS if host.template else WRITTEN_TOKENS
         return max(1, (wanted_tokens if self.articles else min(wanted_tokens, most)) // tokens)
 
 
@@ -111,12 +119,8 @@ class Split:
         return [article for article in self.source.articles or () if article.sha256 in hashes]
 
     def describe(self) -> dict[str, Any]:
-        articles, lengths = self.source.articles, Counter(self.train.lengths.tolist())
-        return {
-            "written_by_model": articles is None,
-            "sha256": articles and corpus_digest(articles),
-            "left_out": self.source.left_out,
-            "unread": self.source.unread,
+        lengths = Counter(self.train.lengths.tolist())
+        return self.source.describe() | {
             "tokens": self.validation.tokens.shape[1],
             "scored": self.scored,
             "seed": self.seed,
@@ -194,7 +198,7 @@ def split_text(
 
 
 def _written(store: Store, count: int, tokens: int, seed: int) -> Written:
-    piece = LONGEST_PIECE if has_template(store.host) else PIECE
+    piece = LONGEST_PIECE if store.host.template else PIECE
     return store.written(count, tokens, seed, shares=WRITTEN_SHARES, longest_piece=piece)
 
 

@@ -12,7 +12,7 @@ from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import Host
 from ..hosts.runs import BlockProbe
 from ..text.overlap import Seen
-from .moments import Floats
+from .gram import Floats
 from .sizes import default_budget
 from .store import Activations
 from .texts import Split

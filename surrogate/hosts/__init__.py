@@ -13,15 +13,14 @@ from .frameworks import (
 )
 from .interface import SMALL_MODEL, STORED, Host
 from .loading import host_for, host_of, load_host
-from .mlps import has_neurons, watching_mlp, watching_neurons
-from .passes import Capture, Pass
+from .mlps import has_neurons, watching_neurons
+from .passes import Pass
 from .structure import Stack, Window
 from .tokenizing import ChatRefused, CheckpointTokenizer, ModelTokenizer
 
 __all__ = [
     "SMALL_MODEL",
     "STORED",
-    "Capture",
     "ChatRefused",
     "CheckpointTokenizer",
     "Host",
@@ -42,6 +41,5 @@ __all__ = [
     "host_of",
     "load_host",
     "public_name",
-    "watching_mlp",
     "watching_neurons",
 ]

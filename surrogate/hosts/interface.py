@@ -20,6 +20,7 @@ from ...runtime.errors import HdccError
 from .arrays import Arrays, Tokens
 from .passes import BlockCall, Pass
 from .refusals import refusing
+from .runs import ProbeDone
 from .structure import CONTEXT_SETTINGS, Stack, Window, states_of
 from .tokenizing import ModelTokenizer
 
@@ -117,10 +118,10 @@ class Host(Arrays, ModelTokenizer):
         def record(index: int, block: Any, /, *args: Any, **kwargs: Any) -> Any:
             calls.append(BlockCall(args, kwargs))
             if index == self.depth - 1:
-                raise _Reached
+                raise ProbeDone
             return self._as_output(index, args[0])
 
-        with self._intercepting(record), suppress(_Reached):
+        with self._intercepting(record), suppress(ProbeDone):
             self._forward(tokens)
         return Pass(self, calls)
 
@@ -138,10 +139,10 @@ class Host(Arrays, ModelTokenizer):
             if index + 1 in places:
                 found[index + 1] = self.as_states(states_of(output))
             if index + 1 >= max(places):
-                raise _Reached
+                raise ProbeDone
             return output
 
-        with self._intercepting(watch), suppress(_Reached):
+        with self._intercepting(watch), suppress(ProbeDone):
             self._forward(tokens)
         return found
 
@@ -249,10 +250,6 @@ class Host(Arrays, ModelTokenizer):
     @abstractmethod
     def as_states(self, states: Array) -> Array:
         """`states` as computed float32 values, on the model's first device."""
-
-
-class _Reached(Exception):
-    """Ends a forward pass once it has given what was wanted."""
 
 
 def _slices(count: int, most: int) -> list[slice]:

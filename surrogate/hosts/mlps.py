@@ -2,16 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from ...compiler.graph.ops import Array
-from ...runtime.errors import HdccError
-from .structure import states_of
+from .interface import Host
 
-if TYPE_CHECKING:
-    from .interface import Host
-
-MLP_OUTPUTS = ("post_feedforward_layernorm", "mlp", "feed_forward", "block_sparse_moe", "ffn")
+MLP_NAMES = ("mlp", "feed_forward", "block_sparse_moe", "ffn")
 NEURON_INPUTS = (
     "gate_proj up_proj",
     "w1 w3",
@@ -24,23 +20,12 @@ NEURON_INPUTS = (
 """The layers of an MLP that feed its activation, and what that multiplies."""
 
 
-@contextmanager
-def watching_mlp(host: "Host", index: int) -> Iterator[Callable[[], Array]]:
-    """Gives a function that returns what the MLP of block `index` last added: [n, width]."""
-    names = (name for name in MLP_OUTPUTS if index >= 0 and hasattr(host.blocks[index], name))
-    if (name := next(names, None)) is None:
-        raise HdccError(f"{host.name} has no MLP before block {index + 1}")
-    outputs: list[Any] = []
-    with host.watching(host.blocks[index], name, outputs):
-        yield lambda: host.as_states(states_of(outputs[-1])).reshape(-1, host.width)
-
-
-def has_neurons(host: "Host", index: int) -> bool:
+def has_neurons(host: Host, index: int) -> bool:
     return bool(_neuron_inputs(host, index)[1])
 
 
 @contextmanager
-def watching_neurons(host: "Host", index: int) -> Iterator[Callable[[], list[Array]]]:
+def watching_neurons(host: Host, index: int) -> Iterator[Callable[[], list[Array]]]:
     """Gives a function that returns what last entered the activation of block `index`'s MLP,
     [n, neurons]; and if the MLP is gated, what that multiplied.
     """
@@ -60,9 +45,9 @@ def watching_neurons(host: "Host", index: int) -> Iterator[Callable[[], list[Arr
         yield taken
 
 
-def _neuron_inputs(host: "Host", index: int) -> tuple[Any, list[str]]:
+def _neuron_inputs(host: Host, index: int) -> tuple[Any, list[str]]:
     block = host.blocks[index]
-    for owner in [*(getattr(block, name, None) for name in MLP_OUTPUTS), block]:
+    for owner in [*(getattr(block, name, None) for name in MLP_NAMES), block]:
         for names in map(str.split, NEURON_INPUTS):
             if all(callable(getattr(owner, name, None)) for name in names):
                 return owner, names

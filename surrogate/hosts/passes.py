@@ -1,12 +1,10 @@
 """Running any of a model's blocks on any states, for one batch of passages."""
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from ...compiler.graph.ops import Array
-from .mlps import watching_mlp
-from .structure import Window, states_of
+from .structure import states_of
 
 if TYPE_CHECKING:
     from .interface import Host
@@ -18,14 +16,6 @@ class BlockCall:
 
     args: tuple[Any, ...]
     kwargs: dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Capture:
-    x: Array
-    y: Array
-    mlp: Array | None
-    """What the MLP of the block before the window added to the residual, if asked for."""
 
 
 class Pass:
@@ -45,28 +35,3 @@ class Pass:
                 block, call = host.blocks[index], self._calls[index]
                 states = states_of(host.run_block(block, states, *call.args[1:], **call.kwargs))
             return host.as_states(states)
-
-    def run_with_mlp(self, states: Array, start: int, stop: int) -> tuple[Array, Array]:
-        """`run`, and what the MLP of block `stop - 1` added."""
-        with watching_mlp(self.host, stop - 1) as added:
-            states = self.run(states, start, stop)
-        return states, added().reshape(states.shape)
-
-    def capture(self, window: Window, mlp: bool = False) -> Capture:
-        """The native input and output of a window."""
-        self.host.check_window(window)
-        first, last = window
-        if mlp:
-            x, added = self.run_with_mlp(self.embedded, 0, first)
-        else:
-            x, added = self.run(self.embedded, 0, first), None
-        return Capture(x, self.run(x, first, last + 1), added)
-
-    def replaced(
-        self, states: Array, start: int, replacements: Mapping[Window, Callable[[Array], Array]]
-    ) -> Array:
-        """The final states from the input of block `start`, with a function for each window."""
-        for first, last in sorted(replacements):
-            states = replacements[first, last](self.run(states, start, first))
-            start = last + 1
-        return self.run(states, start)

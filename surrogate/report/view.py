@@ -15,12 +15,6 @@ SPLIT_NAMES = {
     "validation_first_token": "its first tokens",
     "train": "training",
 }
-UNSLICED: Report = {
-    "verdict": {"worse_than_skipping": [], "above_gate": []},
-    "slices": {},
-    "replies": None,
-}
-"""What a report saved by version 0.1 lacks."""
 
 
 @dataclass(frozen=True)
@@ -49,7 +43,7 @@ class ReportView:
                 return cls("eval", model, artifact["meshes"], report, whole=True)
             case {"gate": _, "model": model, "results": {"joint": {"meshes": meshes}}}:
                 windows = [mesh["blocks"] for mesh in meshes]
-                return cls("eval", model, windows, UNSLICED | report)
+                return cls("eval", model, windows, report)
         raise HdccError("a page is made from the JSON report of compress, eval, scan or diagnose")
 
     @property

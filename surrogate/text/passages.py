@@ -39,10 +39,6 @@ class Passages:
         return replace(self, tokens=self.tokens[share], groups=self.groups[share])
 
 
-def has_template(tokenizer: ModelTokenizer) -> bool:
-    return bool(tokenizer.template)
-
-
 def check_passage_size(tokenizer: ModelTokenizer, count: int, tokens: int) -> None:
     if count < 1 or tokens < (least := max(2, len(tokenizer.start_tokens) + 1)):
         raise HdccError(
@@ -57,7 +53,7 @@ def check_passage_size(tokenizer: ModelTokenizer, count: int, tokens: int) -> No
 def tokens_of(tokenizer: ModelTokenizer, article: Article, most: int | None = None) -> list[int]:
     """An article from its start, up to `most` tokens. A chat goes through the model's template."""
     enough = most and most * LONGEST_TOKEN + ENCODED_AT_ONCE // 64
-    if not (article.messages and has_template(tokenizer)):
+    if not (article.messages and tokenizer.template):
         return [*tokenizer.start_tokens, *tokenizer.encode(article.text[:enough])][:most]
     messages = [message | {"content": message["content"][:enough]} for message in article.messages]
     return tokenizer.encode_chat(messages)[:most]
@@ -68,7 +64,7 @@ def _around_the_reply(tokenizer: ModelTokenizer, article: Article, tokens: int) 
     that the second half is the reply: many chats share a system prompt longer than a passage.
     """
     roles = [message["role"] for message in article.messages]
-    if not (has_template(tokenizer) and "assistant" in roles[1:]):
+    if not (tokenizer.template and "assistant" in roles[1:]):
         return tokens_of(tokenizer, article, tokens)
     prompt = article.messages[: roles.index("assistant", 1)]
     reply = len(tokenizer.encode_chat(prompt, reply=True))

@@ -14,7 +14,7 @@ from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from ..hosts import ChatRefused, Host
 from ..notes import note
-from .passages import Passages, check_passage_size, has_template
+from .passages import Passages, check_passage_size
 
 LONGEST_PIECE = 256
 """A longer passage is several pieces of one kind, since a token costs more the later it comes."""
@@ -100,7 +100,7 @@ class _Writer:
 
     def can_chat(self) -> bool:
         """A template that refuses a plain chat must not stop the other kinds from being written."""
-        if not has_template(self._host):
+        if not self._host.template:
             return False
         try:
             self._host.encode_chat(_messages(REPLY, REPLY, REPLY), reply=True)

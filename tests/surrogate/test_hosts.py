@@ -25,7 +25,7 @@ def test_blocks_run_in_pieces_exactly_as_the_model_runs_them(tiny_host, family):
         assert (host.depth, host.width, host.context, host.vocabulary) == (6, 64, 256, 128)
         assert host.encode("a b.\n") == list(b"a b.\n")
         run = host.start(TOKENS)
-        final = run.run(run.capture((2, 3), mlp=True).y, 4)
+        final = run.run(run.run(run.run(run.embedded, 0, 2), 2, 4), 4)
         assert np.array_equal(host.numpy(final), host.numpy(host.final_states(TOKENS)))
         logits.append(host.numpy(host.logits(final.reshape(-1, 64))).reshape(2, 12, -1))
         np.testing.assert_allclose(logits[-1], own_logits(host), atol=1e-5)
@@ -37,14 +37,6 @@ def test_some_columns_of_the_logits_are_those_of_the_whole(tiny_host, host_name)
     final, columns = host.final_states(TOKENS)[0], np.array([9, 3, 77])
     some = host.numpy(host.logits(final, host.array(columns)))
     np.testing.assert_allclose(some, host.numpy(host.logits(final))[:, columns], atol=1e-5)
-
-
-def test_the_mlp_output_is_what_the_block_added_last(tiny_host, host_name):
-    host = tiny_host("llama", host_name)
-    captured = host.start(TOKENS).capture((3, 3), mlp=True)
-    block = host.blocks[2]
-    again = block.mlp(block.post_attention_layernorm(captured.x - captured.mlp))
-    np.testing.assert_allclose(host.numpy(again), host.numpy(captured.mlp), atol=1e-4)
 
 
 @pytest.mark.parametrize(
@@ -62,7 +54,7 @@ def test_the_gradient_through_two_windows_matches_finite_differences(
         def mesh(x):
             return x + FORMS["causal"].update(ArrayOps(host.xp), weights, x)
 
-        final = run.replaced(run.embedded, 0, {(1, 1): mesh, (3, 4): mesh})
+        final = run.run(mesh(run.run(mesh(run.run(run.embedded, 0, 1)), 2, 3)), 5)
         both = (host.log_probabilities(states.reshape(-1, 64)) for states in (native, final))
         return host.divergence(*both).mean()
 
@@ -123,7 +115,7 @@ def test_a_model_offloaded_to_disk_gives_the_same_logits(tiny_host, tiny_folder,
     host = host_of(model, resident.tokenizer)
     assert next(host.blocks[3].parameters()).is_meta
     run = host.start(TOKENS)
-    logits = host.logits(run.run(run.capture((1, 2)).y, 3)[0], host.array(np.arange(5)))
+    logits = host.logits(run.run(run.run(run.embedded, 0, 3), 3)[0], host.array(np.arange(5)))
     np.testing.assert_allclose(host.numpy(logits), own_logits(resident)[0, :, :5], atol=1e-5)
     assert host.block_bytes(3) == resident.block_bytes(3)
 

@@ -133,8 +133,8 @@ def test_the_mean_comes_from_provenance_or_from_other_text(
     assert not set(measured["mean"]["manifest"]) & set(measured["text"]["manifest"])
 
     letters = "".join(json.loads(line)["text"] for line in lines[:4])
-    true = host.start(np.array(list(letters.encode())).reshape(16, 50)).capture((2, 3))
-    mean = base64.b64encode(host.numpy(true.y - true.x).mean((0, 1)).astype("<f4")).decode()
+    true = host.trajectory(np.array(list(letters.encode())).reshape(16, 50), [2, 4])
+    mean = base64.b64encode(host.numpy(true[4] - true[2]).mean((0, 1)).astype("<f4")).decode()
     (tmp_path / "rest.jsonl").write_text("\n".join(lines[4:]))
     mesh = tiny_mesh(provenance={"mean_update": mean})
     recorded = evaluate(host, mesh, text=tmp_path / "rest.jsonl", protocol=protocol)

@@ -48,10 +48,10 @@ def test_figures_are_those_of_the_model_with_its_blocks_deleted(tiny_host, tiny_
 
 
 def test_the_true_update_in_the_last_window_gives_kl_zero(host, passages):
-    true = host.start(passages.tokens).capture((4, 5))
+    true = host.trajectory(passages.tokens, [4, 6])
     rows = {
-        "true": [Replacement((4, 5), lambda x: x + (true.y - true.x))],
-        "half": [Replacement((4, 5), lambda x: x + (true.y - true.x) / 2)],
+        "true": [Replacement((4, 5), lambda x: x + (true[6] - true[4]))],
+        "half": [Replacement((4, 5), lambda x: x + (true[6] - true[4]) / 2)],
     }
     figures = summarise(score(host, passages, rows, scored=16))
     assert abs(figures["true"]["kl"]) < 1e-6 < 1e-3 < figures["half"]["kl"]
@@ -76,19 +76,6 @@ def test_only_a_later_window_receives_an_altered_input(host, passages):
     rows = {"joint": [Replacement((4, 4), lambda x: x), Replacement((1, 2), lambda x: x)]}
     change = score(host, passages, rows, scored=8).rows["joint"].input_change
     assert (change[:, 0] == 0).all() and (change[:, 1] > 0).all()
-
-
-def test_a_replacement_can_ask_for_the_mlp_output_before_it(host, passages):
-    received = []
-
-    def keep(x, mlp):
-        received.append(host.numpy(mlp))
-        return x
-
-    after = Replacement((3, 3), keep, wants_mlp=True)
-    score(host, passages, {"a": [after], "b": [Replacement((0, 1), None), after]}, scored=8)
-    expected = host.numpy(host.start(passages.tokens).capture((3, 3), mlp=True).mlp)
-    assert np.array_equal(received, [expected, expected])
 
 
 def test_merged_shards_give_the_figures_of_the_whole(host, passages):

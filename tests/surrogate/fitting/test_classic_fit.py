@@ -5,7 +5,7 @@ import pytest
 from hdcc.surrogate.evaluation import score
 from hdcc.surrogate.fitting import Recipe, controls, fit
 from hdcc.surrogate.fitting.classic import bases
-from hdcc.surrogate.fitting.moments import Moments
+from hdcc.surrogate.fitting.gram import Gram
 from hdcc.surrogate.text.passages import Passages
 
 WINDOW = (2, 3)
@@ -55,10 +55,10 @@ def test_a_classic_fit_takes_the_rank_that_its_budget_allows(bench):
     assert len(fitted.mesh.weights["E"]) >= 16
 
 
-def test_moments_of_shards_add_up_to_the_whole():
+def test_gram_matrices_of_shards_add_up_to_the_whole():
     random = np.random.default_rng(0)
     rows, weights = random.normal(size=(6, 5, 4)), random.random((6, 5))
-    merged = Moments.merge(Moments.of(rows[n::2], weights=weights[n::2]) for n in range(2))
+    merged = Gram.merge(Gram.of(rows[n::2], weights=weights[n::2]) for n in range(2))
     expected = np.cov(rows.reshape(-1, 4).T, aweights=weights.ravel(), ddof=0)
     assert np.allclose(merged.covariance, expected)
 
@@ -76,18 +76,10 @@ def test_memory_is_flat_at_ten_times_the_text(bench):
     assert peak(5120) < 1.2 * peak(512)
 
 
-def test_the_published_controls_are_their_least_squares_solutions(bench, host_name):
+def test_ghosted_layers_is_its_least_squares_solution(bench, host_name):
     store, split = bench(host_name)
-    text = split.validation
-    host, (x, update) = store.host, rows_of(store, text)
-    mlp = host.numpy(host.start(text.tokens).capture(WINDOW, mlp=True).mlp).reshape(-1, 64)
-    ghosted = controls.ghosted_moments(store.capture(text, WINDOW))
-    replace_me = controls.replace_me_moments(store, text, WINDOW)
-    rows = {
-        "ghosted": [controls.ghosted_layers(host, WINDOW, ghosted)],
-        "replace_me": [controls.replace_me(host, WINDOW, replace_me)],
-    }
-    scores = score(host, text, rows, 32).rows
-    for name, inputs, target in [("ghosted", x, update), ("replace_me", mlp, update + mlp)]:
-        least = np.linalg.lstsq(inputs, target)[1].sum()
-        assert scores[name].error.sum() == pytest.approx(least, rel=1e-3)
+    host, text = store.host, split.validation
+    sums = controls.ghosted_moments(store.capture(text, WINDOW))
+    row = score(host, text, {"a": [controls.ghosted_layers(host, WINDOW, sums)]}, 32).rows["a"]
+    least = np.linalg.lstsq(*rows_of(store, text))[1].sum()
+    assert row.error.sum() == pytest.approx(least, rel=1e-3)

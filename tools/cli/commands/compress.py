@@ -151,8 +151,7 @@ def command(
 
 
 def _print_estimate(expected: dict[str, Any]) -> None:
-    from ....surrogate.compression.beginning import gate_in_words
-    from ....surrogate.compression.costs import in_words
+    from ....surrogate.compression.costs import gate_in_words, in_words
 
     work = f"Replacing {expected['blocks']} blocks" if "blocks" in expected else "This"
     say(f"{work} takes {in_words(expected)}.")

@@ -1,4 +1,4 @@
-"""Sums from which every closed-form fit follows. They stream, and shards add."""
+"""The Gram matrix of some rows, from which every closed-form fit follows. Parts add up."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -13,14 +13,15 @@ Floats = NDArray[np.float64]
 
 
 @dataclass(frozen=True)
-class Moments:
+class Gram:
     weight: float
     """The number of rows, or their total weight."""
     total: Floats
-    gram: Floats
+    """The sum of the rows."""
+    matrix: Floats
 
     @classmethod
-    def of(cls, *columns: NDArray[Any], weights: NDArray[Any] | None = None) -> "Moments":
+    def of(cls, *columns: NDArray[Any], weights: NDArray[Any] | None = None) -> "Gram":
         """Of arrays [..., channels], side by side."""
         rows = np.concatenate(columns, -1, dtype=np.float64)
         rows = rows.reshape(-1, rows.shape[-1])
@@ -29,11 +30,13 @@ class Moments:
         return cls(float(roots @ roots), roots @ rows, rows.T @ rows)
 
     @staticmethod
-    def merge(parts: Iterable["Moments"]) -> "Moments":
+    def merge(parts: Iterable["Gram"]) -> "Gram":
         return reduce(add, parts)
 
-    def __add__(self, other: "Moments") -> "Moments":
-        return Moments(self.weight + other.weight, self.total + other.total, self.gram + other.gram)
+    def __add__(self, other: "Gram") -> "Gram":
+        return Gram(
+            self.weight + other.weight, self.total + other.total, self.matrix + other.matrix
+        )
 
     @property
     def mean(self) -> Floats:
@@ -41,7 +44,7 @@ class Moments:
 
     @property
     def covariance(self) -> Floats:
-        return self.gram / self.weight - np.outer(self.mean, self.mean)
+        return self.matrix / self.weight - np.outer(self.mean, self.mean)
 
 
 def principal(matrix: Floats) -> tuple[Floats, Floats]:
