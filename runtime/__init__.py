@@ -2,10 +2,11 @@
 
 from .bound import BoundCall
 from .chain import Chain
-from .errors import ArtifactError, HdccError, InputError
+from .errors import ArtifactError, ContextError, HdccError, InputError
 from .fast.native import kernel_sets
 from .loading import load, load_mesh, load_whole
-from .model import Model, ModelStream
+from .model import Model
+from .model_stream import ModelStream
 from .program import Program
 from .stream import Stream
 from .text.chat import Chat
@@ -15,6 +16,7 @@ __all__ = [
     "BoundCall",
     "Chain",
     "Chat",
+    "ContextError",
     "HdccError",
     "InputError",
     "Model",

@@ -1,36 +1,29 @@
-"""A loaded whole model, and its streams: tokens in, logits out."""
+"""A loaded whole model: tokens in, logits or a reply out."""
 
 import os
-import threading
 import weakref
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from functools import cached_property, partial
-from numbers import Integral
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 from numpy.typing import ArrayLike
 
-from .errors import HdccError, InputError
+from .errors import InputError
 from .fast.model import FastModel
 from .fast.native import lib, text
-from .feeds import Cache, Feed, Logits, Sampling, Tokens, as_tokens, in_rounds
+from .feeds import Cache, Feed, Logits, LogProbabilities, Mask, Sampling, Tokens, as_tokens
 from .files import PathLike, replacing
 from .format.artifact import Artifact, decode
 from .format.model_file import COMPILED_MODEL, ModelFile, Reader
+from .generation import Generation, Request, Step
+from .generation.alone import check_not_cut, run_alone, tokens_before_stop
+from .model_stream import ModelStream, feed_streams
 from .program import Proof, check_choices, proofs_from
-from .stream import IN_USE
 
 if TYPE_CHECKING:
     from .text.vocabulary import Text
-
-ROUND_TOKENS = 576
-"""For each thread, the most that one call into the engine takes."""
-UNSURE_TOKENS = 64
-"""A later prompt may rewrite the end of this one, as a chat template does with the opening of a
-reply. So `generate` marks a stream this far before the end."""
 
 
 class ModelEngine(Protocol):
@@ -39,7 +32,22 @@ class ModelEngine(Protocol):
     def advance(self, feeds: Sequence[Feed]) -> None:
         """The tokens are in the vocabulary, and fit in the context."""
 
-    def sample(self, logits: Logits, sampling: Sampling, position: int) -> int: ...
+    def settle(self, cache: Any, most: int) -> None:
+        """Reads up to `most` tokens again, of those that a truncation has left to read."""
+
+    def size_of(self, caches: Sequence[Any]) -> int: ...
+
+    def sample(
+        self,
+        logits: Logits,
+        sampling: Sampling,
+        position: int,
+        history: Tokens | None = None,
+        prompt_length: int = 0,
+        mask: Mask | None = None,
+    ) -> int: ...
+
+    def log_probabilities(self, logits: Logits, token: int, top: int) -> LogProbabilities: ...
 
 
 class Model:
@@ -57,6 +65,7 @@ class Model:
         self.context: int = fast.info.context
         self.width: int = fast.info.width
         self.bytes_per_token: int = fast.info.bytes_per_token
+        self.needs_snapshots = bool(fast.info.snapshot_size)
         self.provenance = self.file.record
         self.name = self.provenance.get("model")
         self.licence = self.provenance.get("licence")
@@ -87,14 +96,14 @@ class Model:
         logits = self.advance(streams, ids.ravel(), [ids.shape[1]] * len(ids), last)
         return logits if last else logits.reshape(*ids.shape, -1)
 
-    def stream(self, saved: bytes | None = None) -> "ModelStream":
+    def stream(self, saved: bytes | None = None) -> ModelStream:
         """A fresh stream, or the one whose `save()` gave `saved`."""
         given = None if saved is None else bytes(memoryview(saved))
         return ModelStream(self, self.engine.new_cache(given))
 
     def advance(
         self,
-        streams: Sequence["ModelStream"],
+        streams: Sequence[ModelStream],
         tokens: ArrayLike,
         lengths: Sequence[int] | None = None,
         last: bool = False,
@@ -120,35 +129,8 @@ class Model:
             rows = logits[index : index + 1] if last else logits[start : start + length]
             feeds.append(Feed(stream.cache, ids[start : start + length], rows))
             start += length
-        self._feed(streams, feeds)
+        feed_streams(self, streams, feeds)
         return logits
-
-    def _feed(self, streams: Sequence["ModelStream"], feeds: Sequence[Feed]) -> None:
-        held: list[tuple[ModelStream, int]] = []
-        try:
-            for stream, feed in zip(streams, feeds, strict=True):
-                if stream.model is not self:
-                    raise InputError("a stream belongs to another model: restore it in this one")
-                stream.claim()
-                held.append((stream, stream.position))
-                self._check_room(stream.position, len(feed.tokens))
-            for some in in_rounds(feeds, ROUND_TOKENS * self.threads):
-                self.engine.advance(some)
-        except BaseException:
-            for stream, position in held:
-                stream.cache.truncate(position)
-            raise
-        finally:
-            for stream, _ in held:
-                stream.permit.append(None)
-
-    def _check_room(self, position: int, tokens: int) -> None:
-        if position + tokens > self.context:
-            parts = f" ({position} so far, and {tokens} more)" if position else ""
-            raise InputError(
-                f"{position + tokens} tokens{parts} do not fit in the model's context "
-                f"of {self.context}"
-            )
 
     def sample(
         self,
@@ -163,7 +145,8 @@ class Model:
         row = np.ascontiguousarray(logits, np.float32)
         if row.shape != (self.vocabulary,) or np.isnan(row).any() or not 0 <= position < 1 << 32:
             raise InputError(f"sampling takes {self.vocabulary} logits, none NaN, and a position")
-        row = np.asarray(np.rint(np.clip(row, -(2.0**37), 2.0**37) * 2**24) / 2**24, np.float32)
+        rounded = np.rint(np.clip(row, -(2.0**37), 2.0**37) * 2**24) / 2**24
+        row = np.where(np.isneginf(row), row, rounded)  # Minus infinity masks a token.
         return self.engine.sample(row, Sampling.of(temperature, top_k, top_p, seed), position)
 
     def generate(
@@ -171,84 +154,65 @@ class Model:
         tokens: ArrayLike,
         count: int | None = None,
         *,
-        temperature: float = 0.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        seed: int = 0,
-        stop: Iterable[int] | None = None,
-        stream: "ModelStream | None" = None,
+        stream: ModelStream | None = None,
+        include_stop: bool = False,
+        **options: Any,
     ) -> Iterator[int]:
-        """Up to `count` tokens that follow `tokens`. A stop token ends them, and is not given.
+        """Up to `count` tokens that follow `tokens`. `options` are those of `Request.of`.
 
-        A `stream` keeps what it has in common with the start of `tokens`, is marked shortly before
-        their end, and is left after what was written.
+        A stop token ends them, and is not given. Nor are the tokens that spell a stop string,
+        unless `include_stop` is set. A `stream` keeps what it has in common with the start of
+        `tokens`, and is left after what was written.
         """
-        ids, sampling = self._sequence(tokens), Sampling.of(temperature, top_k, top_p, seed)
-        self._check_room(0, len(ids))
-        if count is not None and not (isinstance(count, Integral) and count >= 0):
-            raise HdccError(f"the number of tokens to write must be 0 or more, not {count}")
-        self._check_room(len(ids), count or 0)
-        stops = frozenset(self.text.stop_tokens if stop is None else stop)
-        return self._generate(stream, ids, count, sampling, stops)
+        request = Request.of(self, tokens, count, **options)
+        generation, steps = run_alone(self, request, stream, with_text=bool(request.stop_strings))
 
-    def _generate(
+        def written() -> Iterator[int]:
+            if request.stop_strings and not include_stop:
+                yield from tokens_before_stop(generation, steps)
+            else:
+                yield from (step.token for step in steps if step.token is not None)
+            if count is None:
+                check_not_cut(generation)
+
+        return written()
+
+    def complete(
         self,
-        given: "ModelStream | None",
-        ids: Tokens,
-        count: int | None,
-        sampling: Sampling,
-        stops: frozenset[int],
-    ) -> Iterator[int]:
-        stream = self.stream() if given is None else self._towards(given, ids)
-        logits = np.empty((1, self.vocabulary), np.float32)
-        feed = Feed(stream.cache, ids[stream.position :], logits)
-        for position in range(len(ids), self.context + 1 if count is None else len(ids) + count):
-            self._check_room(position, 1)
-            if stream.position + len(feed.tokens) != position:
-                raise HdccError("the stream was moved by another call while this one was writing")
-            self._feed([stream], [feed])
-            token = self.engine.sample(feed.logits[0], sampling, position)
-            if token in stops:
-                return
-            yield token
-            feed = feed._replace(tokens=np.array([token], np.uint32))
+        tokens: ArrayLike,
+        count: int | None = None,
+        *,
+        stream: ModelStream | None = None,
+        on_step: Callable[[Step], object] | None = None,
+        **options: Any,
+    ) -> Generation:
+        """As `generate`, but gives the finished reply: its tokens, text, finish reason and receipt.
 
-    def _towards(self, stream: "ModelStream", ids: Tokens) -> "ModelStream":
-        """Leaves it with some start of `ids`, short of their last, and with a recent mark."""
-        before, kept = stream.position, stream.rewind_to(ids[:-1])
-        sure = max(kept, len(ids) - UNSURE_TOKENS)
-        # A place that it went back to is marked already, and one token more only continues a reply.
-        if sure > kept or before == kept < len(ids) - 1:
-            self._feed([stream], [self._unscored(stream, ids[kept:sure])])
-            stream.mark()
-        return stream
-
-    def _unscored(self, stream: "ModelStream", ids: Tokens) -> Feed:
-        return Feed(stream.cache, ids, np.empty((0, self.vocabulary), np.float32))
-
-    def _sequence(self, tokens: ArrayLike) -> Tokens:
-        ids = as_tokens(tokens, self.vocabulary)
-        if not ids.size:
-            raise InputError("the prompt is empty: a model needs at least one token")
-        if ids.ndim != 1:
-            raise InputError(f"the tokens have shape {list(ids.shape)}; expected one sequence")
-        return ids
+        `on_step` sees each token as it comes, with its text and any log-probabilities.
+        """
+        generation, steps = run_alone(self, Request.of(self, tokens, count, **options), stream)
+        for step in steps:
+            if on_step:
+                on_step(step)
+        return generation
 
     @cached_property
     def text(self) -> "Text":
         """The tokenizer, the chat template and the stop tokens."""
         from .text.vocabulary import Text
 
-        read = partial(self.file.tokens.unpack_tokenizer, self.vocabulary)
-        return Text(read if self.file.packed_tokenizer else None, self.provenance)
+        return Text.of(self.file)
 
     def encode(self, prompt: str) -> list[int]:
         """The tokens of a text, after any that the tokenizer starts every text with."""
         return self.text.encode(prompt)
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
-        """The tokens of a conversation, through the chat template, up to the start of a reply."""
-        return self.text.encode_chats([messages])[0]
+    def encode_chat(self, messages: Sequence[Mapping[str, Any]], /, **options: Any) -> list[int]:
+        """The tokens of a conversation, through the chat template, up to the start of a reply.
+
+        `options` are `tools`, `continue_final_message` and the template's own variables.
+        """
+        return self.text.encode_chat(messages, **{"limit": self.context} | options)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.text.decode(as_tokens(list(tokens), self.vocabulary).tolist())
@@ -280,98 +244,3 @@ class Model:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Model":
         return self
-
-
-class ModelStream:
-    """One sequence: its keys, values and mesh memories. An error leaves it as it was."""
-
-    def __init__(self, model: Model, cache: Cache) -> None:
-        self.model, self.cache = model, cache
-        self.permit: list[None] = [None]
-        """Empty while a call has the stream."""
-        self._readers = threading.Lock()
-
-    def __call__(self, tokens: ArrayLike, last: bool = False) -> Logits:
-        """The logits of the next tokens, [tokens, vocabulary]; with `last`, only [vocabulary]."""
-        ids = self.model._sequence(tokens)
-        logits = np.empty((1 if last else len(ids), self.model.vocabulary), np.float32)
-        self.model._feed([self], [Feed(self.cache, ids, logits)])
-        return logits[0] if last else logits
-
-    def claim(self) -> None:
-        try:
-            self.permit.pop()
-        except IndexError:
-            raise HdccError(IN_USE) from None
-
-    @contextmanager
-    def _claimed(self) -> Iterator[Cache]:
-        with self._readers:  # those that only read wait for each other
-            self.claim()
-            try:
-                yield self.cache
-            finally:
-                self.permit.append(None)
-
-    @property
-    def position(self) -> int:
-        """How many tokens it has taken."""
-        return self.cache.position
-
-    @property
-    def tokens(self) -> Tokens:
-        with self._claimed() as cache:
-            return cache.tokens()
-
-    def truncate(self, tokens: int) -> None:
-        """Keep the first `tokens`, exactly as if no later one had been given.
-
-        A carried state, such as Qwen3.5's, cannot be wound back. The next call first reads the
-        tokens since the last mark again, or else all of them, and marks the place.
-        """
-        with self._claimed() as cache:
-            if not (isinstance(tokens, Integral) and 0 <= tokens <= cache.position):
-                raise InputError(
-                    f"the stream has {cache.position} tokens, and cannot keep {tokens}"
-                )
-            if tokens < cache.position:
-                cache.truncate(int(tokens))
-
-    def rewind_to(self, tokens: ArrayLike) -> int:
-        """Keep as much as agrees with the start of `tokens`, and say how many tokens that is."""
-        ids = as_tokens(tokens, self.model.vocabulary).ravel()
-        known = self.tokens[: len(ids)]
-        self.truncate(kept := int(np.append(known != ids[: len(known)], True).argmax()))
-        return kept
-
-    def mark(self) -> None:
-        """Keep what it takes to go back to here quickly, in place of an earlier `mark()`."""
-        with self._claimed() as cache:
-            self._settle()
-            cache.mark()
-
-    def _settle(self) -> None:
-        """Even a call with no tokens reads again those that a truncation has left to read."""
-        try:
-            self.model.engine.advance([self.model._unscored(self, np.empty(0, np.uint32))])
-        except BaseException:
-            self.cache.truncate(self.position)
-            raise
-
-    def copy(self) -> "ModelStream":
-        with self._claimed() as cache:
-            return ModelStream(self.model, cache.copy())
-
-    def save(self) -> bytes:
-        """Bytes for `model.stream(saved)`, in any process and either engine. They hold its text."""
-        with self._claimed() as cache:
-            self._settle()
-            return cache.save()
-
-    __copy__ = copy
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "ModelStream":
-        return self.copy()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return self.model.stream, (self.save(),)

@@ -15,7 +15,6 @@ import numpy as np
 from ..runtime import HdccError, Model, load_whole
 from ..runtime.extras import missing
 from ..runtime.files import PathLike
-from ..runtime.text.template import render
 
 if not find_spec("lm_eval"):
     lack = missing("lm-evaluation-harness", "harness")
@@ -30,7 +29,14 @@ from tqdm import tqdm
 
 POSITIONS_AT_ONCE = 128
 """A long text's logits would not fit in memory together."""
-GOES_ON = "THE_REPLY_GOES_ON_HERE"
+SAMPLING = {
+    "top_k",
+    "top_p",
+    "min_p",
+    "repetition_penalty",
+    "presence_penalty",
+    "frequency_penalty",
+}
 
 Scored = tuple[Any, list[int], list[int]]
 """A request's key in the harness's cache, its context, and its continuation."""
@@ -49,8 +55,12 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         batch_size: object = None,
         max_batch_size: object = None,
         device: object = None,
+        trust_remote_code: object = None,
+        enable_thinking: bool | None = None,
+        chat_template_args: dict[str, Any] | None = None,
     ) -> None:
-        """The harness gives the last three to every model, and they mean nothing here."""
+        """The harness gives `batch_size` to `trust_remote_code` to every model, and they mean
+        nothing here. `enable_thinking` and `chat_template_args` go to the chat template."""
         super().__init__()
         if not isinstance(pretrained, Model):
             pretrained = load_whole(str(pretrained), threads=threads)
@@ -59,20 +69,23 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         if not 1 < self.max_length <= self.model.context:
             raise HdccError(f"max_length is from 2 to {self.model.context}, not {max_length}")
         self._stream, self._seed = self.model.stream(), seed
-        self._special = self.model.provenance.get("special_tokens", {})
+        self._variables = dict(chat_template_args or {})
+        if enable_thinking is not None:
+            self._variables["enable_thinking"] = enable_thinking
 
-    def _token(self, *names: str) -> int:
-        for name in filter(self._special.get, names):
-            return self.tok_encode(self._special[name], add_special_tokens=False)[0]
-        raise HdccError(f"this task needs a tokenizer that has {' or '.join(names)}")
+    def _named(self, name: str) -> list[int]:
+        token = self.model.text.special_tokens.get(name)
+        return [self.model.text.tokenizer.token_to_id(token)] if token else []
 
     @property
     def eot_token_id(self) -> int:
-        return self._token("eos_token")
+        if ends := self._named("eos_token") or self.model.text.stop_tokens:
+            return ends[0]
+        raise HdccError("this task needs a model that has an end token")
 
     @property
     def prefix_token_id(self) -> int:
-        return self._token("bos_token", "eos_token")
+        return (self._named("bos_token") or [self.eot_token_id])[0]
 
     @property
     def tokenizer_name(self) -> str:
@@ -95,15 +108,15 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
         """With no generation prompt, the last message is left open, for the model to go on."""
-        template = self.chat_template()
-        if add_generation_prompt:
-            return render(template, [chat_history], self._special)[0]
-        *earlier, last = chat_history
-        marked = [*earlier, last | {"content": f"{last['content']}{GOES_ON} "}]
-        text, found, rest = render(template, [marked], self._special, False)[0].rpartition(GOES_ON)
-        if not found:
-            raise HdccError("the model's chat template drops the message that is to be continued")
-        return text if rest.startswith(" ") else text.rstrip()  # as the template trims a message
+        options = self._variables | {"continue_final_message": not add_generation_prompt}
+        try:
+            return self.model.text.render_chat(chat_history, **options)
+        except HdccError:
+            others = [message for message in chat_history if message["role"] != "system"]
+            if others == chat_history:
+                raise
+        log.warning("The chat template refuses the system message, so it is left out, as HFLM does")
+        return self.model.text.render_chat(others, **options)
 
     def _loglikelihood_tokens(
         self, requests: Sequence[Scored], disable_tqdm: bool = False
@@ -165,29 +178,28 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
         until: list[str | None],
         max_gen_toks: int,
         do_sample: bool,
-        temperature: float = 1.0,
-        top_k: int | None = None,
-        top_p: float | None = None,
-        **others: Any,
+        temperature: float | None = None,
+        **asked: Any,
     ) -> str:
-        for name, value in others.items():
-            if not (name in ("num_beams", "repetition_penalty") and value == 1):
+        """What the task leaves open is as the model's author chose, as in transformers."""
+        for name, value in asked.items():
+            if name not in SAMPLING and (name, value) != ("num_beams", 1):
                 raise HdccError(f"the task asks for {name}={value}, which hdcc does not implement")
-        sampling: dict[str, Any] = {"top_k": top_k, "top_p": top_p, "seed": seed}
+        settings = {"temperature": 1.0, **self.model.text.sampling, "seed": seed}
+        settings |= {name: value for name, value in asked.items() if name in SAMPLING}
+        if not do_sample or temperature is not None:
+            settings["temperature"] = temperature if do_sample else 0.0
+        stops = [*filter(None, until)]
         written = self.model.generate(
             prompt,
             max_gen_toks,
-            temperature=temperature * do_sample,
             stream=self._stream,
-            **sampling,
+            stop=stops or None,
+            include_stop=True,
+            **settings,
         )
-        stops, tokens, decode = [*filter(None, until)], [], self.model.text.tokenizer.decode
-        for token in written:
-            tokens.append(token)
-            for stop in stops:  # a stop of n bytes is within n tokens, and may be a special one
-                if stop in self.model.decode(tokens[-len(stop.encode()) - 1 :]):
-                    return str(postprocess_generated_text(decode(tokens), stops, None))
-        return str(decode(tokens))
+        text = self.model.text.tokenizer.decode(list(written))
+        return str(postprocess_generated_text(text, stops, None))
 
     def _cut(self, requests: list[tuple[list[int], int]]) -> list[list[int]]:
         """Each context, less as much of its start as leaves room for so many more tokens."""

@@ -1,19 +1,33 @@
 """A conversation with a whole model, which keeps its stream from turn to turn."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from ..errors import InputError
-from ..feeds import Sampling
+from ..generation import Request
+from ..generation.alone import check_not_cut, run_alone
 from ..model import Model
 
 
 class Chat:
-    def __init__(self, model: Model, system: str | None = None, **sampling: Any) -> None:
-        """`sampling` holds `temperature`, `top_k`, `top_p` and `seed`, as for `Model.generate`."""
+    def __init__(
+        self,
+        model: Model,
+        system: str | None = None,
+        tools: Sequence[Mapping[str, Any]] | None = None,
+        variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> None:
+        """`tools` and `variables` go to the chat template, and `options` are `Model.generate`'s.
+
+        A sampling setting that is not given, or is None, is the one that the model's author chose.
+        """
         model.text.need_template()
-        Sampling.of(**sampling)
-        self.model, self.stream, self._sampling = model, model.stream(), sampling
+        given = {name: value for name, value in options.items() if value is not None}
+        self._options = {**model.text.sampling, **given, "starts_text": True}
+        Request.of(model, [0], **self._options)  # A bad option is refused before any message.
+        self._template_options = {**(variables or {}), "tools": tools}
+        self.model, self.stream = model, model.stream()
         self.messages = [] if system is None else [{"role": "system", "content": system}]
 
     def reply(self, message: str, most: int | None = None) -> Iterator[str]:
@@ -22,14 +36,18 @@ class Chat:
         The turn joins `messages` with whatever was written, even if it is cut short. If the context
         fills up, that is an error.
         """
-        if not message.strip():
+        if not message or message.isspace():
             raise InputError("the message is empty")
-        turn = {"role": "user", "content": message}
-        prompt = self.model.encode_chat([*self.messages, turn])
-        count = most if most is not None and len(prompt) + most <= self.model.context else None
-        tokens = self.model.generate(prompt, count, stream=self.stream, **self._sampling)
+        model, turn = self.model, {"role": "user", "content": message}
+        prompt = model.encode_chat([*self.messages, turn], **self._template_options)
+        count = most if most is not None and len(prompt) + most <= model.context else None
+        request = Request.of(model, prompt, count, **self._options)
+        generation, steps = run_alone(model, request, self.stream)
         answer = {"role": "assistant", "content": ""}
         self.messages += [turn, answer]
-        for piece in self.model.text.pieces(tokens):
-            answer["content"] += piece
-            yield piece
+        for step in steps:
+            if step.text:
+                answer["content"] += step.text
+                yield step.text
+        if count is None:
+            check_not_cut(generation)

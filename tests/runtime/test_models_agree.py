@@ -100,7 +100,7 @@ def test_last_batches_and_single_steps_are_rows_of_the_whole(model):
 def test_a_call_longer_than_a_round_gives_the_same(model, monkeypatch):
     ids = tokens((2, 50))
     whole = model(ids)
-    monkeypatch.setattr("hdcc.runtime.model.ROUND_TOKENS", 7)
+    monkeypatch.setattr("hdcc.runtime.model_stream.ROUND_TOKENS", 7)
     assert np.array_equal(model(ids), whole)
     assert np.array_equal(model(ids, last=True), whole[:, -1])
 

@@ -143,3 +143,32 @@ def test_the_harness_scores_a_local_task_by_the_name_hdcc(path, theirs, tmp_path
         assert one["arguments"] == other["arguments"]
         scores = [[score for score, _ in each["filtered_resps"]] for each in (one, other)]
         assert scores[0] == pytest.approx(scores[1], abs=0.05)
+
+
+def test_a_file_whose_tokenizer_names_no_end_token_uses_its_stop_token(path):
+    model = load(path)
+    expected = HarnessModel(model, trust_remote_code=True).eot_token_id
+    model.text.special_tokens = {}
+    assert HarnessModel(model).eot_token_id == HarnessModel(model).prefix_token_id == expected
+    assert asked(HarnessModel(model), "loglikelihood_rolling", ("abc",))[0] < 0
+
+
+def test_a_refused_system_message_is_left_out_and_variables_reach_the_template(path):
+    ours = HarnessModel(path, enable_thinking=False)
+    ours.model.text.template = (
+        "{% for m in messages %}{{ raise_exception('no') if m.role == 'system' else m.content }}"
+        "{% endfor %}{{ enable_thinking }}"
+    )
+    chat = [{"role": "system", "content": "rules"}, {"role": "user", "content": "hi"}]
+    assert ours.apply_chat_template(chat) == "hiFalse"
+
+
+def test_the_authors_penalty_counts_unless_the_task_has_its_own(ours, theirs, monkeypatch):
+    request = ("abab", {"max_gen_toks": 40})
+    plain = asked(ours, "generate_until", request)
+    ours.model.text.sampling = {"repetition_penalty": 1.5, "temperature": 0.7}
+    monkeypatch.setattr(theirs.model.generation_config, "repetition_penalty", 1.5)
+    assert (
+        asked(ours, "generate_until", request) == asked(theirs, "generate_until", request) != plain
+    )
+    assert asked(ours, "generate_until", ("abab", request[1] | {"repetition_penalty": 1})) == plain

@@ -3,10 +3,12 @@ from typing import Annotated, Any
 
 import typer
 
-from ....runtime import HdccError, Model, Program, kernel_sets, load
+from ....runtime import HdccError, Model, Program, kernel_sets, load, load_whole
 from ....runtime.files import ARRAY, artifacts_in, check_output, replacing
+from ....runtime.generation import replay
 from ....runtime.rows import Rows, as_sequences
 from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
+from ..options.json_files import read_json_file
 from ..options.rows import Q24Option, read_floats, read_inputs
 from ..terminal import JsonOption, say
 
@@ -38,9 +40,20 @@ def command(
         typer.Option(min=1, help=f"For a model: how many tokens to draw. Default: {DRAWN_TOKENS}."),
     ] = None,
     q24: Q24Option = False,
+    receipt: Annotated[
+        Path | None, typer.Option(help="Replay a reply's receipt, in place of the other checks.")
+    ] = None,
+    engine: Annotated[
+        str | None, typer.Option(help="For --receipt: fast, the default, or literal.")
+    ] = None,
     as_json: JsonOption = False,
 ) -> None:
     """Check that every engine, or someone else's, agrees with the literal one on every bit."""
+    if receipt:
+        others = {"inputs": inputs, "outputs": outputs, "trace": trace, "tokens": tokens}
+        refuse_options("does not go with --receipt", **others, export_inputs=export_inputs, q24=q24)
+    else:
+        refuse_options("goes with --receipt", engine=engine)
     if inputs is None and (outputs or trace):
         raise HdccError("--outputs and --trace need the --inputs that gave them")
     refuse_options("goes with --trace", stage=None if trace else stage)
@@ -49,6 +62,8 @@ def command(
         refuse_options(reason, outputs=outputs, trace=trace, export_inputs=export_inputs)
 
     def examine(path: Path) -> Report:
+        if receipt:
+            return _check_receipt(path, engine or "fast", receipt)
         target = load(path)
         x = None if inputs is None else read_inputs(inputs, target, q24)
         if isinstance(target, Model):
@@ -74,6 +89,27 @@ def command(
 
     if not all(report["agree"] for report in report_on_each(artifact, as_json, examine, show)):
         raise typer.Exit(1)
+
+
+def _check_receipt(path: Path, engine: str, file: Path) -> Report:
+    """The file may also be a server's whole answer, with the receipt in it."""
+    receipt = read_json_file(file)
+    if isinstance(receipt, dict):
+        receipt = receipt.get("receipt", receipt)
+    model = load_whole(path, engine)
+    difference = replay(model, receipt)
+    prompt, count = receipt["request"]["prompt"], len(receipt["tokens"])
+    where = "the literal engine" if engine == "literal" else model.isa
+    return {
+        "agree": difference is None,
+        "prompt": model.decode(prompt) if model.file.packed_tokenizer else None,
+        "tokens": count,
+        "mismatches": [difference] if difference else [],
+        "summary": [
+            f"the receipt holds: this model writes its {count:,} tokens after its prompt of "
+            f"{len(prompt):,}, with the same logits, on {where}"
+        ],
+    }
 
 
 def _export(target: Program | Model, path: Path, q24: bool, tokens: int) -> None:
