@@ -3,6 +3,7 @@
 import json
 import threading
 from collections.abc import Callable, Mapping
+from copy import deepcopy
 from functools import lru_cache, partial
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 MAX_GRAMMAR_SIZE = 1 << 18
 """In characters, of a schema as JSON, a regular expression or a grammar."""
 KEPT_GRAMMARS = 16
+SPARE_END = "<|end of the grammar|>"
 JSON_LAYOUT: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """One line, as `json.dumps` writes it. Given free white space, a model may write nothing else."""
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -69,9 +71,12 @@ def compiled(model: "Model", grammar: str) -> LLMatcher:
 
 
 def _token_trie(model: "Model") -> LLTokenizer:
-    """llguidance needs an end token, so a model with none gets one past its vocabulary."""
-    tokenizer, ends = model.text.tokenizer, model.text.stop_tokens or [model.vocabulary]
-    size = max(model.vocabulary, tokenizer.get_vocab_size(), max(ends) + 1)
+    tokenizer, ends = model.text.tokenizer, model.text.stop_tokens
+    if not ends:  # llguidance needs an end token, so it gets one that stands for no text.
+        tokenizer = deepcopy(tokenizer)
+        tokenizer.add_special_tokens([SPARE_END])
+        ends = [tokenizer.token_to_id(SPARE_END)]
+    size = max(model.vocabulary, tokenizer.get_vocab_size())
     try:
         return LLTokenizer(tokenizer.to_str(), size, ends)
     except ValueError as error:
