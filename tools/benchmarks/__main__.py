@@ -3,7 +3,6 @@
 import json
 import sys
 from fnmatch import fnmatchcase
-from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Annotated
@@ -15,12 +14,19 @@ from ...runtime.extras import missing
 from ..cli.options.fitting import keep_freed_memory
 
 try:
-    from . import pages
+    from . import attached, large_models, mesh_quality, mesh_speed, pages, quality, speed
     from .run import Parts, Run
 except ModuleNotFoundError:
     sys.exit(f"hdcc: {missing('a benchmark', 'bench')}")
 
-BENCHMARKS = "quality", "speed", "large-models", "mesh-quality", "mesh-speed", "attached"
+BENCHMARKS = {
+    "quality": quality.parts,
+    "speed": speed.parts,
+    "large-models": large_models.parts,
+    "mesh-quality": mesh_quality.parts,
+    "mesh-speed": mesh_speed.parts,
+    "attached": attached.parts,
+}
 
 app = typer.Typer(add_completion=False, pretty_exceptions_enable=False)
 
@@ -75,13 +81,12 @@ def main(
 def _parts(run: Run, pattern: str) -> Parts:
     """The parts that a name on the command line stands for."""
     first, _, rest = pattern.partition("/")
-    found: Parts = {}
-    for benchmark in BENCHMARKS:
-        if first in (benchmark, "all"):
-            module = import_module(f".{benchmark.replace('-', '_')}", __package__)
-            for name, part in module.parts(run).items():
-                if fnmatchcase(name, rest or "*"):
-                    found[f"{benchmark}/{name}"] = part
+    found = {
+        f"{benchmark}/{name}": part
+        for benchmark, parts in BENCHMARKS.items()
+        for name, part in parts(run).items()
+        if first in (benchmark, "all") and fnmatchcase(name, rest or "*")
+    }
     if not found:
         raise typer.BadParameter(f"no part is named {pattern}: 'all --list' names every part")
     return found

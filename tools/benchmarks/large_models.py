@@ -50,8 +50,8 @@ def measure(files: ModelFiles, bits: int) -> Figures:
         if not files.run.quick:
             command("export", *HDCC, "export", model, "-o", exported, "--name", "writer")
             program = exported / "writer"
-            build = "cc", "-O2", *exported.glob("*.c"), "-o", program, "-lpthread", "-lm"
-            subprocess.run(build, check=True)
+            sources = map(str, exported.glob("*.c"))
+            subprocess.check_call(["cc", "-O2", *sources, "-o", program, "-lpthread", "-lm"])
             in_c = command(
                 "generate in C", program, "generate", exported / WHOLE_MODEL, *GENERATING
             )

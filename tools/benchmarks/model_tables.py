@@ -27,12 +27,11 @@ def speed_ratio(figures: Figures, phase: str, file: str) -> float:
 
     Decoding is bound by a file's bytes, so there the 8-bit files are compared with each other.
     """
-    ours = next(
-        own for name, own in figures["hdcc"].items() if (name == "8-bit") == (file == "8-bit")
-    )
-    theirs = figures["llama.cpp"]
+    ours, theirs = figures["hdcc"], figures["llama.cpp"]
     rivals = [theirs["Q8_0"]] if (phase, file) == ("decode", "8-bit") else theirs.values()
-    return float(ours[phase] / max(rival.get(phase, 0) for rival in rivals))
+    if file == "small":  # Each model's small file has a name of its own.
+        (file,) = ours.keys() - {"8-bit"}
+    return float(ours[file][phase] / max(rival.get(phase, 0) for rival in rivals))
 
 
 def headline(results: Results) -> Rows:

@@ -5,13 +5,13 @@ import os
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 import cpuinfo
 
 from ...runtime import HdccError, kernel_sets
+from ...runtime.fast.native import lib, text
 
 Figures = dict[str, Any]
 Parts = dict[str, Callable[[], Figures]]
@@ -79,7 +79,7 @@ class Run:
         cpu = cpuinfo.get_cpu_info()
         family = f" (family {cpu['family']})" if "family" in cpu else ""
         hardware = f"{cpu['brand_raw']}{family}, {cpu['count']} cores, {kernel_sets()[0]}"
-        return {"version": version("hdcc-q24"), "hardware": hardware}
+        return {"version": text(lib.hdcc_version()), "hardware": hardware}
 
 
 def _write_counting_text(path: Path) -> None:
