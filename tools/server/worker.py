@@ -1,0 +1,154 @@
+"""The one thread that drives the scheduler, and how its steps reach the event loop."""
+
+import asyncio
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from queue import SimpleQueue
+
+from ...runtime.generation import Generation, Request, Scheduler, Step
+from .errors import ApiError, as_api_error
+from .metrics import Totals
+
+PAUSE_PER_STREAM = 0.004
+LONGEST_PAUSE = 0.1
+"""Seconds between deliveries. A write costs the server and its client more than a token costs a
+small model, so the more streams there are, the more tokens go into each write."""
+
+
+class Ticket:
+    """One HTTP request's generations. The worker adds steps, and the event loop takes them."""
+
+    def __init__(self, requests: Sequence[Request], streamed: bool) -> None:
+        self.requests, self.streamed = requests, streamed
+        self.generations: list[Generation] = []
+        self.steps: list[deque[Step]] = [deque() for _ in requests]
+        self.error: ApiError | None = None
+        self.ready = asyncio.Event()
+        self.has_text = False
+
+
+class Worker:
+    """Its methods are called from the event loop. Only its own thread touches the scheduler."""
+
+    def __init__(self, new_scheduler: Callable[[], Scheduler]) -> None:
+        self._new_scheduler = new_scheduler
+        self._scheduler = new_scheduler()
+        self._inbox: SimpleQueue[Callable[[], None]] = SimpleQueue()
+        self._thread: threading.Thread | None = None
+        self._owners: dict[Generation, tuple[Ticket, deque[Step]]] = {}
+        self._undelivered: set[Ticket] = set()
+        self._delivered_at = 0.0
+        self._finished = False
+        self.closing = False
+        """Once this is set, nothing new is taken."""
+        self.totals = Totals()
+
+    def check_fits(self, request: Request) -> None:
+        """Any thread may call this."""
+        self._scheduler.check_fits(request)
+
+    def submit(self, ticket: Ticket) -> None:
+        if self.closing:
+            raise _shutting_down()
+        self._loop = asyncio.get_running_loop()
+        if self._thread is None:
+            self._thread = threading.Thread(target=self._run, name="hdcc-scheduler", daemon=True)
+            self._thread.start()
+        self._inbox.put(partial(self._start, ticket))
+
+    def cancel(self, ticket: Ticket) -> None:
+        self._inbox.put(partial(self._cancel, ticket))
+
+    async def close(self) -> None:
+        """End all that is running with an error, once the current pass is over."""
+        self.closing = True
+        if self._thread is not None:
+            self._inbox.put(self._finish)
+            await asyncio.to_thread(self._thread.join)
+
+    def _run(self) -> None:
+        while not self._finished:
+            try:
+                if self._scheduler.busy and self._inbox.empty():
+                    self._deliver(self._scheduler.step())
+                else:
+                    self._inbox.get()()
+            except Exception as error:
+                # The scheduler reports a request's own error as a step. After any other, its
+                # state is unknown, so a new one takes over.
+                self._fail_all(as_api_error(error))
+                self._scheduler = self._new_scheduler()
+                self._measure()
+
+    def _start(self, ticket: Ticket) -> None:
+        try:
+            for request, steps in zip(ticket.requests, ticket.steps, strict=True):
+                generation = self._scheduler.submit(request)
+                ticket.generations.append(generation)
+                self._owners[generation] = ticket, steps
+        except Exception as error:
+            ticket.error = as_api_error(error)
+            self._wake([ticket])
+        self._measure()
+
+    def _cancel(self, ticket: Ticket) -> None:
+        for generation in ticket.generations:
+            if generation in self._owners:
+                generation.cancel()
+
+    def _deliver(self, stepped: Sequence[tuple[Generation, Step]]) -> None:
+        """A stream's first text and every ending go at once. The rest waits for the pause."""
+        due: set[Ticket] = set()
+        for generation, step in stepped:
+            ticket, steps = self._owners[generation]
+            steps.append(step)
+            self.totals.generated_tokens += step.token is not None
+            if step.finish is not None:
+                del self._owners[generation]
+                self.totals.count(generation)
+                due.add(ticket)
+            elif ticket.streamed and ticket.has_text:
+                self._undelivered.add(ticket)
+            elif ticket.streamed and step.text:
+                ticket.has_text = True
+                due.add(ticket)
+        now = time.monotonic()
+        pause = min(PAUSE_PER_STREAM * len(self._undelivered), LONGEST_PAUSE)
+        if now - self._delivered_at >= pause or not self._owners:
+            due |= self._undelivered
+            self._undelivered.clear()
+            self._delivered_at = now
+        if due:
+            self._measure()
+            self._wake(list(due))
+
+    def _measure(self) -> None:
+        self.totals.running = self._scheduler.running
+        self.totals.waiting = self._scheduler.waiting
+        self.totals.cache_bytes = self._scheduler.cache_size()
+
+    def _fail_all(self, error: ApiError) -> None:
+        tickets = [ticket for ticket, _ in self._owners.values()]
+        self._owners.clear()
+        self._undelivered.clear()
+        for ticket in tickets:
+            ticket.error = error
+        self._wake(tickets)
+
+    def _finish(self) -> None:
+        self._finished = True
+        self._fail_all(_shutting_down())
+
+    def _wake(self, tickets: Sequence[Ticket]) -> None:
+        def wake() -> None:
+            for ticket in tickets:
+                ticket.ready.set()
+
+        self._loop.call_soon_threadsafe(wake)
+
+
+def _shutting_down() -> ApiError:
+    return ApiError(503, "the server is shutting down")
