@@ -57,7 +57,7 @@ class Builder:
 
     def __init__(self, store: Store, split: Split, request: Request, stages: Stages) -> None:
         self._store, self._split, self._request, self._stages = store, split, request, stages
-        texts = [rows.tolist() for rows in (*split.train.sheets, split.validation.tokens)]
+        texts = [rows.tolist() for rows in (*split.train.chunks, split.validation.tokens)]
         self._text = digest_of(texts, split.samples.tokens.tolist(), split.describe())
         sharding.led(self._check_budget)
 
@@ -92,7 +92,7 @@ class Builder:
         return MeshSet(windows, meshes, compiled, figures[kept], report)
 
     def error_splits(self, built: MeshSet) -> list[dict[str, Any]]:
-        """As `diagnose` has them, on the validation text as each mesh really receives it."""
+        """Splits each mesh's error as `diagnose` does, on the input that the mesh really receives."""
         programs, scored, found = built.programs, slice(-self._split.scored, None), []
         for number, mesh in enumerate(built.meshes):
             window, basis = built.windows[number], column_space(mesh)

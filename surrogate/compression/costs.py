@@ -20,28 +20,28 @@ from .selection import blocks_in
 
 PROBE_TOKENS = 512
 WEIGHTS_PER_BYTE = 1.8
-"""Of a compiled mesh."""
+"""A compiled mesh holds about this many weights in each byte."""
 TIMED_STEPS, DECODING_COST = 400, 64
 """An evaluation decodes about so many steps, and each costs as much as so many tokens at once."""
 LIBRARY_BYTES = 1_000_000_000
 COMPARING_COST = 4_000
 """Predicting the size that has the same KL: float64 multiply-adds for each byte of weights."""
 GUESSED_SHARE = 8
-"""With a KL limit, the estimate is for one block in so many."""
+"""With a KL limit, the estimate assumes that one block in so many is replaced."""
 
 
 @dataclass(frozen=True)
 class Rates:
-    """Seconds, on this machine as it is now."""
+    """How many seconds each unit of work takes on this machine, as it is now."""
 
     block: float
-    """For a token to pass one block."""
+    """One token passes through one block."""
     head: float
-    """For a position's log-probabilities."""
+    """The head gives one position's log-probabilities."""
     product: float
-    """For a multiply-add of training."""
+    """Training does one multiply-add."""
     solve: float
-    """For a multiply-add in float64."""
+    """A regression does one multiply-add in float64."""
 
     @classmethod
     def measure(cls, host: Host) -> "Rates":

@@ -20,12 +20,12 @@ class Size:
     """Asks for a whole compiled model, in place of a `Request` for blocks to replace."""
 
     most: int | str | None = None
-    """Bytes, or as in "70MB". None: the smallest that passes the gate."""
+    """The size in bytes, or as in "70MB". By default, the smallest that passes the gate."""
     effort: float = 1.0
     passages: int | None = None
-    """The most to fit on. None: as the effort has it."""
+    """The most passages to fit on. By default, the effort decides."""
     meshes: bool = True
-    """Whether the plan may have any."""
+    """Whether the plan may replace parts of the model with meshes."""
 
     def __post_init__(self) -> None:
         if self.most is not None:
@@ -40,15 +40,16 @@ class Job:
     """A folder, or a Hugging Face name."""
     request: Request | Size
     text: PathLike | None = None
-    """To fit and choose on. With no `held_out`, some of its articles are kept for the score."""
+    """The text to fit and choose on. With no `held_out`, some of it is set apart for the score."""
     held_out: PathLike | None = None
     exclude: Sequence[PathLike] = ()
     protocol: Protocol = field(default_factory=Protocol)
-    """Of the held-out evaluation. Its tokens, scored positions and seed serve fitting too."""
+    """The held-out evaluation's settings. Fitting uses its tokens, scored positions and seed too.
+    """
     host: str | None = None
     dtype: str | None = None
     column: str | None = None
-    """Of the tables that hold the text."""
+    """The column that holds the text, where that is in a table."""
     blend: float | None = None
     """The share of the training text that the model writes, beside `text`."""
     trust_remote_code: bool = False
@@ -67,7 +68,7 @@ class Job:
         )
 
     def read(self) -> list[Source]:
-        """`text` and `held_out`."""
+        """The articles of `text`, and those of `held_out`."""
         paths, quote = [self.text, self.held_out], self.protocol.quote_text
         return sources(paths, self.column, self.exclude, self.blend, quote)
 

@@ -27,7 +27,7 @@ class Request:
     max_runs: int | None = None
     """The most separate stretches of replaced blocks."""
     passages: int | None = None
-    """The most to train on. None: as the effort has it."""
+    """The most passages to train on. By default, the effort decides."""
 
     def __post_init__(self) -> None:
         if [self.replace is not None, self.max_kl is not None, bool(self.blocks)].count(True) != 1:
@@ -52,11 +52,13 @@ class Request:
         self.least_recipe(host.width).check(host, (0, 0))
 
     def least_recipe(self, width: int) -> Recipe:
-        """That of the shortest window, which has the smallest budget."""
+        """The recipe of the shortest window, which has the smallest budget."""
         return self.recipe(width, min((last - first + 1 for first, last in self.blocks), default=1))
 
     def recipe(self, width: int, blocks: int) -> Recipe:
-        """For a window of so many blocks. Training on output KL waits until all are fitted."""
+        """The recipe for a window of so many blocks. Training on output KL waits until all are
+        fitted.
+        """
         budget = blocks * (self.budget or default_budget(width))
         return Recipe(budget=budget, effort=self.effort, steps=0)
 
@@ -72,13 +74,13 @@ class Amounts:
     train: int
     validation: int
     scanned: int
-    """Of the training passages, those that the selection's quick fits see."""
+    """How many of the training passages the selection's quick fits see."""
     compared: int
-    """Of the validation passages, those that the selection scores."""
+    """How many of the validation passages the selection scores."""
     sets: int
     """Sets of windows to score for each block added."""
     written: int
-    """Of the training and validation passages, those that the model writes."""
+    """How many of the training and validation passages the model writes."""
     replies: bool
     """Whether the model has a chat template, so that an evaluation also has it write replies."""
 

@@ -47,7 +47,7 @@ class Selection:
         self._train = split.train.first(amounts.scanned * split.validation.tokens.shape[1])
         self._validation = split.validation[: amounts.compared]
         self._tries, self._max_runs = amounts.sets, max_runs or store.host.depth
-        texts = [sheet.tolist() for sheet in self._train.sheets], self._validation.tokens.tolist()
+        texts = [chunk.tolist() for chunk in self._train.chunks], self._validation.tokens.tolist()
         self._record = store.checkpoint("selection", texts, split.scored)
         self._earlier: dict[Windows, float] = sharding.led(self._recall)
         self._kl: dict[Windows, float] = {(): 0.0}

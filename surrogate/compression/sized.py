@@ -32,7 +32,7 @@ from .workspace import Workspace
 
 CONTROL = "plain-8-bit.hdc"
 MARKS_SHARE = 0.001
-"""Of the least size, this much goes to telling later whether a text is held out."""
+"""This share of the smallest possible file records the fitting text, for later evaluations."""
 README = """\
 # {name}, in {size:,} bytes
 

@@ -19,7 +19,7 @@ SHARED = "articles that share text with the held-out ones"
 class Texts:
     fitting: Source
     held_out: Corpus | None
-    """None: the model writes them, from a seed that no fit uses."""
+    """The articles to score, or None if the model writes them from a seed that no fit uses."""
 
     @classmethod
     def apart(

@@ -46,7 +46,7 @@ class Comparison(ABC):
 
 
 def seen_by_label(fittings: Iterable[tuple[str, Mapping[str, Any]]]) -> dict[str, Seen]:
-    """From labels and the records of fits. Files in different folders may share a label."""
+    """The text that each label's fits have seen. Files in different folders may share a label."""
     found: dict[str, Seen] = {}
     for label, fitting in fittings:
         found[label] = found.get(label, Seen()) | Seen.recorded_in(fitting)

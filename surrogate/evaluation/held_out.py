@@ -29,7 +29,7 @@ class Sources:
     """The user's text."""
 
     scored: Corpus | None
-    """None: the model writes it."""
+    """The text to score, or None if the model writes it."""
     training: list[Article] | None
     excluded: set[str]
     files: dict[str, Any]
@@ -68,7 +68,7 @@ class ScoredText:
     """The user's articles that the passages are from. None: they are the written ones."""
     written: Passages
     kinds: list[str]
-    """Of each written passage."""
+    """The kind of text, such as prose or code, of each written passage."""
     account: dict[str, Any]
     """What the report says of the passages."""
 

@@ -35,7 +35,7 @@ class Protocol:
     """Score excluded and fitted-on articles too, and label the result as not held out."""
     engine: str = "fast"
     threads: int | None = None
-    """None is one for meshes, and every core for a whole model."""
+    """By default, meshes run on one thread and a whole model on every core."""
     continuations: int = 4
     """How many passages are also continued greedily."""
     speed: bool = True

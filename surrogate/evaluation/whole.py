@@ -119,7 +119,7 @@ def _check_origin(host: Host, name: str, opened: Opened) -> None:
 
 
 def last_logits(model: Model, tokens: Tokens, scored: int) -> Iterator[NDArray[np.float32]]:
-    """Those of the last `scored` positions. The head does not run for the others."""
+    """The logits of the last `scored` positions. The head does not run for the others."""
     stream, unscored = model.stream(), len(tokens) - scored
     if unscored:
         stream(tokens[:unscored], last=True)

@@ -39,7 +39,7 @@ class Basis:
 
 
 def bases(train: Activations, scale: float) -> tuple[Basis, Basis]:
-    """Of the input and of the update, in units of `scale`."""
+    """The principal bases of the input and of the update, in units of `scale`."""
     inputs = Gram.merge(Gram.of(x / scale) for x, _ in train.stream())
     updates = Gram.merge(Gram.of(update / scale) for _, update in train.stream())
     return Basis.of(inputs), Basis.of(updates)

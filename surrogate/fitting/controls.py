@@ -9,7 +9,7 @@ RIDGE = 1e-6
 
 
 def ghosted_moments(train: Activations) -> Gram:
-    """Of `x` beside `y - x`."""
+    """The Gram matrix of `x` and `y - x`, side by side."""
     return Gram.merge(Gram.of(x, update) for x, update in train.stream())
 
 

@@ -23,7 +23,7 @@ from .store import Activations, Store
 from .texts import Split
 
 IDENTITY_TOLERANCE = 1e-9
-"""Of the squared target. Float64 rounding stays far below it."""
+"""The parts of the error must add up to within this share. Float64 rounding is far smaller."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class ErrorSplit:
     outside: float
     inside: float
     target: float
-    """The update less the bias."""
+    """The squares of the update minus the bias, which is what the decoder should write."""
     update: float
 
     def __add__(self, other: "ErrorSplit") -> "ErrorSplit":

@@ -24,7 +24,7 @@ from .window_stats import with_weights
 
 TOKENS_PER_CHANNEL, VALIDATION_TOKENS = 4, 128
 RIDGE = 0.05
-"""Of the usual channel's variance."""
+"""The regression's ridge, as a share of the median variance of a channel."""
 SPECIAL_WEIGHT = 30.0
 """A BOS, or the first token of a chat template, weighs this many times all other tokens."""
 GOOD_ENOUGH = 0.05
@@ -91,7 +91,7 @@ def fit_first_token(
 def _training_tokens(store: Store, split: Split) -> tuple[NDArray[np.int64], Floats]:
     """The commonest tokens, and the special ones that really start passages, with their weights."""
     host, counts = store.host, split.train.counts(store.host.vocabulary)
-    starts = {token for sheet in split.train.sheets for token in sheet[:, 0].tolist()}
+    starts = {token for chunk in split.train.chunks for token in chunk[:, 0].tolist()}
     specials = sorted(starts & {*host.start_tokens, *host.tokenizer.all_special_ids})
     counts[specials] = 0
     common = np.argsort(-counts, kind="stable")[: TOKENS_PER_CHANNEL * host.width]

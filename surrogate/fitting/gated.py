@@ -21,7 +21,7 @@ ENDPOINT_RATE = 0.11
 COPIED_RATE_SHARE = 0.25
 """Gates copied from the model move more slowly, or the first steps would wipe them out."""
 QUANTISED_SHARE = 0.25
-"""Of the endpoint steps: the last ones, which are taken on the grids."""
+"""The last share of the endpoint steps is quantisation-aware training."""
 FISHER_TOKENS_PER_CHANNEL = 12
 REGRESSION_TOKENS_PER_CHANNEL = 48
 
@@ -68,7 +68,7 @@ def start_learner(
     return Learner(store.host, mesh, units | {"b": outputs, "b_first": outputs})
 
 
-def train_to_grids(
+def train_quantised(
     learner: Learner,
     train: Activations,
     start: Regression,
@@ -77,7 +77,7 @@ def train_to_grids(
     store: Store,
     seed: int,
 ) -> list[dict[str, Any]]:
-    """Weighted endpoints: first in floating point, then at the bits that will be compiled."""
+    """Train on weighted endpoint error: in floating point, and then quantisation-aware."""
     later, rate = round(QUANTISED_SHARE * steps), QUANTISED_SHARE * ENDPOINT_RATE
     floating = Schedule(steps - later, ENDPOINT_RATE, rate)
     stages = [train_on_endpoints(learner, train, start.metric, floating, store, seed)]

@@ -22,7 +22,9 @@ class Gram:
 
     @classmethod
     def of(cls, *columns: NDArray[Any], weights: NDArray[Any] | None = None) -> "Gram":
-        """Of arrays [..., channels], side by side."""
+        """The sums for arrays [..., channels] that are laid side by side, with a weight for each
+        row.
+        """
         rows = np.concatenate(columns, -1, dtype=np.float64)
         rows = rows.reshape(-1, rows.shape[-1])
         roots = np.ones(len(rows)) if weights is None else np.sqrt(weights.ravel(), dtype=float)

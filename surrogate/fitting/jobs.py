@@ -153,7 +153,7 @@ def sources(
     blend: float | None,
     quote_text: bool,
 ) -> list[Source]:
-    """One for each path. The first is the text to fit on."""
+    """A source for each path. The first is the text to fit on."""
     if blend is not None and not paths[0]:
         raise HdccError("--blend needs --text: without it, the model writes all of the text")
     if quote_text and not any(paths):

@@ -25,7 +25,7 @@ class Fitted:
     mesh: Mesh
     """Whichever has the least validation KL: a candidate, or one of `control_meshes`."""
     compiled: Compiled | None
-    """None if it does not compile: the report says why."""
+    """The compiled mesh, or None if it does not compile. The report then says why."""
     candidates: dict[str, Mesh]
     report: dict[str, Any]
 
@@ -48,7 +48,7 @@ def control_meshes(fitted: Mesh) -> dict[str, Mesh]:
 
 
 def least_kl(figures: Mapping[str, Mapping[str, Any]], names: Iterable[str]) -> str:
-    """Of equals, the first. A KL below zero is rounding, and one that is not a number loses."""
+    """The first name with the least KL. A KL below zero counts as zero, and a NaN loses."""
     return min(names, key=lambda name: max(np.nan_to_num(figures[name]["kl"], nan=np.inf), 0))
 
 

@@ -18,7 +18,7 @@ from .window_stats import token_sizes, with_weights
 Latent = dict[str, Array]
 
 ACTIVATION_UNIT = 0.05
-"""For biases inside a mesh, where values are near 1."""
+"""The step size of a bias inside a mesh, where values are near 1."""
 STEP_IN_SPREADS = {2: 1.22, 3: 0.65, 4: 0.353, 5: 0.192, 6: 0.105, 7: 0.057}
 """The step with the least squared error for Gaussian weights, on `2^bits - 1` levels."""
 
@@ -67,7 +67,7 @@ def units_of(mesh: Mesh) -> dict[str, Any]:
 
 
 class Learner:
-    """Any mesh. One that was trained onto grids stays on them, by straight-through rounding.
+    """Trains any mesh. One that is quantised stays so, by straight-through rounding.
 
     The first token's path stays as it is, since its huge input would magnify any step.
     """
@@ -102,7 +102,7 @@ class Learner:
         self.latent: Latent = {key: host.array(weights[key] / units[key]) for key in weights}
 
     def quantise(self, bits: Mapping[str, int]) -> None:
-        """From now on, these matrices are on grids."""
+        """From now on, train these matrices at so many bits."""
         weights = self.mesh().weights
         for key, count in bits.items():
             self._use(key, WeightGrid.chosen_for(weights[key], count))

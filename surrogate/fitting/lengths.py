@@ -19,7 +19,7 @@ from ..text.written import Written
 
 MIDDLE, LONG = 256, 1024
 MIDDLE_SHARE, LONG_SHARE = 0.5, 0.125
-"""Of the tokens. The rest are in short passages."""
+"""These shares of the tokens are in middle and long passages. The rest are in short ones."""
 LEARNED_POSITIONS_SHARE = 0.25
 """The long passages' share where the model learned its positions. The middle ones give it up."""
 
@@ -81,7 +81,7 @@ class Lengths:
         return _arrays(short[:wanted], list(waiting), long)
 
     def from_articles(self, articles: Sequence[Article], tokens: int, seed: int) -> Drawn:
-        """Up to so many tokens. Chats and other articles share them as they share the text."""
+        """Draws up to so many tokens, from chats and other articles in proportion to their text."""
         chats = [a for a in articles if a.messages] if self._host.template else []
         others = [a for a in articles if not (chats and a.messages)]
         share = sum(len(a.text) for a in chats) / sum(len(a.text) for a in articles)

@@ -13,15 +13,15 @@ from ..text.passages import Passages
 
 Item = TypeVar("Item")
 Numbers = NDArray[np.int64]
-"""Of passages, which are numbered from 0 through all the sheets."""
+"""The numbers of some passages, which are counted from 0 through all the chunks."""
 
-SHEET_TOKENS = 1024
+CHUNK_TOKENS = 1024
 
 
 @dataclass(frozen=True, eq=False)
 class Mix:
-    sheets: list[Tokens]
-    """Each is passages of one length, [passages, tokens], that go through the model together."""
+    chunks: list[Tokens]
+    """Each chunk holds passages of one length, [passages, tokens], that run together."""
     articles: list[str]
     """The hashes of the articles drawn from: the manifest."""
     too_short: int
@@ -38,39 +38,39 @@ class Mix:
         cls, parts: Iterable[Tokens], articles: Sequence[str] = (), too_short: int = 0
     ) -> "Mix":
         """Each part is passages of one length."""
-        sheets = _interleaved([_chunks(part, SHEET_TOKENS // part.shape[1]) for part in parts])
-        return cls(sheets, list(articles), too_short)
+        chunks = _interleaved([_slices(part, CHUNK_TOKENS // part.shape[1]) for part in parts])
+        return cls(chunks, list(articles), too_short)
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     @property
     def size(self) -> int:
-        """In tokens."""
+        """The number of tokens in all the passages."""
         return int(self.lengths.sum())
 
     @cached_property
     def lengths(self) -> Numbers:
-        return np.array([len(row) for sheet in self.sheets for row in sheet], np.int64)
+        return np.array([len(row) for chunk in self.chunks for row in chunk], np.int64)
 
     @cached_property
     def places(self) -> list[tuple[int, int]]:
-        """Each passage's sheet, and its row there."""
-        return [(n, row) for n, sheet in enumerate(self.sheets) for row in range(len(sheet))]
+        """Each passage's chunk, and its row there."""
+        return [(n, row) for n, chunk in enumerate(self.chunks) for row in range(len(chunk))]
 
     def counts(self, vocabulary: int) -> Numbers:
         """How often each token occurs."""
-        tokens = np.concatenate([sheet.ravel() for sheet in self.sheets])
+        tokens = np.concatenate([chunk.ravel() for chunk in self.chunks])
         return np.bincount(tokens, minlength=vocabulary)
 
     def rows(self, passages: Iterable[int]) -> Tokens:
         """The tokens of passages of one length."""
-        return np.stack([self.sheets[n][row] for n, row in map(self.places.__getitem__, passages)])
+        return np.stack([self.chunks[n][row] for n, row in map(self.places.__getitem__, passages)])
 
     def first(self, tokens: int) -> "Mix":
-        """The fewest sheets that have so many tokens, or all, with the manifest of the whole."""
-        count = np.searchsorted(np.cumsum([sheet.size for sheet in self.sheets]), tokens) + 1
-        return replace(self, sheets=self.sheets[:count])
+        """The fewest chunks that have so many tokens, or all, with the manifest of the whole."""
+        count = np.searchsorted(np.cumsum([chunk.size for chunk in self.chunks]), tokens) + 1
+        return replace(self, chunks=self.chunks[:count])
 
     def batches(self, tokens: int, seed: list[int] | None) -> list[Numbers]:
         """Every passage once: shuffled, or in order if there is no seed.
@@ -81,7 +81,7 @@ class Mix:
         if seed is not None:
             order = np.random.default_rng(seed).permutation(order)
         lengths = self.lengths[order]
-        return _interleaved([_chunks(order[lengths == n], tokens // n) for n in np.unique(lengths)])
+        return _interleaved([_slices(order[lengths == n], tokens // n) for n in np.unique(lengths)])
 
     def stretches(self, tokens: int) -> tuple[Numbers, Numbers]:
         """The passage and the start of each stretch of `tokens`, which together cover the text."""
@@ -94,7 +94,7 @@ class Mix:
         return passages, starts
 
 
-def _chunks(rows: Numbers, most: int) -> list[Numbers]:
+def _slices(rows: Numbers, most: int) -> list[Numbers]:
     return [rows[start : start + max(most, 1)] for start in range(0, len(rows), max(most, 1))]
 
 

@@ -31,7 +31,7 @@ Singles = NDArray[np.float32]
 
 @dataclass(frozen=True)
 class _Piece:
-    """A sheet of passages, as rows without their first tokens, on the host."""
+    """A chunk of passages, as rows without their first tokens, on the host."""
 
     tokens: NDArray[np.int64]
     x: Array
@@ -40,7 +40,7 @@ class _Piece:
     missed: Array
     """What the linear mesh leaves of the update, in the metric, times `roots`."""
     roots: Array
-    """Of each token's weight."""
+    """The square root of each token's weight."""
 
 
 def tokens_for(width: int) -> int:
@@ -65,7 +65,7 @@ def copied_gates(
 
 
 class _Candidates:
-    """The window's neurons, judged on the first sheets of the training text.
+    """The window's neurons, judged on the first chunks of the training text.
 
     A matrix's last column is its bias.
     """
@@ -87,8 +87,8 @@ class _Candidates:
 
     def pieces(self) -> Iterator[_Piece]:
         host, w, ops = self.host, self.weights, ArrayOps(self.host.xp)
-        sheets = self.train.passages.sheets
-        for tokens, (x, update) in zip(sheets, self.train.stream(self.tokens), strict=False):
+        chunks = self.train.passages.chunks
+        for tokens, (x, update) in zip(chunks, self.train.stream(self.tokens), strict=False):
             given = host.array(x)
             z = _later_rows(encoded(ops, w, given / self.scale))
             roots = _later_rows(host.array(np.sqrt(token_weights(update))[..., None]))
@@ -139,8 +139,8 @@ class _Candidates:
         return kept
 
     def _feature_sums(self, gates: Singles, values: Singles, pairs: bool) -> list[Singles]:
-        """Of the features times themselves or each other, times `seen`, and times `missed`. The
-        last is of their part that is not linear.
+        """The products of the features with themselves (or with `pairs`, each other), with `seen`,
+        and with `missed`. The last leaves out the part of each feature that is linear in `seen`.
         """
         host, ops = self.host, ArrayOps(self.host.xp)
         matrices = [host.for_products(host.array(matrix.T)) for matrix in (gates, values)]

@@ -16,7 +16,7 @@ from ..hosts import Host, Pass, Window
 from .descent import Schedule, descend
 from .gradient_check import GradientError, check_gradient
 from .learner import Latent, Learner
-from .mix import SHEET_TOKENS, Numbers
+from .mix import CHUNK_TOKENS, Numbers
 from .sensitivity import Shortlist, later_log_probabilities
 from .store import Activations, Store
 
@@ -39,7 +39,7 @@ class Training:
     rate: float = 0.004
     """The first step's size, as a share of each weight's usual size."""
     endpoint_weight: float = 0.1
-    """Of the squared endpoint error over the squared update, beside the KL."""
+    """The weight of the relative squared endpoint error in the loss, where the KL has weight 1."""
     order: str = "shuffled"
 
     def __post_init__(self) -> None:
@@ -135,7 +135,7 @@ def train_on_outputs(
 
     def validate(latent: Latent) -> float:
         total = 0.0
-        for passages in validation.passages.batches(SHEET_TOKENS, None):
+        for passages in validation.passages.batches(CHUNK_TOKENS, None):
             batch = joint.batch(validation, passages)
             finals = batch.final, joint.forward(latent, batch)[0]
             total += summed_kl(host, *(f[:, -scored:].reshape(-1, host.width) for f in finals))

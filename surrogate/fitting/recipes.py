@@ -19,7 +19,7 @@ from ..hosts import Host, Window
 from . import endpoints, outputs
 from .classic import Basis, bases, fit_classic
 from .first_token import FirstTokenPath, fit_first_token
-from .gated import start_learner, start_regression, train_to_grids
+from .gated import start_learner, start_regression, train_quantised
 from .judging import Fitted, judge
 from .learner import Learner
 from .outputs import Training, train_on_outputs
@@ -43,14 +43,14 @@ class Recipe:
 
     features: Sequence[str] = ("gated",)
     ranks: Sequence[int] = ()
-    """None given: the most that the budget allows, or 64 for a classic fit with no budget."""
+    """By default the rank is the most that the budget allows, or 64 for a classic fit with none."""
     budget: int | None = None
     """Compiled bytes. None: one square bfloat16 matrix, or no limit for a classic fit."""
     effort: float = 1.0
     """Multiplies the default amounts of text and of training."""
     endpoint_steps: int | None = None
     steps: int | None = None
-    """On output KL. None: as the effort has it, or none after a classic fit."""
+    """The steps on output KL. By default the effort decides, and a classic fit takes none."""
     training: Training = field(default_factory=Training)
     """The rest of the settings of that training."""
 
@@ -89,7 +89,7 @@ class Recipe:
     def size_of(
         self, features: str, rank: int | None, blank: Mesh, first_token_rank: int = 0
     ) -> MeshSize | None:
-        """None for a mesh that has no matrices."""
+        """The shapes and bits that fit the budget, or None for a mesh that has no matrices."""
         if features == "bias":
             return None
         if (budget := self.budget_for(features, blank.width)) is None:
@@ -264,7 +264,7 @@ class _Fitter:
             start = self._regression
             learner = start_learner(store, self.train, mesh, self.stats, start, size, first, seed)
             report["first_token"] = first and first.report
-            report["endpoints"] = train_to_grids(
+            report["endpoints"] = train_quantised(
                 learner, self.train, start, size, steps, store, seed
             )
         else:

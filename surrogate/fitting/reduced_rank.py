@@ -11,13 +11,16 @@ from .store import Activations
 from .window_stats import WindowStats, token_sizes, with_weights
 
 LEAST_SPREAD = 1e-3
-"""Of a normalised channel. Less is rounding, which a regression must not magnify."""
+"""A normalised channel that varies less holds only rounding, which a regression must not magnify.
+"""
 HUGE = 3.0
 """An update counts as no more than this many times the median size."""
 
 
 def token_weights(update: Any) -> Floats:
-    """For a squared error. The first token has a bias of its own, and huge ones must not rule."""
+    """Each token's weight in a squared error. The first token gets 0, as it has a bias of its own,
+    and huge updates are weighted down.
+    """
     sizes = np.maximum(token_sizes(update), 1e-30)
     weights = np.minimum(1, HUGE * np.median(sizes[:, 1:]) / sizes) ** 2
     weights[:, 0] = 0
@@ -25,7 +28,7 @@ def token_weights(update: Any) -> Floats:
 
 
 def regression_gram(train: Activations, most_tokens: int | None = None) -> Gram:
-    """Of the normalised input beside the update."""
+    """The weighted Gram matrix of the RMS-normalised input and the update, side by side."""
     return Gram.merge(
         Gram.of(x / floored(token_sizes(x), 1e-9)[..., None], t, weights=token_weights(t))
         for x, t in train.stream(most_tokens)
@@ -40,7 +43,7 @@ class Regression:
     mean_update: Floats
     input_spreads: Floats
     metric: Floats
-    """Symmetric. Errors times it have a mean square of 1 when only the mean is predicted."""
+    """A symmetric matrix that weighs errors. Predicting just the mean has a mean square of 1."""
     encoder: Floats
     decoder: Floats
 

@@ -27,7 +27,7 @@ VALIDATION_TOKENS = 2048
 @dataclass(frozen=True)
 class Scanned:
     meshes: dict[Window, dict[str, Mesh]]
-    """By window: `mean`, and `rank-R` for each rank."""
+    """Each window's quick fits, named `mean`, and `rank-R` for each rank."""
     report: dict[str, Any]
 
 

@@ -30,18 +30,18 @@ class Shortlist:
         if self._host.vocabulary <= SHORTLIST:
             return None
         own = np.unique(tokens)
-        # A constant size, so that the framework reuses its kernels and its memory.
+        # The size is constant, so that the framework reuses its kernels and its memory.
         both = np.concatenate([own, self._common[~np.isin(self._common, own)]])
         return self._host.array(both[:SHORTLIST])
 
 
 def later_log_probabilities(host: Host, final: Array, vocabulary: Array | None) -> Array:
-    """For every position but the first, [positions, vocabulary]."""
+    """The log-probabilities of every position but the first, [positions, vocabulary]."""
     return host.log_softmax(host.logits(final[:, 1:].reshape(-1, host.width), vocabulary))
 
 
 def fisher_matrix(host: Host, train: Activations, tokens: int, seed: int) -> Gram:
-    """Of gradients at `y`, whose second moment is the Fisher matrix of the blocks after it.
+    """The Fisher matrix of the blocks after the window: the Gram matrix of gradients at `y`.
 
     Random signs times `sqrt(p)` have the covariance of a sampled label, without its heavy tail.
     """
@@ -58,7 +58,7 @@ def fisher_matrix(host: Host, train: Activations, tokens: int, seed: int) -> Gra
         y = host.array(train.y.read(batch.tolist(), ids.shape[1]))
         loss = partial(probe, host.start(ids), shortlist.for_batch(ids))
         gradients = host.numpy(host.gradient(loss, {"y": y})[1]["y"])
-        # Tempered, so that a few very sensitive tokens do not decide the metric.
+        # Large gradients are weighted down, so that a few tokens do not decide the metric.
         return Gram.of(gradients[:, 1:], weights=1 / floored(token_sizes(gradients[:, 1:]), 0.01))
 
     return Gram.merge(map(gram_of, track(batches, "Measuring sensitivity")))

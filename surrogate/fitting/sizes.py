@@ -16,14 +16,14 @@ from ...runtime.format.ir import MAX_WIDTH
 
 GATED_BITS = {"E": 5, "G": 4, "V": 4, "M": 4, "C": 4, "D": 5}
 ENDS_SHARE = 0.48
-"""Of a gated mesh's bytes, for its encoder and decoder."""
+"""A gated mesh spends this share of its bytes on its encoder and decoder."""
 GATES_PER_MEMORY = 4
 SIDE_PATH_SHARE = 0.005
 CLASSIC_SIDE_PATH_SHARE = 0.15
-"""Left for the compiler's wide paths. A mesh that was not trained for its bits needs more."""
+"""These shares of a budget are left for the outliers that the compiler keeps at 16 bits."""
 HEADER_BYTES = 256
 BYTES_PER_MATRIX = 480
-"""Its operations, and the padding of their tables."""
+"""Each matrix also needs so many bytes for its operations and the padding of their tables."""
 FIRST_TOKEN_RANKS = (1, 2, 4, 8, 16, 32)
 FIRST_TOKEN_SHARE, LEAST_FIRST_TOKEN_SHARE = 1 / 24, 1 / 6
 """The most of a budget for the first token's path, and for that path at its lowest rank."""
@@ -40,7 +40,7 @@ class MeshSize:
 
     @property
     def bytes(self) -> int:
-        """Of the compiled weights."""
+        """The size of the compiled weights."""
         total = sum(4 * shape[0] for shape in self.shapes.values() if len(shape) == 1)
         for key, bits in self.bits.items():
             rows, columns = self.shapes[key]
@@ -63,7 +63,7 @@ def first_token_bytes(width: int, rank: int) -> int:
 
 
 def first_token_ranks(width: int, budget: int) -> list[int]:
-    """Those that the budget can afford, lowest first."""
+    """The ranks of the first token's path that the budget can afford, lowest first."""
     lowest, *higher = FIRST_TOKEN_RANKS
     if first_token_bytes(width, lowest) > LEAST_FIRST_TOKEN_SHARE * budget:
         return []

@@ -1,6 +1,6 @@
-"""Captured activations on disk, named by what made them and sealed with a hash.
+"""Captured activations on disk, named by what made them and ending in a checksum.
 
-One file holds the input of one block for a sheet of passages. So memory is flat in the amount of
+One file holds the input of one block for a chunk of passages. So memory is flat in the amount of
 text, an interrupted capture resumes, and commands that share text or block boundaries share files.
 """
 
@@ -37,7 +37,7 @@ from .mix import Mix
 
 States = NDArray[np.float32]
 
-SEAL_BYTES = 32
+CHECKSUM_BYTES = 32
 OWN_FILE = re.compile(r"\.?[0-9a-f]{32}(-\d+\.states|\.text|\.checkpoint)(\.[0-9a-f]+)?")
 
 
@@ -51,26 +51,26 @@ class Boundary:
     """The input of one block, for every passage."""
 
     files: list[Path]
-    """One for each sheet."""
+    """There is one file for each chunk."""
     passages: Mix
     width: int
 
     def read(
         self, passages: Sequence[int], tokens: int | None = None, starts: Iterable[int] = ()
     ) -> States:
-        """Passages of one length. Or of any length: `tokens` of each, from its start or from 0."""
+        """Whole passages of one length, or `tokens` of each passage from its place in `starts`."""
         lengths, mix = self.passages.lengths, self.passages
         states = np.empty((len(passages), tokens or lengths[passages[0]], self.width), np.float32)
         for out, passage, start in zip(states, passages, chain(starts, repeat(0)), strict=False):
-            sheet, row = mix.places[passage]
-            with self.files[sheet].open("rb", buffering=0) as file:
+            chunk, row = mix.places[passage]
+            with self.files[chunk].open("rb", buffering=0) as file:
                 file.seek((row * lengths[passage] + start) * out[0].nbytes)
                 if file.readinto(out.data) != out.nbytes:
                     raise HdccError(f"{file.name} changed while it was in use")
         return states
 
-    def sheet(self, number: int) -> States:
-        return _sheet(self.files[number], (*self.passages.sheets[number].shape, self.width))
+    def chunk(self, number: int) -> States:
+        return _read_chunk(self.files[number], (*self.passages.chunks[number].shape, self.width))
 
 
 @dataclass(frozen=True)
@@ -99,20 +99,20 @@ class Activations:
     def read(
         self, passages: Sequence[int], tokens: int | None = None, starts: Sequence[int] = ()
     ) -> tuple[States, States]:
-        """As `Boundary.read`."""
+        """The input and the output of these passages, as `Boundary.read` gives each."""
         return self.x.read(passages, tokens, starts), self.y.read(passages, tokens, starts)
 
     def stream(self, most_tokens: int | None = None) -> Iterator[tuple[States, States]]:
-        """`x` and the update `y - x`, sheet by sheet."""
+        """`x` and the update `y - x`, chunk by chunk."""
         passages = self.passages.first(most_tokens) if most_tokens else self.passages
-        for number in range(len(passages.sheets)):
-            x = self.x.sheet(number)
-            yield x, self.y.sheet(number) - x
+        for number in range(len(passages.chunks)):
+            x = self.x.chunk(number)
+            yield x, self.y.chunk(number) - x
 
     def shares(self) -> list["Activations"]:
         """This process's part of the passages, if it has any, for `sharding.total`."""
         own = sharding.share(len(self.x.files))
-        passages = replace(self.passages, sheets=self.passages.sheets[own])
+        passages = replace(self.passages, chunks=self.passages.chunks[own])
         x, y = (Boundary(edge.files[own], passages, edge.width) for edge in (self.x, self.y))
         return [Activations(self.window, x, y)] if len(passages) else []
 
@@ -127,7 +127,7 @@ class Store:
     def __init__(self, host: Host, folder: PathLike) -> None:
         self.host, self.folder = host, Path(folder)
         self.captured = self.reused = 0
-        """Counts of files."""
+        """How many files were written, and how many were found on disk."""
         self._sound: set[Path] = set()
         self._checkpoints: set[Path] = set()
         # A name or a revision would not tell a folder from the same folder after more training.
@@ -167,28 +167,28 @@ class Store:
         """
         mix, width = Mix.of(passages), self.host.width
         altered = sorted((program.blocks, program.digest) for program in upstream)
-        places, sheets, numbers = sorted(places), mix.sheets, range(len(mix.sheets))
-        own = numbers[sharding.share(len(sheets))]
+        places, chunks, numbers = sorted(places), mix.chunks, range(len(mix.chunks))
+        own = numbers[sharding.share(len(chunks))]
 
         @cache
         def name(number: int, programs: int) -> str:
-            return digest_of(self._model, sheets[number].tolist(), altered[:programs])[:32]
+            return digest_of(self._model, chunks[number].tolist(), altered[:programs])[:32]
 
         def path(number: int, place: int) -> Path:
             """Only the programs before a place count, so a later capture carries on from it."""
             programs = sum(blocks[0] < place for blocks, _ in altered)
             return self.folder / f"{name(number, programs)}-{place}.states"
 
-        lacking = sum(sheets[n].size for n in own for p in places if not path(n, p).exists())
+        lacking = sum(chunks[n].size for n in own for p in places if not path(n, p).exists())
         check_room(self.folder, lacking * width * 4)
         for n in track(own, "Capturing"):
             if not (missing := [place for place in places if not self._holds(path(n, place))]):
                 continue
-            run = self.host.start(sheets[n])
+            run = self.host.start(chunks[n])
             start = next((p for p in range(missing[0], 0, -1) if self._holds(path(n, p))), 0)
             states = run.embedded
             if start:
-                states = self.host.array(_sheet(path(n, start), (*sheets[n].shape, width)))
+                states = self.host.array(_read_chunk(path(n, start), (*chunks[n].shape, width)))
             for place in missing:
                 states, start = _advanced(run, states, start, place, upstream), place
                 self._write(path(n, place), place, self.host.numpy(states))
@@ -202,8 +202,10 @@ class Store:
         def kept() -> Written:
             if not self._holds(path):
                 written = write(self.host, FITTING, count, tokens, seed, **manner)
-                self._seal(path, json.dumps([written.tokens.tolist(), written.kinds]).encode())
-            rows, kinds = json.loads(path.read_bytes()[:-SEAL_BYTES])
+                self._write_with_checksum(
+                    path, json.dumps([written.tokens.tolist(), written.kinds]).encode()
+                )
+            rows, kinds = json.loads(path.read_bytes()[:-CHECKSUM_BYTES])
             return Written(np.array(rows, np.int64), kinds)
 
         return sharding.led(kept)
@@ -237,7 +239,7 @@ class Store:
     def _holds(self, path: Path) -> bool:
         if path not in self._sound and path.exists():
             data = memoryview(path.read_bytes())
-            if hashlib.sha256(data[:-SEAL_BYTES]).digest() == data[-SEAL_BYTES:]:
+            if hashlib.sha256(data[:-CHECKSUM_BYTES]).digest() == data[-CHECKSUM_BYTES:]:
                 self._sound.add(path)
                 self.reused += 1
         return path in self._sound
@@ -245,9 +247,9 @@ class Store:
     def _write(self, path: Path, place: int, states: States) -> None:
         if not np.isfinite(states).all():
             raise not_finite(self.host, f"the input of block {place}")
-        self._seal(path, np.ascontiguousarray(states).data)
+        self._write_with_checksum(path, np.ascontiguousarray(states).data)
 
-    def _seal(self, path: Path, data: bytes | memoryview) -> None:
+    def _write_with_checksum(self, path: Path, data: bytes | memoryview) -> None:
         with replacing(path) as file:
             file.write(data)
             file.write(hashlib.sha256(data).digest())
@@ -263,7 +265,9 @@ class Store:
         lacking = sharding.led(lambda: [o for o in owners if not self._holds(self.folder / o[0])])
         for name, owner in lacking:
             data = sharding.led((self.folder / name).read_bytes, by=owner)
-            sharding.led(partial(self._seal, self.folder / name, data[:-SEAL_BYTES]))
+            sharding.led(
+                partial(self._write_with_checksum, self.folder / name, data[:-CHECKSUM_BYTES])
+            )
 
 
 def check_room(folder: Path, needed: int) -> None:
@@ -294,7 +298,7 @@ def _is_only_holder(lock: int) -> bool:
     return True
 
 
-def _sheet(path: Path, shape: tuple[int, ...]) -> States:
+def _read_chunk(path: Path, shape: tuple[int, ...]) -> States:
     return np.fromfile(path, np.float32, math.prod(shape)).reshape(shape)
 
 

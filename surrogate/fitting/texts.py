@@ -97,15 +97,15 @@ class Source:
 class Split:
     train: Mix
     validation: Passages
-    """Of the shortest length, and of the articles alone if there are any."""
+    """These passages have the shortest length, and come only from the articles if there are any."""
     samples: Passages
-    """Those whose activations a mesh keeps. They can be read back, so the model wrote them."""
+    """A mesh keeps these passages' activations. Those reveal their text, so the model wrote it."""
     scored: int
     """The last so many positions of each validation passage count."""
     seed: int
     source: Source
     written_tokens: int
-    """Of `train`."""
+    """How many of the training tokens the model wrote."""
 
     def manifests(self) -> dict[str, list[str]]:
         """What a mesh carries, so that no evaluation scores these articles. Short, as its bytes

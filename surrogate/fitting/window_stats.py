@@ -18,19 +18,19 @@ from .store import Activations
 from .texts import Split
 
 MARKS_SHARE = 0.005
-"""Of a budget, for the marks by which an evaluation recognises the fitting text."""
+"""This share of a budget holds the marks by which an evaluation recognises the fitting text."""
 
 
 @dataclass(frozen=True)
 class WindowStats:
-    """Sums over passages; shards add."""
+    """Sums over passages, for the mean update and the scale. Those of several processes add up."""
 
     passages: int
     tokens: int
     update: Floats
     first_update: Floats
     log_size: float
-    """Of the root mean square of `x`. Logarithms, so that huge tokens do not decide the scale."""
+    """The sum of log2 of each input's RMS. In logarithms, huge tokens do not decide the scale."""
 
     @classmethod
     def of(cls, train: Activations) -> "WindowStats":

@@ -20,7 +20,7 @@ WEIGHTS = (
 )
 """At a checkpoint's top level: the whole model's weights, in one format or another."""
 EXPORTS = ("*.onnx", "*.onnx_data", "*.tflite", "*.mlmodel", "*.mlpackage", "*.gguf")
-"""The same, in any folder."""
+"""The whole model in an exported format, in any of the checkpoint's folders."""
 PRIVATE = (
     *(".*", "__pycache__", "*.partial", "checkpoint-*", "runs", "wandb", "logs", "*.log"),
     *("optimizer.*", "scheduler.*", "scaler.*", "rng_state*", "train*_args.*", "trainer_state.*"),

@@ -18,7 +18,7 @@ TokenKinds = NDArray[np.int8]
 """One of the three values above for each position. `None` in its place means all `TOKEN`."""
 
 SNAPSHOT_INTERVAL = 32
-"""Single tokens between snapshots, and so the most that a truncation runs again while decoding."""
+"""While decoding, a snapshot is kept every so many tokens, so a truncation replays no more."""
 
 
 class Step(NamedTuple):
@@ -39,7 +39,7 @@ class History:
 
     def __init__(self, stream: Any = None, length: int = 0, last: Step | None = None) -> None:
         self.stream = stream
-        """None before the first call. It is copied, never advanced."""
+        """The mesh's stream, or None before the first call. It is copied, and never advanced."""
         self.length = length
         self.last = last
 

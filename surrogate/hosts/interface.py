@@ -1,7 +1,7 @@
 """A loaded model, as fitting and evaluation see it in every framework.
 
-The model's own forward pass makes the embeddings, masks and rotations: it runs once with stand-ins
-for the blocks, which record their arguments. After that any block can be called on any states.
+The model's own forward pass makes the embeddings, masks and RoPE tables: it runs once with
+stand-ins that record the blocks' arguments. After that any block can be called on any states.
 """
 
 from abc import abstractmethod
@@ -27,7 +27,7 @@ from .tokenizing import ModelTokenizer
 SMALL_MODEL = 2_000_000_000
 """Up to this many parameters, a model runs in float32 by default."""
 STORED = "auto"
-"""As a dtype: whatever the checkpoint has."""
+"""The dtype that stands for whichever type the checkpoint has."""
 LOGITS_AT_ONCE = 1 << 22
 STATES_AT_ONCE = 1 << 20
 
@@ -90,7 +90,7 @@ class Host(Arrays, ModelTokenizer):
         return min(loaded, self._stored[index]) if self._stored else loaded
 
     def weight_bytes(self) -> int:
-        """The same for the whole model."""
+        """The size of all the model's weights, not counting any widening since the checkpoint."""
         return min([self._size(self.model), *self._stored[-1:]])
 
     def running(self) -> AbstractContextManager[Any]:

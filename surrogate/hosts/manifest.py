@@ -34,7 +34,7 @@ class Manifest(NamedTuple):
     model: str | None = None
     extras: int | None = None
     own_code: bool | None = None
-    """Whether the model's class is in the folder's Python files. None if the folder is silent."""
+    """Whether the model's class is in the folder's Python files. None if hdcc.json does not say."""
     meshes: Sequence[SavedMesh] = ()
     sample: LogitSample | None = None
     """Some logits of the model that was saved, against which another host is checked."""

@@ -119,7 +119,7 @@ class ModelTokenizer:
 
 
 class CheckpointTokenizer(ModelTokenizer):
-    """It needs no host, and gives the tokens that the compiled model will."""
+    """A tokenizer that needs no host, and gives the tokens that the compiled model will."""
 
     _text: Text
 

@@ -81,7 +81,7 @@ def _gaps(expected: Values, found: Values) -> NDArray[np.float64]:
 
 
 def _ending(tap: Tap, x: Values, y: Values, padding: int) -> NoReturn:
-    """With no cache, only the meshes themselves need a look."""
+    """Runs the tap and ends the pass, since without a cache only the meshes need checking."""
     tap(x, y, padding)
     raise ProbeDone
 

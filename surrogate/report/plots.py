@@ -185,7 +185,7 @@ def _counted(axes: Axes, name: str, first: int, last: int) -> None:
 
 
 def _logarithmic_bytes(axes: Axes, sizes: Collection[int]) -> None:
-    """From skipping's 0 bytes, through a mean's kilobytes, to the blocks' megabytes."""
+    """A logarithmic axis that also has 0, since skipping adds no bytes."""
     least = 10.0 ** np.floor(np.log10(min(filter(None, sizes), default=1)))
     axes.set_xscale("symlog", linthresh=least, linscale=0.7)
     axes.set(xlabel="bytes in the place of the blocks", xlim=(-0.4 * least, 2.5 * max(sizes)))

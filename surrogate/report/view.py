@@ -22,7 +22,7 @@ class ReportView:
     command: str
     model: Report
     windows: list[list[int]]
-    """Those replaced; or the one diagnosed; or the best of a scan."""
+    """The windows that were replaced, the one that was diagnosed, or the best of a scan."""
     evaluation: Report = field(default_factory=dict)
     scan: Report = field(default_factory=dict)
     diagnosis: Report = field(default_factory=dict)

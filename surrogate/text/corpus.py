@@ -32,7 +32,7 @@ class Article:
     section: tuple[str, int] | None = None
     """For a section of a long text: the hash of the whole, and its place there."""
     messages: tuple[Message, ...] = field(default=(), hash=False)
-    """For a chat. Its `text` is then the contents of these, one after another."""
+    """A chat's messages. Its `text` is then their contents, one after another."""
 
     @classmethod
     def of_chat(cls, messages: Iterable[Message]) -> Self:
@@ -41,7 +41,7 @@ class Article:
 
     @cached_property
     def sha256(self) -> str:
-        """The same for the same words, however they were spaced or stored."""
+        """A hash that is the same for the same words, however they were spaced or stored."""
         return hashlib.sha256(_words(unicodedata.normalize("NFC", self.text)).encode()).hexdigest()
 
     def is_among(self, hashes: Collection[str]) -> bool:
@@ -142,7 +142,7 @@ def sections_of(whole: Article) -> Iterator[Article]:
 
 
 def _cuts(words: str) -> Iterator[int]:
-    """Each break with the least hash nearby, so that an edit moves no distant cut."""
+    """Cuts at each break whose hash is the least nearby, so that an edit moves no distant cut."""
     ends = list(_breaks(words))
     ranks = [(zlib.crc32(words[max(end - 24, 0) : end].encode()), end) for end in ends]
     index = bisect(ends, SHORTEST_SECTION - 1)

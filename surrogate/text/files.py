@@ -25,9 +25,9 @@ class NotText(HdccError):
 
 class File(NamedTuple):
     name: str
-    """As messages give it."""
+    """The file's name, as error messages give it."""
     suffix: str
-    """In lower case, and without that of the packing."""
+    """The suffix in lower case, ignoring one for compression such as `.gz`."""
     data: bytes
     alone: bool
     """Whether the user named this very file."""

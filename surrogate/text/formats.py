@@ -15,7 +15,7 @@ JSON = (".json", ".jsonl", ".ndjson")
 DELIMITED = (".csv", ".tsv", ".tab")
 OTHER_TABLES = (".arrow", ".feather", ".xls", ".xlsx", ".ods")
 FEW_ARTICLES = 8
-"""With fewer, each is cut into sections, so that sets can be kept apart."""
+"""If there are fewer articles, each is cut into sections, so that sets can be kept apart."""
 
 _JSON_START = re.compile(r'\s*(\[\s*)*\{\s*"[^"\n]*"\s*:')
 
@@ -29,7 +29,7 @@ class Reading:
         self._passed_over: list[str] = []
         self._encodings: set[str] = set()
         self.columns: dict[str, None] = {}
-        """Those of every table so far, in order."""
+        """The column names of every table that has been read so far, in order."""
 
     @property
     def has_column(self) -> bool:

@@ -1,6 +1,6 @@
 """Finding text that a mesh has seen, however files arrange it, without keeping that text.
 
-A *mark* is 40 bits of a one-way hash of a phrase of 48 letters and digits. Case, spacing and
+A *mark* is a hashed shingle: 40 bits of the hash of 48 letters and digits. Case, spacing and
 punctuation do not count. A phrase can be marked only if its own first letters say so, as those of
 one in eight do, so the same phrases are tried wherever they turn up. A mesh keeps one mark for
 each stretch of its text. Marked phrases never overlap, so knowing one gives no hold on the next.
@@ -142,7 +142,7 @@ def _letters(article: Article) -> str:
 
 
 def _marks(letters: str) -> Iterator[bytes]:
-    """Of every phrase that can be marked, in order."""
+    """The mark of every phrase that can have one, in order."""
     for start in range(0, len(letters) - PHRASE + 1, _LETTERS_AT_ONCE):
         part = letters[start : start + _LETTERS_AT_ONCE + PHRASE - 1]
         codes, count = np.frombuffer(part.encode("utf-32-le"), "<u4"), len(part) - PHRASE + 1

@@ -13,9 +13,9 @@ from ..notes import note
 from .corpus import Article, shuffled
 
 ENCODED_AT_ONCE = 1 << 16
-"""Characters. A tokenizer takes over a hundred bytes for each."""
+"""So many characters are tokenized at a time, since each takes over a hundred bytes of memory."""
 LONGEST_TOKEN = 32
-"""Characters, on average over a passage of any text."""
+"""No passage of any text has more characters than this for each token, on average."""
 
 Ids = NDArray[np.int32]
 

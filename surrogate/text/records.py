@@ -148,7 +148,7 @@ def _chat(cell: Any) -> Article | None:
 
 
 def _messages(cell: Any) -> list[Message]:
-    """Those of a list with "role" and "content", or with ShareGPT's "from" and "value"."""
+    """The messages of a list with "role" and "content", or with ShareGPT's "from" and "value"."""
     messages: list[Any] = []
     for turn in cell if isinstance(cell, list) else ():
         match turn:

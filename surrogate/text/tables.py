@@ -103,7 +103,7 @@ def _cells(line: str) -> list[str]:
 
 
 def _rows(name: str, text: str, **dialect: Any) -> list[Row]:
-    """Those that are not empty, and are no fence of Markdown."""
+    """The table's rows, without empty ones and Markdown's code fences."""
     data = text.encode()
     with _database(name) as database:
         rows = database.read_csv(
@@ -134,7 +134,7 @@ def _quoted(column: str) -> str:
 
 @contextmanager
 def _database(name: str) -> Iterator[duckdb.DuckDBPyConnection]:
-    """It downloads nothing, and writes nothing to disk."""
+    """A DuckDB connection that downloads nothing, and writes nothing to disk."""
     settings: Any = {"autoinstall_known_extensions": False, "temp_directory": "", "threads": 1}
     try:
         with duckdb.connect(config=settings) as database:

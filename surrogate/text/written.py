@@ -31,7 +31,7 @@ class Written:
     tokens: NDArray[np.int64]
     """[passages, tokens]. Each starts as the model's tokenizer or chat template starts a text."""
     kinds: list[str]
-    """Of each passage: a key of the prompts."""
+    """The kind of text, such as prose or code, of each passage."""
 
     def passages(self, kind: str | None = None) -> Passages:
         """All of them, or those of one kind. Each is a group of its own."""

@@ -16,7 +16,7 @@ from ..runs import Run
 from .cache import MeshCache, start, to_numpy
 
 FEW_TOKENS = 16
-"""Up to here, building a call's graph takes a noticeable share of its time."""
+"""Up to so many tokens, building a call's graph takes a noticeable share of its time."""
 
 
 class StandIn(Module):

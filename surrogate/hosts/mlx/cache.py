@@ -1,4 +1,4 @@
-"""The entry that stands in an mlx-lm cache where a replaced block's keys and values were."""
+"""The entry that stands in an mlx-lm KV cache where a replaced block's keys and values were."""
 
 import copy
 from collections.abc import Sequence
@@ -186,7 +186,7 @@ _merging_with_ours(native.RotatingKVCache)
 
 
 def _saved(history: History) -> tuple[int, mx.array | None, mx.array | None]:
-    """The inputs if we keep them, since they rebuild the stream; otherwise the stream."""
+    """Saves the inputs where they are kept, as they rebuild the stream, and else the stream."""
     if history.last is not None:
         rows = np.concatenate([step.rows for step in history.steps()][::-1])
         if rows.dtype == ml_dtypes.bfloat16:

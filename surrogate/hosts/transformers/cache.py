@@ -1,4 +1,4 @@
-"""The layers that stand in a transformers cache where the replaced blocks' keys and values were."""
+"""The layers that stand in for the replaced blocks in a transformers KV cache."""
 
 from collections.abc import Sequence
 from typing import Any, NoReturn

@@ -15,7 +15,7 @@ from ..memory import free_within_limits
 
 LIMIT = "HDCC_MAX_MEMORY"
 USABLE_SHARE = 0.6
-"""Of each device's free memory, for weights. Training and solving need the rest."""
+"""Weights may take this share of each device's free memory. Training and solving need the rest."""
 
 
 def placed(load: Callable[..., Any], size: int | None = None) -> Any:

@@ -14,7 +14,7 @@ WINDOW = (2, 3)
 def rows_of(store, passages):
     sides = zip(*store.capture(passages, WINDOW).stream(), strict=True)
     return [
-        np.concatenate([sheet.reshape(-1, 64) for sheet in side], dtype=float) for side in sides
+        np.concatenate([chunk.reshape(-1, 64) for chunk in side], dtype=float) for side in sides
     ]
 
 

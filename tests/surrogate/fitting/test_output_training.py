@@ -105,4 +105,4 @@ def test_the_shortlist_has_the_batchs_tokens_then_the_commonest(bench, monkeypat
     monkeypatch.setattr(sensitivity, "SHORTLIST", 3)
     store, split = bench()
     listed = sensitivity.Shortlist(store.host, split.train).for_batch(np.array([[9, 5, 9]]))
-    assert listed.tolist() == [5, 9, np.bincount(np.concatenate(split.train.sheets, None)).argmax()]
+    assert listed.tolist() == [5, 9, np.bincount(np.concatenate(split.train.chunks, None)).argmax()]

@@ -21,7 +21,7 @@ def letters(count, seed):
 
 
 def rows_of(mix):
-    return [bytes(row) for sheet in mix.sheets for row in sheet.tolist()]
+    return [bytes(row) for chunk in mix.chunks for row in chunk.tolist()]
 
 
 def test_every_batch_has_one_length_and_a_pass_has_every_passage_once():
