@@ -1,15 +1,20 @@
 """What a model is called in all that hdcc writes: never by its place on this machine."""
 
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
 
 LOCAL = "./"
 """Starts the recorded name of a model that came from a folder."""
+CREDENTIALS = re.compile(r"(?<=://).*@|^[^/]*:[^/]*@|\?.*=.*")
+"""The parts of a URL that may hold one: a user and password, and a query."""
 
 
 def public_name(source: str) -> str:
     """A Hub name, even for its folder in the Hub's cache. Any other folder is `./its-name`."""
+    if not os.path.exists(source):  # noqa: PTH110  (it never raises)
+        source = CREDENTIALS.sub("", source)
     path = Path(os.path.abspath(source))  # noqa: PTH100  (a link keeps the name that it was given)
     if not (source.startswith((".", "~", "/")) or source.count("/") > 1 or path.is_dir()):
         return source

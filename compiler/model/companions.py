@@ -1,92 +1,127 @@
-"""What a model's file takes from a checkpoint besides the weights: text, stop tokens, a licence."""
+"""What a model's file takes from a checkpoint besides the weights and the tokenizer's tables:
+templates, stop tokens, the author's sampling settings and a licence."""
 
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
-
-from tokenizers import AddedToken, Tokenizer
+from typing import Any, NamedTuple
 
 from ...runtime.errors import HdccError
 from ...runtime.format.tokens import PackedTokens
-from .checkpoint import read_json
+from ...runtime.text.template import render
+from .checkpoint import CONFIG, Checkpoint, read_json
+from .settings import Settings, asking_transformers
 from .token_bytes import token_bytes
+from .tokenizer import Tokenization, read_tokenizer
 
-OLDER_TOKENIZERS = ("tokenizer.model", "vocab.json", "merges.txt")
-TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
-
-
-def read_companions(folder: Path, vocabulary: int) -> tuple[dict[str, Any], PackedTokens]:
-    """Entries for the record, and the packed tokens, which are empty if there is no tokenizer."""
-    settings = read_json(folder / "special_tokens_map.json")
-    settings |= {k: v for k, v in read_json(folder / "tokenizer_config.json").items() if v}
-    extra = settings.get("extra_special_tokens")
-    special = {
-        name: token["content"] if isinstance(token, dict) else token
-        for name, token in (settings | (extra if isinstance(extra, dict) else {})).items()
-        if name.endswith("_token") and isinstance(token, str | dict)
-    }
-    tokenizer, template = _tokenizer(folder, settings, special), _template(folder, settings)
-
-    stops: set[Any] = set()
-    config = read_json(folder / "config.json")
-    for source in read_json(folder / "generation_config.json"), config, config.get("text_config"):
-        given = (source or {}).get("eos_token_id")
-        stops.update(given if isinstance(given, list) else [given])
-    if tokenizer and "eos_token" in special:
-        stops.add(tokenizer.token_to_id(special["eos_token"]))
-    record = {
-        "licence": _licence(folder),
-        "stop_tokens": sorted(n for n in stops if isinstance(n, int) and 0 <= n < vocabulary),
-        "special_tokens": special,
-        "chat_template": template,
-    }
-    if tokenizer is None:
-        return record, PackedTokens()
-    return record, PackedTokens.of(tokenizer.to_str(), token_bytes(tokenizer, vocabulary))
+GENERATION_CONFIG = "generation_config.json"
+SAMPLING = ("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty")
+NO_CHOICE_OF_TOKEN = (
+    "_*", "transformers_version", "*_token_id", "max_*", "*cache*", "output_*", "return_dict*",
+)  # fmt: skip
+"""Generation settings that are not worth naming where they are left out."""
+REPLY, NEXT_MESSAGE = "hdcc reply", "hdcc next message"
 
 
-def _tokenizer(folder: Path, settings: dict[str, Any], special: dict[str, str]) -> Tokenizer | None:
-    """With the tokens that transformers adds from the settings, and with no limit on a text."""
-    if not (path := folder / "tokenizer.json").is_file():
-        if older := [name for name in OLDER_TOKENIZERS if (folder / name).exists()]:
-            raise HdccError(
-                f"{folder} has {older[0]} but no tokenizer.json: "
-                "load its tokenizer with transformers, and save it there again"
-            )
+class Companions(NamedTuple):
+    record: dict[str, Any]
+    tokens: PackedTokens
+    """Empty if there is no tokenizer."""
+    passed_over: list[str]
+    """The generation settings that the file does not keep."""
+
+
+def read_companions(checkpoint: Checkpoint, vocabulary: int) -> Companions:
+    config, text = read_json(checkpoint.folder / CONFIG), read_tokenizer(checkpoint)
+    generation = _generation_settings(checkpoint, config)
+    sampling, passed_over = _sampling(generation)
+    stops = [n for own in (generation, config, config.get("text_config")) for n in _end_tokens(own)]
+    record: dict[str, Any] = {"special_tokens": {}, "chat_template": None, "sampling": sampling}
+    tokens = PackedTokens()
+    if text:
+        tokens = PackedTokens.of(text.tokenizer.to_str(), token_bytes(text.tokenizer, vocabulary))
+        ends = filter(None, (text.special_tokens.get("eos_token"), _end_of_turn(text)))
+        stops += map(text.tokenizer.token_to_id, ends)
+        record["special_tokens"] = text.special_tokens
+        record["chat_template"] = text.templates.get("default")
+        if "tool_use" in text.templates:
+            record["tool_template"] = text.templates["tool_use"]
+        if text.split_special_tokens:
+            record["split_special_tokens"] = True
+    record["stop_tokens"] = sorted({n for n in stops if n is not None and 0 <= n < vocabulary})
+    return Companions({"licence": licence_in(checkpoint.folder)} | record, tokens, passed_over)
+
+
+def _generation_settings(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
+    """Those that the author set. An old checkpoint has them in its config.json."""
+    folders = filter(None, (checkpoint.adapter, checkpoint.folder))
+    path = next(filter(Path.is_file, (folder / GENERATION_CONFIG for folder in folders)), None)
+    with asking_transformers(f"read {path or checkpoint.folder / CONFIG}") as transformers:
+        if path:
+            generation = transformers.GenerationConfig.from_dict(read_json(path))
+        else:
+            generation = transformers.GenerationConfig.from_model_config(dict(config))
+        return {key: value for key, value in generation.to_dict().items() if value is not None}
+
+
+def _sampling(given: dict[str, Any]) -> tuple[dict[str, float], list[str]]:
+    """What transformers' `generate` would do, and the settings that hdcc has no match for."""
+    with asking_transformers("give its defaults for generation") as transformers:
+        defaults = transformers.GenerationConfig._get_default_generation_params()
+    # A zero switches a setting off, and so does the -1 that vLLM's users give top_k.
+    given = {key: value for key, value in (defaults | given).items() if value not in (0, -1)}
+    settings, sampling = Settings(given, "generation_config."), {}
+    if settings.take("do_sample", False) and "temperature" in given:
+        sampling["temperature"] = float(settings.need("temperature", float))
+        if top_k := int(settings.take("top_k", 0.0)):
+            sampling["top_k"] = top_k
+        if (top_p := settings.take("top_p", 1.0)) < 1:
+            sampling["top_p"] = float(top_p)
+        if min_p := settings.take("min_p", 0.0):
+            if min_p > 1:
+                raise settings.refusal("min_p", "it must be at most 1")
+            sampling["min_p"] = float(min_p)
+    if (penalty := settings.take("repetition_penalty", 1.0)) != 1:
+        sampling["repetition_penalty"] = float(penalty)
+    settings.ignore(*SAMPLING, *NO_CHOICE_OF_TOKEN)
+    left = [key for key in settings.unused() if given[key] != defaults.get(key)]
+    return sampling, sorted(settings.prefix + key for key in left)
+
+
+def _end_tokens(settings: Any) -> list[int]:
+    given = settings.get("eos_token_id") if isinstance(settings, dict) else None
+    listed = [n for n in (given if isinstance(given, list) else [given]) if n is not None]
+    if not all(isinstance(n, int | float) and n % 1 == 0 for n in listed):
+        raise HdccError(f"the setting eos_token_id is {given!r:.100}: it must be the ids of tokens")
+    return [int(n) for n in listed]
+
+
+def _end_of_turn(text: Tokenization) -> str | None:
+    """The token that the template writes after an assistant's message, if it writes one."""
+    if "default" not in text.templates:
         return None
-    try:
-        tokenizer = Tokenizer.from_str(path.read_text("utf-8-sig"))
-    except Exception as error:  # the library raises nothing narrower
-        raise HdccError(f"{path} is not a tokenizer: {error}") from None
-    tokenizer.no_truncation()
-    tokenizer.no_padding()
-    listed = sorted(settings.get("added_tokens_decoder", {}).items(), key=lambda item: int(item[0]))
-    added = [
-        AddedToken(token["content"], **{flag: token[flag] for flag in TOKEN_FLAGS if flag in token})
-        for _, token in listed
-    ]
-    tokenizer.add_tokens(added)
-    known = {token.content for token in tokenizer.get_added_tokens_decoder().values()}
-    tokenizer.add_special_tokens([token for token in special.values() if token not in known])
-    return tokenizer
+    roles = {"Hello": "user", REPLY: "assistant", NEXT_MESSAGE: "user"}
+    chat = [{"role": role, "content": content} for content, role in roles.items()]
+    added = text.tokenizer.get_added_tokens_decoder()
+    for messages in chat[:2], chat:  # Some templates end a turn only by beginning the next.
+        with suppress(HdccError):  # A template that fails says why when it is used.
+            [whole] = render(text.templates["default"], [messages], text.special_tokens, False)
+            after = whole.partition(REPLY)[2].partition(NEXT_MESSAGE)[0]
+            ids = text.tokenizer.encode(after, add_special_tokens=False).ids
+            # An unknown character comes out as a token too, but the text does not spell that one.
+            found = (added[n] for n in ids if n in added)
+            markers = [token for token in found if token.content.strip() and token.content in after]
+            if markers:
+                return str(next((t for t in markers if t.special), markers[0]).content)
+    return None
 
 
-def _template(folder: Path, settings: dict[str, Any]) -> str | None:
-    if (path := folder / "chat_template.jinja").is_file():
-        return path.read_text("utf-8-sig")
-    given = settings.get("chat_template")
-    if isinstance(given, list):
-        return next((named["template"] for named in given if named["name"] == "default"), None)
-    return given
-
-
-def _licence(folder: Path) -> str | None:
+def licence_in(folder: Path) -> str | None:
     """The name in the model card. A folder that hdcc saved keeps that card under another name."""
     import yaml
     from huggingface_hub import metadata_load
 
     for card in sorted(folder.glob("README*.md")):
-        with suppress(ValueError, yaml.YAMLError):
+        with suppress(ValueError, OSError, yaml.YAMLError):
             about = metadata_load(card) or {}
             if name := about.get("license_name") or about.get("license"):
                 return ", ".join(map(str, name)) if isinstance(name, list) else str(name)

@@ -21,7 +21,7 @@ class Scheme(NamedTuple):
     group: int
 
     def columns(self, name: str, words: tuple[int, ...], *others: tuple[int, ...]) -> int:
-        """From the shapes of a matrix's words, its scales and its biases."""
+        """A matrix's number of columns, from the shapes of its words, scales and biases."""
         columns = words[-1] * 32 // self.bits if len(words) == 2 else 0
         if not columns or any(
             len(shape) != 2
@@ -54,7 +54,7 @@ class Scheme(NamedTuple):
 class Quantisation:
     usual: Scheme
     own: Mapping[str, Scheme]
-    """By the stored names of the modules that differ."""
+    """The schemes of the modules that differ, by their stored names."""
 
     def of(self, module: str) -> Scheme:
         return self.own.get(module, self.usual)
@@ -87,5 +87,5 @@ def _scheme(given: Mapping[str, Any], within: str) -> Scheme:
         raise settings.refusal("bits", f"MLX has {', '.join(map(str, BITS))}")
     if scheme.group % 32:
         raise settings.refusal("group_size", "it must be a multiple of 32")
-    settings.finish()
+    settings.refuse_unused()
     return scheme

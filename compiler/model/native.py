@@ -3,10 +3,10 @@
 It holds one block, or one slice of the head, at a time.
 """
 
+import hashlib
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,93 +14,104 @@ from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
-from ...runtime.format.ir import MAX_KEY_WIDTH, MAX_TAPS, MAX_WIDTH
-from ...runtime.format.model_file import MAX_CONTEXT
 from ..graph.block_arrays import BlockArrays
 from ..graph.ops import Singles
 from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
+from ..names import public_name
 from ..progress import track
 from . import decoder
-from .checkpoint import SETTINGS, Checkpoint, Tensors, find_checkpoint, read_json
-from .decoder import DeltaNet, Part, Parts
-from .families import FAMILIES, MULTIMODAL, UNREAD, WRAPPERS, Family, Multimodal, Stored
-from .mlx import Quantisation, read_quantisation
-from .settings import Settings
+from .adapter_config import read_adapter_config
+from .adapters import Adapted, Layout
+from .checkpoint import Checkpoint, open_checkpoint
+from .config import read_config
+from .decoder import Part, Parts
+from .families import UNREAD, Family, Stored
+from .hub import commit_of
+from .tensors import Tensors
 
 Ids = NDArray[np.int64]
 
 SLICE_ROWS = 8192
-MAX_BLOCKS, MAX_HEAD_WIDTH = 512, 1024
-
-
-def read_family(folder: Path) -> tuple[str, Family, Quantisation | None]:
-    """Its name, and the family as the settings have it. It refuses what cannot be compiled."""
-    if not (folder / "config.json").is_file():
-        raise HdccError(f"{folder} is not a checkpoint: it has no config.json")
-    settings = Settings(read_json(folder / "config.json"))
-    if (kind := settings.take("model_type", "")) not in FAMILIES | MULTIMODAL:
-        raise HdccError(
-            f"hdcc cannot compile the family {kind or '(config.json names none)'}: "
-            f"it compiles {', '.join(FAMILIES | MULTIMODAL)}"
-        )
-    quantisation = read_quantisation(settings)
-    if kind in MULTIMODAL:
-        kind, settings = MULTIMODAL[kind].family, _text_settings(settings, MULTIMODAL[kind])
-    for key in "num_hidden_layers", "n_layer":
-        if isinstance(depth := settings.given.get(key), int) and depth > MAX_BLOCKS:
-            raise settings.refusal(key, f"the limit is {MAX_BLOCKS}")
-    family = FAMILIES[kind](settings)
-    settings.finish()
-    _check_sizes(family.architecture)
-    return kind, family, quantisation
-
-
-def _text_settings(settings: Settings, whole: Multimodal) -> Settings:
-    """MLX also takes a text model's own settings under the name of the multimodal one."""
-    settings.ignore(*whole.unread)
-    if (text := settings.take("text_config", None, dict)) is None:
-        return settings
-    tied = {"tie_word_embeddings": True} if settings.take("tie_word_embeddings", False) else {}
-    settings.ignore(*(key for key, value in text.items() if settings.given.get(key) == value))
-    settings.finish()
-    return Settings({**whole.defaults, **text, **tied}, "text_config.")
+SAMPLED_ROWS = 4
 
 
 def compilable_checkpoint(
     model: PathLike, revision: str | None = None, adapter: PathLike | None = None
 ) -> Checkpoint:
     """No weights are fetched for a model whose settings are refused."""
-    if revision or adapter:
-        raise HdccError("hdcc cannot take a revision or an adapter yet")
-    read_family(find_checkpoint(model, SETTINGS))
-    return Checkpoint(find_checkpoint(model))
+
+    def check(checkpoint: Checkpoint) -> None:
+        read_config(checkpoint.folder)
+        if checkpoint.adapter:
+            read_adapter_config(checkpoint.adapter)
+
+    return open_checkpoint(model, revision, adapter, check)
 
 
 class NativeModel:
     def __init__(self, checkpoint: Checkpoint | PathLike) -> None:
         if not isinstance(checkpoint, Checkpoint):
-            checkpoint = compilable_checkpoint(checkpoint)
-        self.checkpoint, folder = checkpoint, checkpoint.folder
-        self.kind, family, quantisation = read_family(folder)
-        self._tensors = Tensors(folder, WRAPPERS, UNREAD.get(self.kind, {}), quantisation)
-        saved = _as_saved(family, self._tensors)
-        self.needs_mlx = saved is not family or bool(self._tensors.schemes)
+            checkpoint = open_checkpoint(checkpoint)
+        self.checkpoint = checkpoint
+        self.kind, written, quantisation, self.passed_over = read_config(checkpoint.folder)
+        unread = UNREAD.get(self.kind, {})
+        self._base = Tensors(checkpoint.weights, unread, quantisation)
+        self._family = family = _as_saved(written, self._base)
+        self.needs_mlx = family is not written or bool(self._base.schemes)
         """Whether it is in a form of MLX's own, which transformers cannot read."""
-        self._family = family = saved
         self.architecture = family.architecture
         self.depth = len(self.architecture.attention)
         self.placements: Sequence[Placement] = ()
 
+        self._tensors: Tensors | Adapted = self._base
         names = [f"{name}.weight" for name in (family.embedding, family.head)]
-        present = [name for name in names if name in self._tensors.shapes]
+        present = [name for name in names if name in self._base.shapes]
         self._embedding, self._head = present * 2 if family.tied and len(present) == 1 else names
+        if checkpoint.adapter:
+            self.check_tensors()
+            self._tensors = Adapted(self._base, checkpoint.adapter, self._layout(), unread)
+            self._embedding, self._head = names
+            resized = self._tensors.shapes[self._embedding][0]
+            self.architecture = replace(self.architecture, vocabulary=resized)
+
+    def _layout(self) -> Layout:
+        family, transposed = self._family, set()
+        for stored, prefix in map(family.stored, range(self.depth)):
+            parts = (part for part in stored.values() if part.layout == "transposed")
+            transposed |= {prefix + name for part in parts for name in part.shapes}
+        tables = family.outer["positions"].shapes if "positions" in family.outer else ()
+        renamed = f"{family.in_mlx.get('blocks', family.blocks)}.", f"{family.blocks}."
+        embeddings, tied = [family.embedding, *tables], self._is_tied()
+        return Layout(family.embedding, family.head, tied, embeddings, transposed, renamed)
 
     @property
     def source(self) -> dict[str, Any]:
-        """For the record: what is left out of the checkpoint, and any bits that MLX gave it."""
-        bits = {scheme.bits for scheme in self._tensors.schemes.values()}
-        found = {"left_out": sorted(self._tensors.left_out), "checkpoint_bits": sorted(bits)}
+        """For the record: which checkpoint this is, and what is left out of it."""
+        found: dict[str, Any] = {
+            "revision": self.checkpoint.revision,
+            "checksum": self.checksum,
+            "left_out": sorted(self._tensors.left_out),
+            "checkpoint_bits": sorted({scheme.bits for scheme in self._base.schemes.values()}),
+        }
+        if adapter := self.checkpoint.adapter:
+            found["adapter"] = {
+                "name": public_name(str(adapter)),
+                "revision": commit_of(adapter),
+                "base": public_name(self.checkpoint.name),
+            }
         return {key: value for key, value in found.items() if value}
+
+    @cached_property
+    def checksum(self) -> str:
+        """Tells two fine-tunes apart. It covers any adapter, and the first rows of each tensor."""
+        digest, shapes = hashlib.sha256(), self._base.shapes
+        repeated = f"{self._family.head}.weight" if self.tied else None
+        for name in sorted(shapes.keys() - {repeated}):
+            rows = slice(0, min(SAMPLED_ROWS, shapes[name][0])) if shapes[name] else None
+            digest.update(self._base.read(name, rows).tobytes())
+        if isinstance(self._tensors, Adapted):
+            digest.update(self._tensors.checksum().encode())
+        return digest.hexdigest()[:16]
 
     def check_tensors(self) -> None:
         """Every tensor that is needed is there, in its shape, and there is no other."""
@@ -127,14 +138,21 @@ class NativeModel:
     @cached_property
     def tied(self) -> bool:
         """As in transformers, a head that is stored and differs from the embedding is used."""
-        return self._embedding == self._head or (
+        return self._is_tied()
+
+    def _is_tied(self) -> bool:
+        if self._embedding == self._head:
+            return True
+        shape, other = map(self._tensors.shapes.get, (self._embedding, self._head))
+        return (
             self._family.tied
+            and shape == other == (self.architecture.vocabulary, self.architecture.width)
             and all(np.array_equal(self.embedding(rows), self.head(rows)) for rows in self.slices)
         )
 
     @property
     def slices(self) -> list[slice]:
-        """Of the vocabulary."""
+        """The ranges of tokens in which the embedding and the head are read."""
         size = self.architecture.vocabulary
         return [slice(at, min(at + SLICE_ROWS, size)) for at in range(0, size, SLICE_ROWS)]
 
@@ -231,7 +249,10 @@ class NativeModel:
 
 
 def _as_saved(family: Family, tensors: Tensors) -> Family:
-    """In transformers' form or in MLX's, whichever more tensors fit; or else as the files say."""
+    """The family in transformers' form or in MLX's, whichever more of the tensors fit.
+
+    Where as many fit both, the files' metadata decides.
+    """
 
     def fitting(form: Family) -> int:
         blocks = (_shapes(*form.stored(i)) for i in range(len(form.architecture.attention)))
@@ -249,25 +270,3 @@ def _shapes(stored: Mapping[str, Stored], prefix: str) -> dict[str, tuple[int, .
             shapes[f"{prefix}{name}{part.suffix}"] = stored_shape
             shapes |= {f"{prefix}{name}.bias": shape[:1]} if part.bias else {}
     return shapes
-
-
-def _check_sizes(a: decoder.Architecture) -> None:
-    heads = (1 + a.attention_gated) * a.heads + 2 * a.key_heads
-    sides = [a.width, a.hidden * (1 + a.gated), heads * a.head_width]
-    shared = [(a.heads, a.key_heads)]
-    limits = [
-        ("the context", a.context, MAX_CONTEXT),
-        ("the width of a head", a.head_width, MAX_HEAD_WIDTH),
-        ("the norms' epsilon", a.epsilon, 1),
-    ]
-    for own in {own for own in a.attention if isinstance(own, DeltaNet)}:
-        sides.append(2 * (own.keys + own.values + own.heads))
-        shared.append((own.heads, own.key_heads))
-        limits.append(("the width of a key of linear attention", own.key_width, MAX_KEY_WIDTH))
-        limits.append(("the length of the convolution", own.taps, MAX_TAPS))
-    for what, size, most in *limits, ("the widest matrix's side", max(sides), MAX_WIDTH):
-        if not 0 < size <= most:
-            raise HdccError(f"{what} is {size:,}, and hdcc takes at most {most:,}")
-    for heads, key_heads in shared:
-        if heads % key_heads:
-            raise HdccError(f"{heads} heads cannot share {key_heads} heads of keys evenly")

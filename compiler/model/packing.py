@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 from ...runtime import ArtifactError, HdccError, Model, load_whole
 from ...runtime.fast.native import DISTRIBUTION
@@ -24,6 +24,8 @@ from .native import Ids, NativeModel
 from .passages import openings_as_tokens
 from .probes import probe
 
+OPEN_FILES = Path("/proc/self/fd")
+
 
 @dataclass(frozen=True)
 class Packer:
@@ -38,12 +40,13 @@ class Packer:
     def of(
         cls, native: NativeModel, checkpoint: Checkpoint, name: str, scratch: PathLike | None = None
     ) -> "Packer":
-        companions, tokens = read_companions(checkpoint.folder, native.architecture.vocabulary)
+        companions = read_companions(checkpoint, native.architecture.vocabulary)
         about = {
             "model": name,
             "family": native.kind,
             **native.source,
-            **companions,
+            "passed_over": native.passed_over + companions.passed_over,
+            **companions.record,
             "blocks": native.depth,
             "width": native.architecture.width,
             "windows": [[mesh.first, mesh.last] for mesh in native.placements],
@@ -51,7 +54,7 @@ class Packer:
             "hdcc": version(DISTRIBUTION),
             "versions": versions(),
         }
-        return cls(native, about, tokens, scratch)
+        return cls(native, about, companions.tokens, scratch)
 
     @cached_property
     def text(self) -> Text | None:
@@ -87,16 +90,30 @@ class Packer:
     @contextmanager
     def _written(self, stages: Stages, record: dict[str, Any]) -> Iterator[Path]:
         """A model that is loaded from the file can still read it afterwards."""
-        with tempfile.NamedTemporaryFile(dir=self.scratch, prefix="hdcc-draft-") as file:
+        with _draft(self.scratch) as (file, path):
             write_model(file, stages, *self._front(record))
             try:
-                yield Path(file.name)
+                yield path
             except ArtifactError as error:
-                why = str(error).removeprefix(f"{file.name}: ")
+                why = str(error).removeprefix(f"{path}: ")
                 raise HdccError(f"the model does not fit the integer arithmetic: {why}") from None
 
 
+@contextmanager
+def _draft(folder: PathLike | None) -> Iterator[tuple[IO[bytes], Path]]:
+    """A temporary file, and a path that opens it.
+
+    On Linux it has no name in `folder`, so that not even a killed process leaves it behind.
+    """
+    if OPEN_FILES.is_dir():
+        with tempfile.TemporaryFile(dir=folder) as file:
+            yield file, OPEN_FILES / str(file.fileno())
+    else:
+        with tempfile.NamedTemporaryFile(dir=folder, prefix="hdcc-draft-") as named:
+            yield named, Path(named.name)
+
+
 def _fit_of(program: Any) -> dict[str, Any]:
-    """What tells whether a text is held out from a mesh. Its stage has the rest of its record."""
+    """The part of a mesh's record that identifies the text that it was fitted on."""
     fit = program.provenance.get("mesh", {}).get("provenance") or {}
     return {key: fit[key] for key in ("articles", "marks", "spacing") if key in fit}

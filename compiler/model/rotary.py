@@ -1,8 +1,6 @@
-"""The frequencies of rotary positions, under each kind of scaling."""
+"""The frequencies of RoPE, under each kind of scaling."""
 
 import math
-from collections.abc import Mapping
-from typing import Any
 
 import numpy as np
 
@@ -11,15 +9,20 @@ from ..graph.ops import Array
 from .settings import Settings
 
 
-def read_rotary(given: Mapping[str, Any], head_width: int, context: int) -> Rotary:
-    """`given` holds `rope_parameters`, with the base and the share of channels filled in."""
-    rope = Settings(given, "rope_parameters.")
-    base, share = rope.need("rope_theta", float), rope.take("partial_rotary_factor", 1.0)
-    turning = int(head_width * share)
-    if turning % 2 or not 0 < turning <= head_width:
-        raise rope.refusal("partial_rotary_factor", f"that is {turning} of {head_width} channels")
-    plain = base ** (-np.arange(0, turning, 2) / turning)
-    kind = rope.take("rope_type", rope.take("type", "default"))
+def read_rotary(rope: Settings, head_width: int, context: int, partial: bool = False) -> Rotary:
+    """From `rope_parameters`. A family that is not `partial` applies RoPE to whole heads."""
+    kind = rope.need("rope_type", str)
+    rope.ignore("type")  # This is the older name of `rope_type`.
+    # transformers reads the share of channels only where the family can use it, or for scaling.
+    unread = kind == "default" and not partial and rope.given.get("partial_rotary_factor") != 1
+    share = 1.0 if unread else rope.take("partial_rotary_factor", 1.0)
+    if share != 1 and not partial:
+        raise rope.refusal("partial_rotary_factor", "this family applies RoPE to whole heads")
+    rotated = int(head_width * share)
+    if rotated % 2 or not 0 < rotated <= head_width:
+        raise rope.refusal("partial_rotary_factor", f"that is {rotated} of {head_width} channels")
+    base = rope.need("rope_theta", float)
+    plain = base ** (-np.arange(0, rotated, 2) / rotated)
     trained = rope.take("original_max_position_embeddings", context)
     match kind:
         case "default":
@@ -33,9 +36,7 @@ def read_rotary(given: Mapping[str, Any], head_width: int, context: int) -> Rota
         case "yarn":
             rotary = _yarn(rope, plain, base, trained, context)
         case _:
-            key = "rope_type" if "rope_type" in given else "type"
-            raise rope.refusal(key, "hdcc implements default, linear, llama3 and yarn")
-    rope.finish()
+            raise rope.refusal("rope_type", "hdcc implements default, linear, llama3 and yarn")
     return rotary
 
 
@@ -47,8 +48,11 @@ def _blend(plain: Array, factor: float, kept: Array) -> Array:
 def _yarn(rope: Settings, plain: Array, base: float, trained: int, context: int) -> Rotary:
     factor = rope.take("factor", context / trained)
 
+    if base == 1:
+        raise rope.refusal("rope_theta", "YaRN divides by its logarithm")
+
     def pair_that_turns(times: float) -> float:
-        """Within the trained context."""
+        """The index of the pair of channels that turns so many times in the trained context."""
         return len(plain) * math.log(trained / (times * 2 * math.pi)) / math.log(base)
 
     def sharpening(weight: float) -> float:
@@ -61,7 +65,6 @@ def _yarn(rope: Settings, plain: Array, base: float, trained: int, context: int)
     kept = 1 - (np.arange(len(plain)) - first) / (last - first or 0.001)
     own, overall = rope.take("mscale", None, float), rope.take("mscale_all_dim", None, float)
     amplitude = sharpening(own) / sharpening(overall) if own and overall else sharpening(1)
-    rope.ignore("finetuned")
     amplitude = rope.take("attention_factor", amplitude)
     if amplitude > 3.9:
         raise rope.refusal("attention_factor", "hdcc takes one of at most 3.9")

@@ -1,31 +1,22 @@
-"""A checkpoint's settings. It notes which are used, so that none is ignored unseen."""
+"""A checkpoint's settings. They note which are used, so that none is ignored unseen."""
 
+import logging
 import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from fnmatch import fnmatch
 from typing import Any
 
 from ...runtime.errors import HdccError
 
-NO_EFFECT = (
-    "_*", "*_version", "*_fixed", "architectures", "model_type", "*dtype", "use_cache", "task*",
-    "*_token_id", "*token_ids", "*dropout*", "*pdrop", "initializer_range", "*label*", "summary_*",
-    "output_*", "transformers*", "is_llama_config", "pretraining_tp", "gradient_checkpointing",
-    "n_ctx", "*_implementation", "return_dict*", "is_decoder", "tokenizer_class",
-    "reorder_and_upcast_attn", "do_sample", "max_length", "min_length", "temperature", "top_[kp]",
-    "typical_p", "num_beam*", "*_penalty", "*ngram_size", "num_return_sequences",
-    "chunk_size_feed_forward", "use_bfloat16", "predict_special_tokens",
-    "attention_softmax_in_fp32", "*name_or_path", "problem_type",
-)  # fmt: skip
-"""Settings that concern training, generation or bookkeeping, and change no logit."""
-
 
 class Settings:
-    """Each is taken with the value that transformers gives it where the checkpoint is silent."""
-
-    def __init__(self, given: Mapping[str, Any], within: str = "") -> None:
-        self.given, self._within = dict(given), within
+    def __init__(self, given: Mapping[str, Any], prefix: str = "") -> None:
+        """A message calls a setting by its key, after `prefix`."""
+        self.given, self.prefix = dict(given), prefix
         self._taken: set[str] = set()
+        self._nested: dict[str, Settings] = {}
 
     def take(self, key: str, default: Any = None, kind: Any = None) -> Any:
         """A null counts as absent. The kind is the default's; an int or a float is above zero."""
@@ -42,20 +33,49 @@ class Settings:
 
     def need(self, key: str, kind: Any = int) -> Any:
         if (value := self.take(key, None, kind)) is None:
-            raise HdccError(f"the setting {self._within}{key} is missing from config.json")
+            raise HdccError(f"the setting {self.prefix}{key} is missing")
         return value
 
-    def ignore(self, *keys: str) -> None:
-        self._taken.update(keys)
+    def nested(self, key: str) -> "Settings":
+        """The settings in the dictionary of that name."""
+        return self._nested.setdefault(key, Settings(self.take(key, {}), f"{self.prefix}{key}."))
+
+    def ignore(self, *patterns: str) -> None:
+        self._taken.update(key for key in self.given if matches(key, *patterns))
 
     def refusal(self, key: str, why: str) -> HdccError:
-        return HdccError(f"the setting {self._within}{key} is {self.given.get(key)!r:.100}: {why}")
+        return HdccError(f"the setting {self.prefix}{key} is {self.given.get(key)!r:.100}: {why}")
 
-    def finish(self) -> None:
-        """Refuse any setting that is switched on, and that nothing has taken."""
-        for key, value in self.given.items():
-            if value and key not in self._taken and not any(fnmatch(key, p) for p in NO_EFFECT):
-                raise self.refusal(
-                    key,
-                    "hdcc does not implement it. If it changes no logit, take it out of the file",
-                )
+    def unused(self) -> list[str]:
+        """The keys of the settings that are switched on, and that nothing has taken."""
+        keys = [key for key, value in self.given.items() if value and key not in self._taken]
+        for key, nested in self._nested.items():
+            keys += [f"{key}.{inner}" for inner in nested.unused()]
+        return keys
+
+    def refuse_unused(self) -> None:
+        for key in self.unused():
+            raise self.refusal(key, "hdcc does not implement it")
+
+
+def matches(key: str, *patterns: str) -> bool:
+    return any(fnmatch(key, pattern) for pattern in patterns)
+
+
+@contextmanager
+def asking_transformers(task: str) -> Iterator[Any]:
+    """Gives the module. Its advice is kept quiet, and its errors say that it cannot do `task`."""
+    before = logging.root.manager.disable
+    logging.disable(logging.ERROR)
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            import transformers
+
+            yield transformers
+    except (HdccError, KeyboardInterrupt, SystemExit, MemoryError):
+        raise
+    except BaseException as error:  # A panic in the tokenizers library is not an Exception.
+        cause = " ".join(str(error).split()) or type(error).__name__
+        raise HdccError(f"transformers cannot {task}: {cause:.400}") from None
+    finally:
+        logging.disable(before)

@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 import torch
+import transformers
 from hdcc.compiler import compile_model
+from hdcc.compiler.model.native import NativeModel
 from hdcc.runtime import HdccError, load
 from safetensors.torch import load_file, save_file
 
@@ -36,6 +38,11 @@ CASES = {
     "llama-relu": ("llama", {"hidden_act": "relu", "num_key_value_heads": 4}),
     "mistral": ("mistral", {"sliding_window": 11, "head_dim": 16}),
     "mistral-no-window": ("mistral", {"sliding_window": None, "hidden_act": "quick_gelu"}),
+    "ministral": (
+        "ministral",
+        {"sliding_window": 5, "head_dim": 16,
+         "layer_types": ["full_attention", "sliding_attention"]},
+    ),
     "qwen2-windows": (
         "qwen2", {"use_sliding_window": True, "sliding_window": 7, "max_window_layers": 1},
     ),
@@ -101,6 +108,33 @@ def test_the_settings_of_transformers_4_mean_the_same(case, older, tmp_path):
     np.testing.assert_allclose(floating(tmp_path, IDS), logits_of(model, IDS), atol=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("case", "changes", "named"),
+    [
+        ("llama", {"rope_interleaved": True, "unsloth_fixed": True}, None),
+        ("llama", {"sliding_window": 3, "auto_map": {"AutoConfig": "own.Config"}}, None),
+        ("llama", {"partial_rotary_factor": 0.5}, ["rope_parameters.partial_rotary_factor"]),
+        ("qwen3-yarn", {"rope_scaling": YARN | {"attn_factor": 0.88}},
+         ["rope_parameters.attn_factor"]),
+        ("qwen2-yarn", {"original_max_position_embeddings": 12}, []),
+        ("qwen2-windows", {"use_sliding_window": True, "max_window_layers": 0}, []),
+        ("ministral", {"model_type": "mistral"}, []),
+        ("qwen3.5", {"output_gate_type": "sigmoid", "mtp_num_hidden_layers": 1}, None),
+        ("gpt2", {"hidden_size": 48, "n_special": 2}, ["n_special"]),
+        ("neox", {"rotary_pct": 0.25, "rope_theta": 7.0}, []),
+    ],
+)  # fmt: skip
+def test_a_setting_counts_as_in_transformers_or_is_named_as_passed_over(
+    case, changes, named, tmp_path
+):
+    edit_settings(saved(tiny_model(CASES[case][0], **CASES[case][1]), tmp_path), **changes)
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    with torch.no_grad():
+        expected = theirs(torch.tensor(IDS[None]), use_cache=False).logits[0]
+    np.testing.assert_allclose(floating(tmp_path, IDS), expected, atol=2e-4)
+    assert NativeModel(tmp_path).passed_over == (sorted(changes) if named is None else named)
+
+
 def rewrite(folder, change):
     save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
 
@@ -147,13 +181,14 @@ def test_a_key_bias_forty_times_the_usual_size(tmp_path):
     [
         ("llama", {"model_type": "mixtral"}, "the family mixtral: it compiles llama, "),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
-        ("llama", {"rope_interleaved": True}, "rope_interleaved is True: hdcc does not implement"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", rope(rope_type="dynamic", factor=2.0), "rope_type is 'dynamic'"),
-        ("llama", rope(**LINEAR, short_factor=[1]), "rope_parameters.short_factor"),
-        ("llama", rope(rope_type="linear"), "rope_parameters.factor is missing"),
-        ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor is 0.5"),
-        ("llama", {"hidden_size": "48"}, "hidden_size is '48': it must be a whole number"),
+        ("llama", rope(rope_type="linear"), "Missing required keys .*factor"),
+        ("llama", {"is_causal": False}, "is_causal is False: hdcc does not implement"),
+        ("llama", rope(**LINEAR, partial_rotary_factor=0.5), "partial_rotary_factor is 0.5"),
+        ("llama", {"hidden_size": "48"}, "'hidden_size' expected int"),
+        ("llama", {"intermediate_size": -1}, "intermediate_size is -1: it must be a whole number"),
+        ("llama", {"num_attention_heads": 0}, "num_attention_heads is 0"),
         ("llama", {"num_hidden_layers": 10**9}, "the limit is 512"),
         ("llama", {"num_hidden_layers": 3}, "lacks the tensor layers.2"),
         ("llama", {"num_hidden_layers": 1}, "layers.1.* which llama does not use"),
@@ -163,8 +198,6 @@ def test_a_key_bias_forty_times_the_usual_size(tmp_path):
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
         ("qwen3_5_text", {"model_type": "qwen3_5_moe"}, "the family qwen3_5_moe: it compiles"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 2}, "must be linear_attention"),
-        ("qwen3_5_text", {"attn_output_gate": False}, "attn_output_gate is False"),
-        ("qwen3_5_text", {"output_gate_type": "sigmoid"}, "output_gate_type is 'sigmoid'"),
         ("qwen3_5_text", {"linear_num_key_heads": 3}, "4 heads cannot share 3"),
         ("qwen3_5_text", {"linear_key_head_dim": 512}, "linear attention is 512"),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 3}, r"conv1d.weight has shape \[160, 1, 4\]"),

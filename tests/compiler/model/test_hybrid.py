@@ -77,18 +77,14 @@ def test_the_text_of_a_multimodal_checkpoint_is_compiled_and_the_rest_is_named(f
     if family == "qwen3_5":
         save_file(load_file(weights) | {"mtp.fc.weight": torch.ones(2)}, weights)
         left_out.insert(0, "the multi-token predictor")
+    edit_settings(folder, text_config=text | {"note": 4}, model_name="someone/base")
     compiled = load(compile_model(folder).data)
     assert kl(expected, compiled(IDS[:96])) < 5e-3
+    assert compiled.provenance["passed_over"] == ["model_name", "text_config.note"]
     assert compiled.provenance["left_out"] == left_out and 3 in compiled.text.stop_tokens
 
     save_file(load_file(weights) | {"model.audio.weight": torch.ones(2)}, weights)
     with pytest.raises(HdccError, match=r"the tensor audio.weight, which .* does not use"):
-        compile_model(folder)
-    edit_settings(folder, text_config=text | {"num_experts": 4})
-    with pytest.raises(HdccError, match=r"text_config.num_experts is 4"):
-        compile_model(folder)
-    edit_settings(folder, audio_config={"depth": 1})
-    with pytest.raises(HdccError, match="setting audio_config"):
         compile_model(folder)
 
 

@@ -131,6 +131,3 @@ def test_a_model_with_no_tokenizer_says_so(tmp_path):
         model.encode("a")
     with pytest.raises(HdccError, match="no chat template"):
         Chat(model)
-    (tmp_path / "tokenizer.model").touch()
-    with pytest.raises(HdccError, match=r"tokenizer\.model but no tokenizer\.json"):
-        compile_model(tmp_path)
