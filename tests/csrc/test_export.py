@@ -157,6 +157,15 @@ def test_exporting_again_replaces_the_data_but_not_an_edited_source(program, tmp
     assert "int main" in (tmp_path / "main.c").read_text()
 
 
+def test_an_artifacts_source_that_the_user_edited_stays(program, tmp_path):
+    export(program, tmp_path, "mesh")
+    edited = "/* Mine. */\n" + (header := tmp_path / "mesh_artifact.h").read_text()
+    header.write_text(edited)
+    with pytest.raises(HdccError, match=r"mesh_artifact\.h exists.*--force"):
+        export(program, tmp_path, "mesh")
+    assert header.read_text() == edited
+
+
 def test_sources_of_another_version_of_the_library_are_named_and_kept(program, tmp_path):
     (tmp_path / "app.c").write_text("int mine(void) {\n  if (hdcc_isa(0)) {\n  }\n}\n")
     (tmp_path / "load.c").write_text("void hdcc_free(\n    hdcc_program *program) {\n}\n")

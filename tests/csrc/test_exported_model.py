@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 from hdcc.compiler.model.token_bytes import token_bytes
-from hdcc.runtime import load
+from hdcc.runtime import Chat, load
 from hdcc.runtime.fast.native import PREFIX, lib, message
 from hdcc.runtime.format.model_file import encode_model
 from hdcc.runtime.format.tokens import PackedTokens
@@ -24,6 +24,7 @@ from tokenizers import (
 )
 from typer.testing import CliRunner
 
+from ..terminals import pasted, typed_into
 from .toolchains import HERE, WARNINGS, need, need_to_link, run
 
 SMOL_TEMPLATE = (
@@ -93,6 +94,8 @@ def both(writer, command, *arguments, given=b""):
         "--temperature 1e-9 --seed 1 --tokens 9",
         f"--temperature {2.5 / 65536} --seed 3 --top-p 0",
         f"--temperature 40 --seed {2**64 - 1} --threads 3 --top-k 200 --top-p 0.9",
+        "--temperature 1.5 --min-p 0.2 --repetition-penalty 1.3 --tokens 40",
+        "--presence-penalty 0.7 --frequency-penalty -0.01 --tokens 40",
     ],
 )
 def test_it_continues_a_text(writer, options):
@@ -108,6 +111,63 @@ def test_it_holds_a_chat(writer, system, seed):
     options = "--temperature", 2, "--tokens", 24, "--seed", seed
     status, written, _ = both(writer, "chat", *system, *options, given=lines)
     assert status == 0 and written.count(b"\n") >= 3
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_ends_at_a_stop_string(writer, seed):
+    options = "--temperature", 3, "--tokens", 60, "--seed", seed
+    for command, given in [("generate", "Hi"), b""], [("chat",), b"Hi\nGo"]:
+        whole = both(writer, *command, *options, given=given)[1].decode()
+        middle = len(whole) // 3
+        for stop in whole[middle : middle + 2].replace("\0", "a"), "\ufffd", whole[-2] + "never":
+            stops = f"--stop={stop}", "--stop", "absent"
+            written = both(writer, *command, *options, *stops, given=given)[1].decode()
+            assert (written == whole) == (stop not in whole)
+
+
+def test_it_reads_a_prompt_from_standard_input(writer):
+    prompt = "One\r\n\nné\n"
+    piped = both(writer, "generate", "-", "--temperature", 1, given=f"\ufeff{prompt}".encode())
+    assert piped == both(writer, "generate", prompt, "--temperature", 1)
+    assert both(writer, "generate", "-")[0] == 1
+
+
+def test_a_typed_special_token_is_text_unless_it_is_asked_for(writer):
+    """As text these are 450 tokens, which do not fit, and as special tokens they are 90."""
+    assert both(writer, "chat", "--tokens", 2, given=b"<end>" * 90)[0] == 1
+    assert both(writer, "chat", "--tokens", 2, "--parse-special", given=b"<end>" * 90)[0] == 0
+
+
+def test_a_chat_samples_as_the_author_says_and_keeps_the_tags_of_a_reply(model, tmp_path):
+    """The tags take the place of tokens that the model writes, and so come back in later turns."""
+    stored = json.loads(model.text.tokenizer.to_str())
+    vocabulary = stored["model"]["vocab"]
+    tags = [f"<think{n}>" for n in range(30)] + [f"<|turn{n}|>" for n in range(30)] + ["  "]
+    for tag, name in zip(tags, [*map(chr, range(0xC4, 0x101))], strict=True):
+        vocabulary[tag] = vocabulary.pop(name)
+    (tokenizer := Tokenizer.from_str(json.dumps(stored))).add_tokens(
+        [AddedToken(tag, normalized=False) for tag in tags]
+    )
+    sampling = {"temperature": 2, "top_k": 99, "top_p": 0.9, "min_p": 0.1, "repetition_penalty": 2}
+    writer = built(with_text(model, tokenizer, sampling=sampling, stop_tokens=[3]), tmp_path)
+    lines, short = b"a  <think1>\n<|turn2|>\nGo", ("--tokens", 16)
+    status, sampled, _ = both(writer, "chat", *short, given=lines)
+    assert status == 0 and b"<think" in sampled and b"<|turn" in sampled
+    assert both(writer, "chat", *short, "--temperature", 0, given=lines)[1] != sampled
+    assert both(writer, "generate", "Hi") == both(writer, "generate", "Hi", "--temperature", 0)
+
+
+def test_at_a_terminal_a_paste_is_one_message_and_a_line_has_any_length(writer, model):
+    """The blanks at the end of the long line are typed, and then all but one are erased."""
+    keys = b"x\x15" + pasted("né\n\n\tb\n") + b"\r\r"
+    keys += b"a" + b" " * 4200 + b"\x7f" * 4199 + "é".encode() + b"\x7f\x1b[Dz\r"
+    options = "--tokens", 9, "--temperature", 1
+    command = writer, "chat", writer.with_name("model.hdc"), *options
+    status, written, screen = typed_into(command, keys)
+    chat = Chat(model, temperature=1)
+    replies = ["".join(chat.reply(message, 9)) + "\n" for message in ("né\n\n\tb", "a z")]
+    assert (status, written.decode()) == (0, "".join(replies))
+    assert screen.startswith(b"\x1b[?2004h> ")
 
 
 @pytest.mark.parametrize(
@@ -150,6 +210,9 @@ def test_with_no_tokenizer_it_takes_and_writes_ids(model, tmp_path, capsys):
         ("Hi --temperature 0,8", "", "the temperature"),
         ("Hi --temperature nan", "", "the temperature"),
         ("Hi --top-p 2", "", "top-p"),
+        ("Hi --min-p 2", "", "min-p"),
+        ("Hi --repetition-penalty 0", "", "repetition penalty"),
+        ("Hi --stop=", "", "stop string"),
         (f"Hi --seed {2**64}", "", "usage"),
         ("Hi --threads 0", "", "usage"),
         ("--ids", "", "empty"),

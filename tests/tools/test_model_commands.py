@@ -128,11 +128,30 @@ def replies(model, capsys, messages, most, **options):
             "--temperature 3 --top-k 9 --top-p 0.5 --seed 4",
             {"temperature": 3, "top_k": 9, "top_p": 0.5, "seed": 4},
         ),
+        (
+            "--temperature 2 --min-p 0.2 --repetition-penalty 3",
+            {"temperature": 2, "min_p": 0.2, "repetition_penalty": 3},
+        ),
+        ("--presence-penalty 2 --stop a", {"presence_penalty": 2, "stop": ["a"]}),
     ],
 )
 def test_chat_answers_each_line_of_a_pipe(hdcc, model, capsys, options, given):
     done = hdcc(f"chat tiny.hdc --tokens 4 {options}", "\ufeffHi\r\n\n  \nné".encode())
     assert (done.error, done.out) == (0, replies(model, capsys, ["Hi", "né"], 4, **given))
+
+
+def test_chat_takes_the_authors_sampling_and_the_templates_variables(hdcc, model, capsys):
+    template = "{% if shout %}<turn>{% endif %}" + model.text.template
+    rewritten(model, sampling={"temperature": 3, "top_k": 9}, chat_template=template)
+    for options, given in [
+        ("", {"temperature": 3, "top_k": 9}),
+        ("--top-k 50", {"temperature": 3, "top_k": 50}),
+        ("--temperature 0 --variable shout=false", {}),
+    ]:
+        written = hdcc(f"chat tiny.hdc --tokens 9 {options}", b"Hi").out
+        assert written == replies(model, capsys, ["Hi"], 9, **given)
+    shouted = hdcc("chat tiny.hdc --variable shout=true", b"a" * 99).error
+    assert int(shouted.split()[1]) == 1 + int(hdcc("chat tiny.hdc", b"a" * 99).error.split()[1])
 
 
 def test_a_chat_that_fills_the_context_ends_with_the_reason(hdcc, model, capsys):
@@ -294,7 +313,9 @@ def test_any_other_entry_of_a_record_gives_no_raw_error_and_no_escape(hdcc, mode
         ("generate tiny.hdc Hi --host mlx", "--host is for a patched model"),
         ("generate tiny.hdc Hi --trust-remote-code", "is for a patched model"),
         ("generate llama Hi --top-k 3", "--top-k is for a compiled model"),
-        ("chat llama", "not a result"),
+        ("chat llama", "Run `hdcc compile llama -o model.hdc`"),
+        ("chat someone/llama", "Run `hdcc compile someone/llama -o model.hdc`"),
+        ("chat tiny.hdc --variable a", "NAME=VALUE"),
         ("chat tiny.hdc --top-p 2", "top-p is 0 to 1"),
         ("run tiny.hdc floats.npy -o y.npy", "floats.npy: token ids are integers"),
         ("run tiny.hdc unknown.npy -o y.npy", "token 1 has the id 260"),
@@ -357,3 +378,28 @@ def test_an_export_replaces_another_model_only_by_force(hdcc, model):
     assert load("mine").name == "another"
     assert "--force" in hdcc("export tiny.hdc -o mine --name other").error
     assert report(hdcc("export tiny.hdc -o mine --name other --force --json"))["name"] == "other"
+
+
+def test_an_export_spares_a_users_own_text_tables(hdcc):
+    Path("text_tables.h").write_text("/* mine */")
+    before = files()
+    assert "text_tables.h exists" in hdcc("export tiny.hdc -o . --name own").error
+    assert files() == before
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "compile llama -o small/model.hdc",
+        "export tiny.hdc -o small --force",
+        "export tiny.hdc -o small/meshes",
+        "run tiny.hdc ids.npy -o small/meshes/y.npy",
+    ],
+)
+def test_no_command_changes_part_of_a_result(hdcc, model, line):
+    Path("small/meshes").mkdir(parents=True)
+    Path("small/hdcc.json").write_text("{}")
+    shutil.copy("tiny.hdc", "small/model.hdc")
+    rewritten(model, model="another")
+    before = files()
+    assert "part of a saved model" in hdcc(line).error and files() == before
