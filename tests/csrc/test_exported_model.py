@@ -198,6 +198,11 @@ def test_with_no_tokenizer_it_takes_and_writes_ids(model, tmp_path, capsys):
     assert "no tokenizer" in attempt(*command, "Hi")[2]
 
 
+def test_with_a_template_that_it_cannot_follow_it_builds_and_says_why(model, tmp_path):
+    program = built(with_text(model, chat_template="{{ messages[0].content | trim }}"), tmp_path)
+    assert "the model's chat template does" in attempt(program, "chat", tmp_path / "model.hdc")[2]
+
+
 @pytest.mark.parametrize(
     ("arguments", "ids", "why"),
     [

@@ -312,7 +312,7 @@ def test_any_other_entry_of_a_record_gives_no_raw_error_and_no_escape(hdcc, mode
         ("generate tiny.hdc Hi --threads 0", "threads"),
         ("generate tiny.hdc Hi --host mlx", "--host is for a patched model"),
         ("generate tiny.hdc Hi --trust-remote-code", "is for a patched model"),
-        ("generate llama Hi --top-k 3", "--top-k is for a compiled model"),
+        ("generate llama Hi", "Run `hdcc compile llama -o model.hdc`"),
         ("chat llama", "Run `hdcc compile llama -o model.hdc`"),
         ("chat someone/llama", "Run `hdcc compile someone/llama -o model.hdc`"),
         ("chat tiny.hdc --variable a", "NAME=VALUE"),
