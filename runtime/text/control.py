@@ -10,6 +10,9 @@ import secrets
 from collections import Counter
 from collections.abc import Collection, Iterable
 from functools import cached_property
+from itertools import groupby, islice
+from operator import itemgetter
+from os.path import commonprefix
 
 from tokenizers import AddedToken, Tokenizer
 
@@ -32,8 +35,18 @@ def secret_mark() -> str:
 
 def any_of(names: Iterable[str]) -> re.Pattern[str]:
     """Matches as a tokenizer finds added tokens: the leftmost, and of those the longest."""
-    longest_first = sorted(names, key=len, reverse=True)
-    return re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+    return re.compile(_trie(sorted(names)) or "(?!)")
+
+
+def _trie(names: list[str]) -> str:
+    """A pattern that reads a shared prefix once, since a tokenizer may have thousands of names."""
+    branches = []
+    for _, group in groupby(filter(None, names), key=itemgetter(0)):
+        shared = commonprefix(alike := list(group))  # noqa: RUF071 (these are not paths)
+        branches.append(re.escape(shared) + _trie([name[len(shared) :] for name in alike]))
+    if not branches:
+        return ""
+    return f"(?:{'|'.join(branches)})" + ("?" if "" in names else "")
 
 
 class ControlTokens:
@@ -79,6 +92,10 @@ class ControlTokens:
             return mark + found[0] + mark
 
         return self._any.sub(marked, text)
+
+    def count(self, text: str, most: int) -> int:
+        """How many control tokens the text spells out, counting no further than `most`."""
+        return len(list(islice(self._any.finditer(text), most)))
 
     def unmarked(self, rendered: str) -> Counter[str]:
         """The control tokens that were put together from pieces while the template ran."""

@@ -1,4 +1,4 @@
-"""Renders a chat template, which is a stranger's program.
+"""Renders a chat template, which is a program from the model's author.
 
 Jinja's sandbox keeps it from Python's objects, but not from looping or filling memory. So this file
 also runs as a script, in a process with limits of its own, and that is where templates run. Such a
@@ -44,7 +44,7 @@ def render(
     from ..errors import HdccError
 
     given = {"add_generation_prompt": reply, "tools": None, "documents": None, **variables}
-    job = json.dumps({"template": template, "chats": chats, "given": given, "seconds": SECONDS})
+    job = _line({"template": template, "chats": chats, "given": given, "seconds": SECONDS})
     with _permits.setdefault(os.getpid(), threading.Semaphore(MOST_WORKERS)):
         found = _ask_a_worker(job)
     if isinstance(found, str):
@@ -52,12 +52,16 @@ def render(
     return found
 
 
-def _ask_a_worker(job: str) -> list[str] | str:
+def _line(data: object) -> bytes:
+    return json.dumps(data, ensure_ascii=False).encode(errors="surrogatepass") + b"\n"
+
+
+def _ask_a_worker(job: bytes) -> list[str] | str:
     """The texts, or why there are none."""
     worker = _free_worker()
     assert worker.stdin and worker.stdout
     try:
-        worker.stdin.write(job.encode() + b"\n")
+        worker.stdin.write(job)
         worker.stdin.flush()
         answer = worker.stdout.readline()
     except BaseException:
@@ -136,13 +140,10 @@ def _answer(job: dict[str, Any]) -> list[str] | str:
     except Exception as error:
         return str(error)[:500] or "it used too much memory"
     for text, messages in zip(texts, job["chats"], strict=True):
-        if len(text) > MOST_ADDED and len(text) > MOST_ADDED + 4 * _size(messages, job["given"]):
+        given = [messages, job["given"]]
+        if len(text) > MOST_ADDED and len(text) > MOST_ADDED + 4 * len(_line(given)):
             return f"it wrote {len(text):,} characters"
     return texts
-
-
-def _size(*data: object) -> int:
-    return len(json.dumps(data))
 
 
 if __name__ == "__main__":
@@ -156,4 +157,5 @@ if __name__ == "__main__":
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     sys.path = sys.argv[1:]
     for line in sys.stdin.buffer:
-        print(json.dumps(_answer(json.loads(line))), flush=True)
+        sys.stdout.buffer.write(_line(_answer(json.loads(line))))
+        sys.stdout.buffer.flush()

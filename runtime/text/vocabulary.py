@@ -22,7 +22,7 @@ CUT_TOKENS = 128
 ALWAYS_READ = 1 << 24
 """Characters that are taken whatever the context, since a template may drop most of them."""
 ALWAYS_RENDERED = 10_000
-"""Likewise, messages."""
+"""Likewise, messages, or typed control tokens."""
 SAMPLING_KEYS = frozenset(["temperature", "top_k", "top_p", "min_p", "repetition_penalty"])
 RESERVED_VARIABLES = frozenset(
     ["messages", *(f"{kind}_token" for kind in ("bos", "eos", "unk", "sep", "pad", "cls", "mask"))]
@@ -164,24 +164,35 @@ class Text:
         source = (tools is not None and self.tool_template) or self.need_template()
         if taken := variables.keys() & (RESERVED_VARIABLES | self.special_tokens.keys()):
             raise InputError(f"a template variable cannot replace `{min(taken)}`")
-        if limit and isinstance(messages, Sequence) and len(messages) > max(limit, ALWAYS_RENDERED):
-            raise _too_long(f"{len(messages):,} messages", limit)
-        size = 0
-
-        def counted(text: str) -> str:
-            nonlocal size
-            size += len(text) + 1
-            self._check_characters(size, limit)
-            return check_unicode(text)
-
         reply = add_generation_prompt and not continue_final_message
         variables |= {"tools": tools, "add_generation_prompt": reply}
-        given, variables = plain_data([messages, variables], counted)
+        given, variables = self._checked_data(messages, variables, limit)
         if source not in self._templates:
             self._templates[source] = ChatTemplate(source, self.special_tokens, self.control)
         return self._templates[source].prompt(
             checked_messages(given), variables, continue_final_message, parse_special
         )
+
+    def _checked_data(
+        self, messages: Messages, variables: dict[str, Any], limit: int | None
+    ) -> Any:
+        """Copies of both. It stops as soon as they are too large to be worth rendering."""
+        if limit is None:
+            return plain_data([messages, variables], check_unicode)
+        most, characters, typed = max(limit, ALWAYS_RENDERED), 0, 0
+        if isinstance(messages, list | tuple) and len(messages) > most:
+            raise _too_long(f"{len(messages):,} messages", limit)
+
+        def counted(text: str) -> str:
+            nonlocal characters, typed
+            characters += len(text) + 1
+            self._check_characters(characters, limit)
+            typed += self.control.count(text, most + 1)
+            if typed > most:
+                raise _too_long(f"over {most:,} special tokens", limit)
+            return check_unicode(text)
+
+        return plain_data([messages, variables], counted)
 
     def _ids(self, text: str, with_start: bool) -> list[int]:
         tokenizer = self.tokenizer

@@ -258,7 +258,9 @@ def test_a_text_far_past_the_limit_is_refused_with_little_of_it_tokenized(count,
     assert sum(sizes) <= 2 * CHUNK and peak < 20e6
 
 
-def test_a_flood_of_messages_is_refused():
+def test_a_flood_of_messages_or_special_tokens_is_refused():
+    with pytest.raises(ContextError, match="over 10,000 special tokens"):
+        ours("plain").encode_chat(user("<s>" * 10**6), limit=96)
     with pytest.raises(ContextError, match="1,000,000 messages"):
         ours("plain").encode_chat(user("") * 10**6, limit=96)
 
