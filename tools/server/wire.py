@@ -58,5 +58,5 @@ def data_event(data: Json) -> str:
     return f"data: {to_json(data)}\n\n"
 
 
-def named_event(name: str, **fields: object) -> str:
+def named_event(name: str, /, **fields: object) -> str:
     return f"event: {name}\ndata: {to_json({'type': name, **fields})}\n\n"

@@ -16,6 +16,8 @@ PAUSE_PER_STREAM = 0.004
 LONGEST_PAUSE = 0.1
 """Seconds between deliveries. A write costs the server and its client more than a token costs a
 small model, so the more streams there are, the more tokens go into each write."""
+MEASURE_SECONDS = 0.5
+"""While replies are written, the cache's size in the metrics is at most about so old."""
 
 
 class Ticket:
@@ -40,7 +42,7 @@ class Worker:
         self._thread: threading.Thread | None = None
         self._owners: dict[Generation, tuple[Ticket, deque[Step]]] = {}
         self._undelivered: set[Ticket] = set()
-        self._delivered_at = 0.0
+        self._delivered_at = self._measured_at = 0.0
         self._finished = False
         self.closing = False
         """Once this is set, nothing new is taken."""
@@ -81,7 +83,7 @@ class Worker:
                 # state is unknown, so a new one takes over.
                 self._fail_all(as_api_error(error))
                 self._scheduler = self._new_scheduler()
-                self._measure()
+                self.totals.running = self.totals.waiting = self.totals.cache_bytes = 0
 
     def _start(self, ticket: Ticket) -> None:
         try:
@@ -92,7 +94,7 @@ class Worker:
         except Exception as error:
             ticket.error = as_api_error(error)
             self._wake([ticket])
-        self._measure()
+        self._count_replies()
 
     def _cancel(self, ticket: Ticket) -> None:
         for generation in ticket.generations:
@@ -121,14 +123,15 @@ class Worker:
             due |= self._undelivered
             self._undelivered.clear()
             self._delivered_at = now
+        self._count_replies()
+        if due or now - self._measured_at >= MEASURE_SECONDS:
+            self.totals.cache_bytes, self._measured_at = self._scheduler.cache_size(), now
         if due:
-            self._measure()
             self._wake(list(due))
 
-    def _measure(self) -> None:
+    def _count_replies(self) -> None:
         self.totals.running = self._scheduler.running
         self.totals.waiting = self._scheduler.waiting
-        self.totals.cache_bytes = self._scheduler.cache_size()
 
     def _fail_all(self, error: ApiError) -> None:
         tickets = [ticket for ticket, _ in self._owners.values()]

@@ -78,7 +78,7 @@ class ResponseWriter(Writer):
         unknown = dict.fromkeys(["completed_at", "incomplete_details", "error", "usage"])
         return {**self._head, "status": status, "output": [], **unknown}
 
-    def _event(self, name: str, **fields: object) -> str:
+    def _event(self, name: str, /, **fields: object) -> str:
         return named_event(f"response.{name}", sequence_number=next(self._numbers), **fields)
 
     def _opened(self, part: Part) -> Iterator[str]:
