@@ -1,14 +1,13 @@
 """Traces a native block into the IR."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
-from ..precision.rotation import Grid, Rotation, Rounded
 from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
 from .listing import CLIP_BITS, Listing, as_shifted, epsilon_root
 from .ops import CLIP, Array
@@ -31,8 +30,19 @@ def _lost_for_each_rate(x: Array) -> Array:
 FORGETTING = Activation(_lost_for_each_rate, 16)
 """`1 - exp(-x)` for a positive `x`. As `x` times a gate, it is precise for the smallest rates."""
 
-Rounder = Callable[[str, Array], tuple[Rotation, Rounded]]
-"""From an affine map's name and weights."""
+
+class LoweredMap(NamedTuple):
+    """An affine map as `project` operations on `hadamard(gains * (x - centre))`."""
+
+    centre: Array
+    gains: Array
+    levels: int
+    escape: int
+    projections: Sequence[tuple[Array, Operation]]
+    """Each has the indices of the rows that it makes. Their arguments are not yet set."""
+    bias: Array
+    first_bias: Array | None
+    """The first token's, if it has one of its own."""
 
 
 class Traced(NamedTuple):
@@ -48,12 +58,12 @@ class Traced(NamedTuple):
 class BlockTracer:
     """`BlockOps` on a listing."""
 
-    def __init__(self, width: int, rounder: Rounder, operand_bits: int | None) -> None:
-        """With no `operand_bits`, operands have 8 bits, and escape to 16."""
-        self.listing, self._rounder, self._operand_bits = Listing(width), rounder, operand_bits
+    def __init__(
+        self, width: int, maps: Mapping[str, LoweredMap], activation_bits: int | None
+    ) -> None:
+        """With no `activation_bits`, activations have 8 bits, and a massive token has 16."""
+        self.listing, self._maps, self._activation_bits = Listing(width), maps, activation_bits
         self.input = Traced(0)
-        self.projections: dict[str, int] = {}
-        """Each affine map's last operation, by name."""
 
     def settled(self, x: Traced) -> int:
         at = x.at if x.order is None else self.listing.gather(x.at, x.order)
@@ -63,40 +73,36 @@ class BlockTracer:
         return at
 
     def affine(self, name: str, x: Traced, weight: Array, bias: Array | None) -> Traced:
-        rotation, rounded = self._rounder(name, weight)
-        gain = rotation.gains if x.gain is None else rotation.gains * x.gain
-        centre = rotation.gains * (rotation.centre - (0 if x.offset is None else x.offset))
-        headroom = PRODUCT_BITS - rotation.levels - 1 - _bits_of_row_sums(rounded.grid, rotation)
+        own, listing = self._maps[name], self.listing
+        gain = own.gains if x.gain is None else own.gains * x.gain
+        centre = own.gains * (own.centre - (0 if x.offset is None else x.offset))
+        headroom = PRODUCT_BITS - own.levels - 1 - _bits_of_row_sums(own)
         unscaled = self.settled(Traced(x.at, order=x.order))
-        rotated = self._rotate(unscaled, gain, centre, rotation.levels, headroom)
-        escape = NO_ESCAPE if self._operand_bits else rotation.escape
-        operand = self.listing.like_first(
-            Opcode.QUANTISE, rotated, bits=self._operand_bits or 8, escape=escape
+        rotated = self._hadamard(unscaled, gain, centre, own.levels, headroom)
+        escape = NO_ESCAPE if self._activation_bits else own.escape
+        quantised = listing.like_first(
+            Opcode.QUANTISE, rotated, bits=self._activation_bits or 8, escape=escape
         )
-        offset = weight @ rotation.centre.astype(weight.dtype) + (0 if bias is None else bias)
-        offset = offset.astype(np.float64) + (0 if rounded.error is None else rounded.error)
-        pieces, order = [], []
-        for rows, projection in rounded.projections():
-            addend = self.listing.constant(offset[rows])
-            if rounded.first_error is not None:
-                first = self.listing.constant((offset + rounded.first_error)[rows])
-                addend = self.listing.like_first(Opcode.FIRST, addend, first)
-            pieces.append(self.listing.append(replace(projection, arguments=(operand, addend))))
-            order.append(rows)
-        self.projections[name] = pieces[-1]
+        pieces = []
+        for rows, projection in own.projections:
+            addend = listing.constant(own.bias[rows])
+            if own.first_bias is not None:
+                first = listing.constant(own.first_bias[rows])
+                addend = listing.like_first(Opcode.FIRST, addend, first)
+            pieces.append(listing.append(replace(projection, arguments=(quantised, addend))))
         if len(pieces) == 1:
             return Traced(pieces[0])
-        joined = Operation(Opcode.CONCATENATE, len(weight), tuple(pieces), {}, {})
-        return Traced(self.listing.append(joined), order=np.argsort(np.concatenate(order)))
+        joined = listing.append(Operation(Opcode.CONCATENATE, len(weight), tuple(pieces), {}, {}))
+        order = np.concatenate([rows for rows, _ in own.projections])
+        return Traced(joined, order=np.argsort(order))
 
-    def unrotate(self, x: Traced, rotation: Rotation) -> Traced:
-        """From a row of a matrix that was rounded under `rotation`, back to the row that it was."""
-        width, usual = len(rotation.gains), float(np.median(np.abs(rotation.gains)))
-        gains = np.full(rotation.width, usual)
-        mixed = self._rotate(self.settled(x), gains, 0 * gains, rotation.levels, 36)
-        return Traced(self.listing.gather(mixed, np.arange(width)), rotation.gains / usual)
+    def unrotate(self, x: Traced, gains: Array, levels: int) -> Traced:
+        """Undo the Hadamard rotation of a row of a matrix, as the embedding needs."""
+        usual = np.full(self.listing.width(x.at), np.median(np.abs(gains)))
+        mixed = self._hadamard(self.settled(x), usual, 0 * usual, levels, 36)
+        return Traced(self.listing.gather(mixed, np.arange(len(gains))), gains / usual[0])
 
-    def _rotate(self, x: int, gains: Array, centres: Array, levels: int, bits: int) -> int:
+    def _hadamard(self, x: int, gains: Array, centres: Array, levels: int, bits: int) -> int:
         gain_shift = int(np.clip(30 - math.frexp(np.abs(gains).max())[1], 0, 60))
         centre_shift, stored_centres = as_shifted(centres, 31)
         parameters = {
@@ -135,19 +141,19 @@ class BlockTracer:
         return self._apply(Opcode.ACTIVATE, *given, tables={"curve": curve}, shift=shift)
 
     def sigmoid(self, x: Traced, times: Traced | None = None) -> Traced:
-        y = self._bent(x, sigmoid)
+        y = self._spline(x, sigmoid)
         return y if times is None else self._apply(Opcode.BIND, y, times)
 
     def softplus(self, x: Traced) -> Traced:
         x, stretch = Traced(self.settled(x)), SOFTPLUS_REACH / PIECES
         ones = np.ones(self.listing.width(x.at))
         nearer = self.rescale(x, ones / stretch)
-        corner = self._bent(nearer, lambda near: np.logaddexp(0, -stretch * np.abs(near)))
+        corner = self._spline(nearer, lambda near: np.logaddexp(0, -stretch * np.abs(near)))
         line = self.rescale(self._apply(Opcode.RELU, x), ones * CLIP / MOST_SOFTPLUS)
         held = self._apply(Opcode.CLIP, line, bits=CLIP_BITS)
         return self.add(self.rescale(held, ones * MOST_SOFTPLUS / CLIP), corner)
 
-    def _bent(self, x: Traced, function: Callable[[Array], Array]) -> Traced:
+    def _spline(self, x: Traced, function: Callable[[Array], Array]) -> Traced:
         """In pieces of length 1."""
         below = fitted_curve(lambda size: function(-size), PIECES)
         tables = {"below": below, "above": fitted_curve(function, PIECES)}
@@ -226,7 +232,10 @@ def fitted_curve(function: Callable[[Array], Array], end: float) -> Array:
     return np.rint(np.ldexp(terms, FRACTION_BITS))
 
 
-def _bits_of_row_sums(grid: Grid, rotation: Rotation) -> int:
-    """Enough for any row's magnitudes summed, even if its weights are rounded again, finer."""
-    largest = np.ldexp(grid.multipliers, grid.exponents + grid.bits - 1).max()
-    return math.frexp(largest * rotation.width)[1]
+def _bits_of_row_sums(own: LoweredMap) -> int:
+    """Enough bits for the sum of any row's magnitudes, even if it is later widened."""
+    largest = max(
+        np.ldexp(op.tables["multipliers"], op.tables["exponents"] + op.parameters["bits"] - 1).max()
+        for _, op in own.projections
+    )
+    return math.frexp(largest * (-(-len(own.gains) >> own.levels) << own.levels))[1]

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation
+from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation, to_planes
 from .ops import CLIP, UNIT_EPSILON, Array
 
 CLIP_BITS = FRACTION_BITS + int(math.log2(CLIP))
@@ -48,6 +48,13 @@ class Listing:
         return self.append(
             Operation(Opcode.CONSTANT, len(vector), (), {"shift": shift}, {"values": values})
         )
+
+
+def projection(integers: Array, bits: int, multipliers: Array, exponents: Array) -> Operation:
+    """A `project` of these weights and steps. Its arguments are not yet set."""
+    planes = to_planes(integers, bits)
+    tables = {"multipliers": multipliers, "exponents": exponents, "planes": planes}
+    return Operation(Opcode.PROJECT, len(integers), (), {"bits": bits}, tables)
 
 
 def epsilon_root(epsilon: float) -> int:

@@ -1,6 +1,6 @@
 """The operations that a mesh is written in.
 
-On arrays (`arrays.py`) they give the floating mesh; traced (`lowering.py`) they give the IR.
+On arrays (`arrays.py`) they give the floating mesh; traced (`mesh/lowering.py`), the IR.
 """
 
 from collections.abc import Sequence

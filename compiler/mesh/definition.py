@@ -38,7 +38,7 @@ class Mesh:
     samples: NDArray[np.float32] | None = None
     """Real inputs, [sequences, tokens, width], to calibrate on."""
     precision: dict[str, Any] = field(default_factory=dict)
-    """What the mesh was trained for: see `precision.Demands`."""
+    """What the mesh was trained for: see `search.Demands`."""
     provenance: dict[str, Any] = field(default_factory=dict)
     """JSON data that the artifact carries along."""
 

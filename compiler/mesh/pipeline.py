@@ -17,12 +17,12 @@ from ...runtime.verify.differences import known_answer
 from ..array_files import read_array
 from ..compiled import Compiled, versions
 from ..names import public_name
-from ..precision.calibration import observe
-from ..precision.search import INPUT_BITS, Demands, Search, describe, share_at_8_bits
+from .calibration import observe
 from .definition import Mesh
 from .floating import check_finite
 from .probes import check_expected, probe
 from .reader import read_mesh
+from .search import INPUT_BITS, Demands, PrecisionSearch, describe, share_at_8_bits
 
 RECORD_ALLOWANCE = 1024
 """Bytes of the record besides what it says of the mesh."""
@@ -61,7 +61,7 @@ def compile_mesh(
     except (TypeError, ValueError, OverflowError) as error:
         raise HdccError(f"the mesh's provenance cannot be stored: {error}") from None
     sample = observe(mesh, x)
-    choice, draft, drift = Search(mesh, sample, demands).choose(record_size)
+    choice, draft, drift = PrecisionSearch(mesh, sample, demands).choose(record_size)
     record = {
         "mesh": about_mesh,
         "versions": versions(),

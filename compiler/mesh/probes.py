@@ -11,7 +11,7 @@ from ...runtime import HdccError, Program
 from ...runtime.format.ir import FRACTION_BITS
 from ...runtime.rows import Rows
 from ...runtime.verify.differences import Verifier
-from ..precision.calibration import Sample
+from .calibration import Sample
 from .definition import Mesh
 from .floating import FloatProgram, Floats
 

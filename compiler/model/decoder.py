@@ -69,6 +69,8 @@ class Part(NamedTuple):
 
 Parts = Mapping[str, Part]
 """By what they do. A part that a family lacks is left out."""
+AFFINE_MAPS = ("qkv", "out", "encoder", "decoder", "up", "down")
+"""The parts of a block that are quantised as matrices, in the order in which it applies them."""
 
 
 def entry(ops: BlockOps, a: Architecture, parts: Parts, embedding: Value) -> Value:

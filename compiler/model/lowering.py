@@ -1,59 +1,77 @@
-"""Traces each kind of stage, with whatever rounding it is given."""
+"""Traces each kind of stage into a program, given its quantised maps."""
 
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple, NoReturn
+
+import numpy as np
 
 from ...runtime.format.artifact import Artifact, encode
-from ...runtime.format.model_file import Role, Stage
-from ..graph.block_lowering import BlockTracer, Rounder, Traced
+from ...runtime.format.ir import Operation
+from ..graph.block_lowering import BlockTracer, LoweredMap, Traced
+from ..graph.listing import projection
 from ..graph.ops import Array
-from ..precision.rotation import Rotation
+from ..quantise.affine import QuantisedAffine
+from ..quantise.codebook import QuantisedMatrix
+from ..quantise.hadamard import Rotation
 from . import decoder
+from .decoder import Part, Parts
 from .native import NativeModel
 
 INPUT_BITS = 46
 
 
-class Lowered(NamedTuple):
-    stage: Stage
-    projections: dict[str, int]
-    """Each affine map's last `project`, by name."""
-
-
 @dataclass(frozen=True)
 class Lowering:
     native: NativeModel
-    operand_bits: int | None = None
+    activation_bits: int | None = None
 
-    def table(self, weight: Array, rounder: Rounder) -> Lowered:
-        tracer = self._tracer(rounder)
-        return _lowered(Role.TABLE, tracer, tracer.affine("embedding", tracer.input, weight, None))
+    def table(self, weight: Array, quantised: QuantisedAffine) -> bytes:
+        tracer = self._tracer({"embedding": Part(weight)}, {"embedding": quantised})
+        return _program(tracer, tracer.affine("embedding", tracer.input, weight, None))
 
-    def entry(self, rotation: Rotation) -> Stage:
-        """`rotation` is that of the embedding."""
-        tracer, native = BlockTracer(rotation.width, _no_maps, self.operand_bits), self.native
-        embedding = tracer.unrotate(tracer.input, rotation)
-        result = decoder.entry(tracer, native.architecture, native.outer, embedding)
-        return _lowered(Role.ENTRY, tracer, result).stage
+    def entry(self, rotation: Rotation) -> bytes:
+        """`rotation` is that of the embedding, which this stage undoes."""
+        tracer, native = BlockTracer(rotation.width, {}, self.activation_bits), self.native
+        embedding = tracer.unrotate(tracer.input, rotation.gains, rotation.levels)
+        return _program(tracer, decoder.entry(tracer, native.architecture, native.outer, embedding))
 
-    def block(self, index: int, parts: decoder.Parts, rounder: Rounder) -> Lowered:
-        tracer = self._tracer(rounder)
+    def block(self, index: int, parts: Parts, maps: Mapping[str, QuantisedAffine]) -> bytes:
+        tracer = self._tracer(parts, maps)
         update = decoder.block(tracer, self.native.architecture, index, parts, tracer.input)
-        return _lowered(Role.BLOCK, tracer, update)
+        return _program(tracer, update)
 
-    def head(self, weight: Array, rounder: Rounder) -> Lowered:
-        tracer, native = self._tracer(rounder), self.native
+    def head(self, weight: Array, quantised: QuantisedAffine) -> bytes:
+        tracer, native = self._tracer({"head": Part(weight)}, {"head": quantised}), self.native
         x = decoder.normed(tracer, native.architecture, native.outer["norm"], tracer.input)
-        return _lowered(Role.HEAD, tracer, tracer.affine("head", x, weight, None))
+        return _program(tracer, tracer.affine("head", x, weight, None))
 
-    def _tracer(self, rounder: Rounder) -> BlockTracer:
-        return BlockTracer(self.native.architecture.width, rounder, self.operand_bits)
-
-
-def _no_maps(name: str, weight: Array) -> NoReturn:
-    raise AssertionError(f"the entry has no affine map, and so no {name}")
+    def _tracer(self, parts: Parts, maps: Mapping[str, QuantisedAffine]) -> BlockTracer:
+        lowered = {name: _lowered(parts[name], quantised) for name, quantised in maps.items()}
+        return BlockTracer(self.native.architecture.width, lowered, self.activation_bits)
 
 
-def _lowered(role: Role, tracer: BlockTracer, result: Traced) -> Lowered:
+def projections(matrix: QuantisedMatrix) -> Iterator[tuple[Array, Operation]]:
+    """For each number of bits, the rows that have it and their `project`."""
+    for bits in np.unique(matrix.bits).tolist():
+        rows = np.flatnonzero(matrix.bits == bits)
+        steps = matrix.multipliers[rows], matrix.exponents[rows]
+        yield rows, projection(matrix.integers[rows], bits, *steps)
+
+
+def _lowered(part: Part, quantised: QuantisedAffine) -> LoweredMap:
+    rotation, bias = quantised.rotation, quantised.bias(*part).astype(np.float64)
+    first = quantised.first_correction
+    return LoweredMap(
+        rotation.centre,
+        rotation.gains,
+        rotation.levels,
+        rotation.escape,
+        list(projections(quantised.matrix)),
+        bias,
+        None if first is None else bias + first,
+    )
+
+
+def _program(tracer: BlockTracer, result: Traced) -> bytes:
     operations = tracer.listing.operations[: tracer.settled(result) + 1]
-    return Lowered(Stage(role, encode(Artifact(operations, 0, INPUT_BITS))), tracer.projections)
+    return encode(Artifact(operations, 0, INPUT_BITS))

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from ...runtime import HdccError, Model, load_whole
 from ...runtime.verify.models import LiteralRun, known_logits
-from ..precision.rotation import Singles
+from ..graph.ops import Singles
 from ..progress import track
 from .native import Ids, NativeModel
 
@@ -56,7 +56,7 @@ class Reference:
             "kl_measured_on_tokens": self.ids.size,
         }
 
-    def error_with(self, row: int, change: Singles) -> float:
+    def kl_of(self, row: int, change: Singles) -> float:
         """The KL that changing one passage's logits would cause."""
         return float(divergences(self._logs(row), self._logs(row) + change).mean())
 

@@ -1,96 +1,188 @@
-"""Finds the fewest weights and operands that must have more bits for the KL to be within a limit.
+"""Gives more bits to the fewest weights and activations that bring a model's KL within a limit.
 
 Each is ranked by an estimate of its error, which is cheap. How many are needed is then measured.
+A try amends the stages of a uniform plan, and so costs far less than quantising the model again.
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Sequence
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from ...runtime.format.ir import from_planes
+from ...runtime import HdccError
+from ...runtime.format.artifact import decode, encode
+from ...runtime.format.ir import NO_ESCAPE, Opcode, Operation, from_planes
+from ..disk_cache import DiskCache, Scratch
 from ..graph.block_arrays import BlockArrays
-from ..graph.ops import Array
-from ..precision.rotation import Singles
-from .building import EMBEDDING, HEAD, Built, Map, weights_of
-from .native import NativeModel
-from .probes import Reference
+from ..graph.ops import Array, Singles
+from ..mesh.projection import Widths
+from ..quantise.affine import Calibration, quantise_affine
+from ..quantise.codebook import EVEN_LEVELS
+from .lowering import projections
+from .packing import Packer
+from .plan import EMBEDDING, HEAD, Map
+from .probes import Distance, Reference
+from .quantiser import QuantisedModel, weights_of
 
-PASSAGES = 2
+RANKING_PASSAGES = 2
+WIDER_WEIGHTS = (12, 16)
+BLOCK_MAPS = ("qkv", "out", "up", "down")
+"""In the order in which a native block applies them."""
 
 
 class Side(NamedTuple):
-    """One of the two things that an affine map rounds."""
+    """One of the two things that an affine map quantises."""
 
     map: Map
-    side: Literal["weights", "operand"]
+    kind: Literal["weights", "activations"]
 
 
 def fewest(ranked: Sequence[Side], passes: Callable[[Sequence[Side]], bool]) -> Sequence[Side]:
-    """The shortest start of `ranked` that passes. The whole does, and nothing does not."""
+    """The shortest prefix of `ranked` that passes, given that the whole does and none does not."""
     failed, count = 0, 1
     while not passes(ranked[:count]):
         failed, count = count, min(2 * count, len(ranked))
     return ranked[: bisect_left(range(count), True, failed + 1, key=lambda n: passes(ranked[:n]))]
 
 
-def rank(native: NativeModel, built: Built, reference: Reference, kl: float) -> list[Side]:
-    """Worst first. The head's share of `kl` is known; the rest is shared out by each side's error
-    in its block's output, against how much that output varies."""
-    ids = reference.ids[:PASSAGES]
-    x, errors = native.enter(ids), dict[Side, float]()
-    table = Side(HEAD if native.tied else EMBEDDING, "weights")
-    lost = [
-        np.mean(error**2) / (np.mean(w**2) or 1) for w, error in _slices(native, built, table.map)
-    ]
-    errors[table] = float(np.mean(lost))
-    for step, parts in native.walk("Finding what needs more bits"):
-        y = native.apply(step, x, BlockArrays(), parts)
-        sizes = np.sum((y - np.median(y, axis=(0, 1))) ** 2, axis=2) + 1e-30
-        for which in (which for which in built.rotations if which.block == step):
-            for side in Side(which, "weights"), Side(which, "operand"):
-                change = native.apply(step, x, _WithOneError(native, built, side), parts) - y
-                errors[side] = float(np.mean(np.sum(change**2, axis=2) / sizes))
-        x = y
+@dataclass
+class Widening:
+    packer: Packer
+    model: QuantisedModel
+    reference: Reference
+    usual: Widths
+    free: Sequence[str]
+    """The kinds whose bits the user has not forced."""
 
-    x, of_head = native.leave(x)[0], dict[Side, float]()
-    for side in Side(HEAD, "weights"), Side(HEAD, "operand"):
-        of_head[side] = reference.error_with(0, _error(native, built, side, x))
-    unit = max(kl - sum(of_head.values()), kl / 100) / (sum(errors.values()) or 1)
-    shares = {side: unit * errors.get(side, 0) + of_head.get(side, 0) for side in errors | of_head}
-    return sorted(shares, key=shares.__getitem__, reverse=True)
+    def within(self, limit: float) -> tuple[dict[Map, Widths], Distance]:
+        tried: dict[tuple[Any, ...], Distance] = {}
+
+        def distance(sides: Sequence[Side], bits: int = 0) -> Distance:
+            if (key := tuple((widths := self._widths(sides, bits)).items())) not in tried:
+                tried[key] = self.reference.distance(self.packer.run(self.widened(widths)))
+            return tried[key]
+
+        def passes(bits: int, sides: Sequence[Side]) -> bool:
+            return distance(sides, bits).kl <= limit
+
+        if (plain := distance(())).kl <= limit:
+            return {}, plain
+        ranked = [side for side in self._ranked(plain.kl) if side.kind in self.free]
+        for bits in WIDER_WEIGHTS:
+            if passes(bits, ranked):
+                needed = fewest(ranked, partial(passes, bits))
+                return self._widths(needed, bits), distance(needed, bits)
+        way, advice = "even at 16 bits", "raise --max-kl"
+        if len(self.free) < 2:
+            way, advice = "with the forced widths", "give more bits, or raise --max-kl"
+        raise HdccError(
+            f"the least KL from the floating model {way} is {min(tried.values()).kl:.3g}, on "
+            f"{self.reference.ids.size} tokens that the model wrote; the limit is {limit:g}: "
+            + advice
+        )
+
+    def _widths(self, sides: Sequence[Side], bits: int) -> dict[Map, Widths]:
+        widths: dict[Map, Widths] = {}
+        for which, kind in sides:
+            wider = {kind: bits if kind == "weights" else 16}
+            widths[which] = replace(widths.get(which, self.usual), **wider)
+        return widths
+
+    def widened(self, widths: Mapping[Map, Widths]) -> QuantisedModel:
+        """The model with more bits for some maps. Their rotations and all else stay as they are."""
+        changed = DiskCache(Scratch(self.packer.scratch))
+        model = replace(self.model, caches=(changed, *self.model.caches))
+        for which, wanted in widths.items():
+            weights = weights_of(self.packer.native, which)
+            for stage, weight in zip(model.stages_with(which), weights, strict=True):
+                artifact = decode(model.program(stage))
+                operations, at = artifact.operations, _place_of(which, artifact.operations)
+                activations, bias = operations[at].arguments
+                if wanted.weights != self.usual.weights:
+                    bits, rotation = np.full(len(weight), wanted.weights), model.rotation(which)
+                    matrix = quantise_affine(
+                        weight, bits, EVEN_LEVELS, Calibration(rotation)
+                    ).matrix
+                    [(_, project)] = projections(matrix)
+                    if operations[bias].code is Opcode.FIRST:  # It made up for the old rounding.
+                        bias = operations[bias].arguments[0]
+                    operations[at] = replace(project, arguments=(activations, bias))
+                if wanted.activations != self.usual.activations:
+                    parameters = {"bits": wanted.activations, "escape": NO_ESCAPE}
+                    operations[activations] = replace(
+                        operations[activations], parameters=parameters
+                    )
+                changed.write(stage, encode(artifact))
+        return model
+
+    def _ranked(self, kl: float) -> list[Side]:
+        """Worst first. The head's share of `kl` is known. The rest is shared out by each side's
+        error in its block's output, against how much that output varies."""
+        native, errors = self.packer.native, dict[Side, float]()
+        table = HEAD if native.tied else EMBEDDING
+        lost = [np.mean(error**2) / (np.mean(w**2) or 1) for w, error in self._slices(table)]
+        errors[Side(table, "weights")] = float(np.mean(lost))
+        x = native.enter(self.reference.ids[:RANKING_PASSAGES])
+        for step, parts in native.walk("Finding what needs more bits"):
+            y = native.apply(step, x, BlockArrays(), parts)
+            sizes = np.sum((y - np.median(y, axis=(0, 1))) ** 2, axis=2) + 1e-30
+            maps = [Map(name, step) for name in BLOCK_MAPS] if isinstance(step, int) else []
+            for side in _sides(*maps):
+                ops = _WithOneError(side.map.name, partial(self._error, side))
+                change = native.apply(step, x, ops, parts) - y
+                errors[side] = float(np.mean(np.sum(change**2, axis=2) / sizes))
+            x = y
+
+        x = native.leave(x)[0]
+        of_head = {side: self.reference.kl_of(0, self._error(side, x)) for side in _sides(HEAD)}
+        unit = max(kl - sum(of_head.values()), kl / 100) / (sum(errors.values()) or 1)
+        shares = {s: unit * errors.get(s, 0) + of_head.get(s, 0) for s in errors | of_head}
+        return sorted(shares, key=shares.__getitem__, reverse=True)
+
+    def _slices(self, which: Map) -> Iterator[tuple[Singles, Singles]]:
+        """The rotated weights of each slice of a map, and what rounding added to them."""
+        rotation, weights = self.model.rotation(which), weights_of(self.packer.native, which)
+        for stage, weight in zip(self.model.stages_with(which), weights, strict=True):
+            operations = decode(self.model.program(stage)).operations
+            tables, rotated = (
+                operations[_place_of(which, operations)].tables,
+                rotation.weights(weight),
+            )
+            steps = np.ldexp(tables["multipliers"].astype(np.float32), tables["exponents"])
+            yield rotated, from_planes(tables["planes"], rotation.width) * steps[:, None] - rotated
+
+    def _error(self, side: Side, x: Singles) -> Singles:
+        """What quantising that side adds to the map's outputs."""
+        rotated = self.model.rotation(side.map).activations(x)
+        steps = np.abs(rotated).max(axis=1, keepdims=True) / 127 + np.float32(1e-30)
+        noise = np.rint(rotated / steps) * steps - rotated
+        return np.hstack(
+            [
+                rotated @ error.T if side.kind == "weights" else noise @ weights.T
+                for weights, error in self._slices(side.map)
+            ]
+        )
+
+
+def _sides(*maps: Map) -> list[Side]:
+    return [Side(which, kind) for which in maps for kind in ("weights", "activations")]
+
+
+def _place_of(which: Map, operations: Sequence[Operation]) -> int:
+    """The index of a map's `project` in its stage. Under a uniform plan it has just one."""
+    places = [at for at, op in enumerate(operations) if op.code is Opcode.PROJECT]
+    return places[0 if which.block is None else BLOCK_MAPS.index(which.name)]
 
 
 class _WithOneError(BlockArrays):
-    def __init__(self, native: NativeModel, built: Built, side: Side) -> None:
-        self._native, self._built, self._side = native, built, side
+    def __init__(self, name: str, error: Callable[[Singles], Singles]) -> None:
+        self._name, self._error = name, error
 
     def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
         y = super().affine(name, x, weight, bias)
-        if name == self._side.map.name:  # The first token has 16 bits, and a bias of its own.
-            later = x[:, 1:].reshape(-1, x.shape[2])
-            y[:, 1:] += _error(self._native, self._built, self._side, later).reshape(y[:, 1:].shape)
+        if name == self._name:  # The first token has 16 bits, and a bias of its own.
+            y[:, 1:] += self._error(x[:, 1:].reshape(-1, x.shape[2])).reshape(y[:, 1:].shape)
         return y
-
-
-def _slices(native: NativeModel, built: Built, which: Map) -> Iterator[tuple[Singles, Singles]]:
-    """The rotated weights of each, and what rounding added to them."""
-    rotation = built.rotations[which]
-    for weight, op in zip(weights_of(native, which), built.operations(which), strict=True):
-        steps = np.ldexp(op.tables["multipliers"].astype(np.float32), op.tables["exponents"])
-        rotated = rotation.weights(weight)
-        yield rotated, from_planes(op.tables["planes"], rotation.width) * steps[:, None] - rotated
-
-
-def _error(native: NativeModel, built: Built, side: Side, x: Singles) -> Singles:
-    """What rounding that side adds to the map's outputs."""
-    operand = built.rotations[side.map].operand(x)
-    steps = np.abs(operand).max(axis=1, keepdims=True) / 127 + np.float32(1e-30)
-    noise = np.rint(operand / steps) * steps - operand
-    return np.hstack(
-        [
-            operand @ error.T if side.side == "weights" else noise @ weights.T
-            for weights, error in _slices(native, built, side.map)
-        ]
-    )

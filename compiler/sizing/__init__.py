@@ -1,4 +1,4 @@
-"""The best model that fits in a size: survey what each row's error costs, plan, round."""
+"""The best model that fits in a size: measure each row's sensitivity, and plan its bits."""
 
 from .pipeline import OwnText, Sizer, compile_within, predicted_size
 from .search import Gate

@@ -23,8 +23,8 @@ def seconds_a_product() -> float:
 def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
     """The seconds of each stage, the memory and the disk, at `rate` seconds a multiply-add."""
     a, weights = sizer.native.architecture, sizer.overheads.weights
-    fitted, surveyed, validated = (
-        count * sizer.length for count in (sizer.fitted, sizer.surveyed, sizer.validated)
+    fitted, probed, validated = (
+        count * sizer.length for count in (sizer.fitted, sizer.probed, sizer.validated)
     )
     tries = EXPECTED_TRIES if isinstance(sizer.goal, Gate) else 1
     if (
@@ -35,14 +35,14 @@ def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
         tries += 1
     products = {
         "writing": 3000 + 0.4 * (fitted + validated),
-        "surveying": 6000 + 5 * surveyed,
-        "rounding": tries * (10_000 + 4 * fitted + 2 * validated),
+        "probing": 6000 + 5 * probed,
+        "quantising": tries * (10_000 + 4 * fitted + 2 * validated),
     }
     widths = 8 * a.width + 6 * a.hidden
-    of_a_block = 8 * surveyed * a.width + 40 * a.width**2
+    of_a_block = 8 * probed * a.width + 40 * a.width**2
     return {
         "stages": {stage: count * weights * rate for stage, count in products.items()},
-        "memory_bytes": 3 * weights + 4 * max(fitted, 3 * surveyed) * widths,
+        "memory_bytes": 3 * weights + 4 * max(fitted, 3 * probed) * widths,
         "disk_bytes": sizer.native.depth * of_a_block
         + tries * (8 * fitted * a.width + 3 * weights),
     }

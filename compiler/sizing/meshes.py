@@ -12,12 +12,13 @@ import numpy as np
 from ..graph.arrays import ArrayOps
 from ..graph.block_arrays import BlockArrays
 from ..graph.block_ops import MEMORY_SHIFTS, memory_channels
-from ..graph.ops import Array
-from ..model.building import Map
+from ..graph.ops import Array, Singles
 from ..model.decoder import Architecture, Part, Parts, normed
-from ..precision.calibration import floored
-from ..precision.rotation import Singles, ordinary_tokens
-from .operands import damping, energies
+from ..model.plan import Map, Weighting
+from ..model.targets import Targets
+from ..quantise.hessian import FirstToken, damping
+from ..quantise.outliers import floored, ordinary_tokens, squared_norms
+from .sensitivity import RowSensitivities
 
 HALVES = {"attention": ("qkv", "out"), "mlp": ("up", "down")}
 METRIC_DAMPING = 0.3
@@ -40,6 +41,35 @@ class PlannedMesh(NamedTuple):
     def replaced(self) -> list[Map]:
         names = list(HALVES.values())
         return [Map(name, half // 2) for half in self.halves for name in names[half % 2]]
+
+
+class MeshFitter(NamedTuple):
+    """Puts a planned mesh in its block, when the quantiser gets there."""
+
+    mesh: PlannedMesh
+    architecture: Architecture
+    sensitivities: RowSensitivities
+
+    @property
+    def blocks(self) -> range:
+        return range(self.mesh.first, self.mesh.last + 1)
+
+    def fit(
+        self, parts: Parts, x: Singles, targets: Targets, update: Singles
+    ) -> tuple[Parts, dict[str, Weighting]]:
+        mesh = self.mesh
+        if mesh.replaces == "mlp":
+            return with_neurons(parts, self.sensitivities.neurons(mesh.first, mesh.size)), {}
+        targets.outputs["decoder"] = update if mesh.replaces == "window" else targets.outputs["out"]
+        parts = with_mesh(parts, mesh, {})
+        first, metric = self.sensitivities.weighting(mesh.replaced[-1])
+        seen = seen_by_mesh(self.architecture, parts, x)
+        [maps] = fitted_maps(seen, targets.wanted("decoder", parts), metric, [mesh.size])
+        # A mesh drops what it encodes of the first token, and gives that token a bias instead.
+        return {**parts, **maps}, {
+            "encoder": Weighting(FirstToken(weight=1, own_bias=False)),
+            "decoder": Weighting(first._replace(own_bias=True), metric),
+        }
 
 
 def with_neurons(parts: Parts, neurons: Array) -> Parts:
@@ -105,7 +135,7 @@ def fitted_maps(
         variances = np.einsum("rc,rc->r", encoder @ moments, encoder) / len(present)
         encoder /= np.sqrt(np.maximum(variances, 1e-30))[:, None]
         features = BlockArrays().remember(standard @ encoder.T)
-        sizes: Singles = np.sqrt(energies(rows(features).T))
+        sizes: Singles = np.sqrt(squared_norms(rows(features).T))
         decoder = _regressed(np.divide(rows(features), sizes), wanted, len(wanted))[0].T / sizes
         bias = (update - features @ decoder.T).reshape(len(usual), -1)[usual].mean(axis=0)
         yield {

@@ -7,14 +7,16 @@ from typing import Any
 import numpy as np
 
 from ...runtime.format.artifact import ALIGNMENT, OPERATION
-from ...runtime.format.model_file import STAGE
+from ...runtime.format.model_file import STAGE, Role, Stage
 from ..graph.ops import Array
-from ..model.building import EMBEDDING, HEAD, Map
-from ..model.decoder import Parts
+from ..model.decoder import AFFINE_MAPS, Parts
 from ..model.lowering import Lowering
 from ..model.native import SLICE_ROWS, NativeModel
 from ..model.packing import Packer
-from ..precision.rotation import Grid, Rotation, Rounded
+from ..model.plan import EMBEDDING, HEAD, Map
+from ..quantise.affine import QuantisedAffine
+from ..quantise.codebook import QuantisedMatrix
+from ..quantise.hadamard import Rotation, padded_width
 
 AN_OPERATION = OPERATION.size + ALIGNMENT
 BIAS, STEP, INDEX = 4, 2, 2
@@ -51,9 +53,10 @@ class Overheads:
             for name, shape in measured[kind][1].items()
         }
         tables = [HEAD] if native.tied else [EMBEDDING, HEAD]
-        shapes |= dict.fromkeys(tables, (a.vocabulary, _unit(a.width).width))
-        head = len(lowering.head(np.zeros((1, a.width), np.float32), _blank).stage.data)
-        front = len(packer.pack([lowering.entry(_unit(a.width))], record)) + PROBES_RECORD
+        shapes |= dict.fromkeys(tables, (a.vocabulary, padded_width(a.width)))
+        blank = _blank(a_row := np.zeros((1, a.width), np.float32))
+        head, entry = len(lowering.head(a_row, blank)), lowering.entry(blank.rotation)
+        front = len(packer.pack([Stage(Role.ENTRY, entry)], record)) + PROBES_RECORD
         fixed = front + sum(blocks) + len(tables) * a.vocabulary * (BIAS + STEP)
         a_slice = head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD
         return cls(shapes, fixed, a_slice, (), blocks, ("qkv", "up") if a.gated else ("qkv",))
@@ -82,7 +85,7 @@ class Overheads:
         return 0 if count == 1 else count * each + gathering
 
     def uniform(self, bits: float) -> int:
-        """The size with so many bits throughout, whatever a survey finds."""
+        """The size with so many bits throughout, whichever maps give the first token a bias."""
         whole = self.with_firsts([which for which in self.shapes if which.block is not None])
         tables = [rows for which, (rows, _) in self.shapes.items() if which.block is None]
         planes = round(bits * (self.weights // 8))
@@ -93,20 +96,18 @@ def _measured(
     native: NativeModel, index: int, parts: Parts
 ) -> tuple[int, dict[str, tuple[int, int]]]:
     """A block's bytes but for its planes, and the shapes of its matrices."""
-    stage, maps = Lowering(native).block(index, parts, _blank)
-    weights = {name: parts[name].weight for name in maps}
-    shapes = {name: (len(own), _unit(own.shape[1]).width) for name, own in weights.items()}
+    maps = {name: _blank(parts[name].weight) for name in AFFINE_MAPS if name in parts}
+    program = Lowering(native).block(index, parts, maps)
+    shapes = {name: own.matrix.integers.shape for name, own in maps.items()}
     planes = sum(rows * width // 8 for rows, width in shapes.values())
     lines = len(shapes) * (ALIGNMENT + A_LINE_OF_RECORD)
-    return len(stage.data) + STAGE.size + lines - planes, shapes
+    return len(program) + STAGE.size + lines - planes, shapes
 
 
-def _blank(_: str, weight: Array) -> tuple[Rotation, Rounded]:
-    """Zeros, in one plane."""
-    rotation, rows = _unit(weight.shape[1]), len(weight)
-    integers, steps = np.zeros((rows, rotation.width), np.int16), np.ones(rows)
-    return rotation, Rounded(Grid(integers, np.full(rows, 1), steps, np.zeros(rows, np.int32)))
-
-
-def _unit(width: int) -> Rotation:
-    return Rotation(np.zeros(width), np.ones(width))
+def _blank(weight: Array) -> QuantisedAffine:
+    """A map of this shape, whose weights are one plane of zeros."""
+    rows, columns = weight.shape
+    integers = np.zeros((rows, padded_width(columns)), np.int16)
+    matrix = QuantisedMatrix(integers, np.full(rows, 1), np.ones(rows), np.zeros(rows, np.int32))
+    rotation = Rotation(np.zeros(columns), np.ones(columns))
+    return QuantisedAffine(rotation, matrix, np.zeros(rows, np.float32))

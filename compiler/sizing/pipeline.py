@@ -5,7 +5,6 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import numpy as np
@@ -13,24 +12,25 @@ import numpy as np
 from ...runtime import HdccError
 from ...runtime.files import MANIFEST, PathLike
 from ..compiled import Compiled
+from ..disk_cache import Arrays, DiskCache, Folder, Scratch
 from ..model.native import Ids, NativeModel, compilable_checkpoint
 from ..model.packing import Packer
 from ..model.passages import written_by
-from ..model.pipeline import drafted
+from ..model.pipeline import first_draft
+from ..model.plan import slices_of
 from ..names import public_name
 from ..openings import FITTING
-from .keeping import Arrays, Kept
 from .overheads import Overheads
-from .planner import BITS, Plan, slices_of
-from .search import Gate, Search, planner_from
+from .planner import BITS, Allocation
+from .search import Gate, PlanSearch, planner_from
+from .sensitivity import RowSensitivities
 from .sizes import in_megabytes, parse_size
-from .survey import Survey
 
 PASSAGE_TOKENS = 192
-FITTED_TOKENS, SURVEYED_TOKENS, VALIDATION_TOKENS = 24_576, 6_144, 6_144
+FITTED_TOKENS, PROBED_TOKENS, VALIDATION_TOKENS = 24_576, 6_144, 6_144
 """At an effort of 1. The last is for a gate, and a size needs a quarter of it."""
 PREDICTING_TOKENS, PREDICTED_SHARE = 2_048, 0.8
-"""A survey of so many tokens finds this share of the KL that a report would measure."""
+"""Sensitivities from so many tokens find this share of the KL that a report would measure."""
 LEAST_PASSAGES, MOST_EFFORT = 4, 64
 LATEST_START = 8
 """Half of the written passages lose up to this many tokens, so that any token may come first."""
@@ -55,18 +55,29 @@ def compile_within(
     effort: float = 1.0,
     meshes: bool = True,
     name: str | None = None,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
 ) -> Compiled:
     """The best model of at most `size`, as in `"70MB"`; or the smallest that passes a `Gate`."""
-    with TemporaryDirectory(prefix="hdcc-") as folder:
-        return Sizer(model, size, effort=effort, meshes=meshes, name=name).run(Path(folder))
+    return Sizer(
+        model, size, effort=effort, meshes=meshes, name=name, revision=revision, adapter=adapter
+    ).run()
 
 
-def predicted_size(model: PathLike, kl: float, ids: Ids, work: Path) -> int | None:
-    """Of the model that would have this KL, from a survey of a few of the passages `ids`. It is
-    None if no size would."""
-    sizer, ids = Sizer(model, Gate()), ids[: -(-PREDICTING_TOKENS // ids.shape[1])]
-    survey = Survey(sizer.native, ids, ids.size, sizer.kept_in(work))
-    plan = planner_from(survey, sizer.overheads).reaching(aim := kl * PREDICTED_SHARE)
+def predicted_size(
+    model: PathLike,
+    kl: float,
+    ids: Ids,
+    work: Path,
+    *,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
+) -> int | None:
+    """The size that would have this KL, judged on a few of the passages `ids`; or None."""
+    sizer = Sizer(model, Gate(), revision=revision, adapter=adapter)
+    ids = ids[: -(-PREDICTING_TOKENS // ids.shape[1])]
+    sensitivities = RowSensitivities(sizer.native, ids, ids.size, sizer.cache_in(work))
+    plan = planner_from(sensitivities, sizer.overheads).reaching(aim := kl * PREDICTED_SHARE)
     return max(plan.size, sizer.overheads.uniform(BITS[0])) if plan.kl <= aim else None
 
 
@@ -83,27 +94,29 @@ class Sizer:
         seed: int = 0,
         meshes: bool = True,
         name: str | None = None,
+        revision: str | None = None,
+        adapter: PathLike | None = None,
     ) -> None:
         self.goal, self._seed = size if isinstance(size, Gate) else parse_size(size), seed
         self.meshes = meshes
         if not 0 < effort <= MOST_EFFORT:
             raise HdccError(f"--effort must be above 0 and at most {MOST_EFFORT}, not {effort}")
-        self._folder = folder = compilable_checkpoint(model)
-        if (folder / MANIFEST).exists():
+        checkpoint = compilable_checkpoint(model, revision, adapter)
+        if (checkpoint.folder / MANIFEST).exists():
             raise HdccError(f"{model} is a result of hdcc: give the model that it was made from")
-        self.native = native = NativeModel(folder)
+        self.native = native = NativeModel(checkpoint)
         native.check_tensors()
-        self.packer = Packer.of(native, folder, public_name(name or str(model)))
+        self.packer = Packer.of(native, checkpoint, public_name(name or str(model)))
         self.overheads = self._overheads({})
         self.length = min(PASSAGE_TOKENS, native.architecture.context)
         validated = VALIDATION_TOKENS * max(effort, 0.5) / (1 if isinstance(size, Gate) else 4)
-        self.fitted, self.surveyed, self.validated = (
+        self.fitted, self.probed, self.validated = (
             max(LEAST_PASSAGES, round(tokens / PASSAGE_TOKENS))
-            for tokens in (FITTED_TOKENS * effort, SURVEYED_TOKENS * effort**0.5, validated)
+            for tokens in (FITTED_TOKENS * effort, PROBED_TOKENS * effort**0.5, validated)
         )
         """How many passages each part of the work takes."""
         self.fitted = min(self.fitted, passages or self.fitted)
-        self.surveyed = min(self.surveyed, self.fitted)
+        self.probed = min(self.probed, self.fitted)
 
     def written_beside(self, text: OwnText) -> int:
         """How many passages the model writes to fit on."""
@@ -119,48 +132,52 @@ class Sizer:
         return overheads
 
     def run(
-        self, work: Path, text: OwnText | None = None, note: Callable[[str], None] = lambda _: None
+        self,
+        work: Path | None = None,
+        text: OwnText | None = None,
+        note: Callable[[str], None] = lambda _: None,
     ) -> Compiled:
         """The folder `work` keeps what is done, for a later call to resume from or to share."""
         record: dict[str, Any] = {"fitting": text.record} if text else {}
         overheads = self._overheads(record) if text else self.overheads
-        kept = self.kept_in(work)
-        fitted, validation = self._passages(kept, text)
-        note("Surveying: what an error costs in each row")
-        survey = Survey(self.native, fitted[: self.surveyed], fitted.size, kept)
+        cache = self.cache_in(work)
+        fitted, validation = self._passages(cache, text)
+        note("Sensitivity: what an error costs in each row")
+        sensitivities = RowSensitivities(self.native, fitted[: self.probed], fitted.size, cache)
         packer = replace(self.packer, scratch=work)
-        search = Search(packer, survey, overheads, fitted, validation, self.meshes, note)
+        search = PlanSearch(packer, sensitivities, overheads, fitted, validation, self.meshes, note)
         best = search.smallest(goal) if isinstance(goal := self.goal, Gate) else search.within(goal)
 
-        record["precision"] = _precision(best.plan, overheads)
-        record["windows"] = [[m.first, m.last] for m in best.plan.meshes if m.replaces == "window"]
+        record["precision"] = _precision(best.allocation, overheads)
+        record["windows"] = [
+            [m.first, m.last] for m in best.allocation.meshes if m.replaces == "window"
+        ]
         record["probes"] = search.reference.record(best.distance, fitted.size)
         compiled = packer.finish(best.stages, record, validation)
-        if compiled.size > (best.plan.size if isinstance(goal, Gate) else goal):
+        if compiled.size > (best.allocation.size if isinstance(goal, Gate) else goal):
             raise HdccError("the model is larger than its plan, which is a fault in hdcc")
         return replace(compiled, report=compiled.report | {"attempts": search.attempts})
 
-    def kept_in(self, work: Path) -> Kept:
-        paths = filter(Path.is_file, self._folder.iterdir())
-        files = [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in paths]
-        return Kept(work).made_from(sorted(files), self.packer.about)
+    def cache_in(self, work: Path | None) -> DiskCache:
+        storage = Scratch() if work is None else Folder(work)
+        return DiskCache(storage).made_from(self.native.checkpoint.identity(), self.packer.about)
 
-    def _passages(self, kept: Kept, text: OwnText | None) -> tuple[Ids, Ids]:
+    def _passages(self, cache: DiskCache, text: OwnText | None) -> tuple[Ids, Ids]:
         """Those to fit on, in a random order, and those to validate on."""
         own = [text.fitted] if text else []
         count = self.written_beside(text) if text else self.fitted
         if wanted := count + (0 if text else self.validated):
-            origin = kept.made_from(wanted, self.length, self._seed)
+            origin = cache.made_from(wanted, self.length, self._seed)
             written = origin.once("text", lambda: self._write(wanted))["ids"]
             own.append(written[:count])
         fitted = np.random.default_rng(self._seed).permutation(np.vstack(own))
         return fitted, text.validation if text else written[count:]
 
     def _write(self, count: int) -> Arrays:
-        openings = self.packer.openings(FITTING, self._seed)
+        prompts = self.packer.openings(FITTING, self._seed)
         length = min(self.length + LATEST_START, self.native.architecture.context)
-        rows = written_by(drafted(self.packer, openings), openings, count, length, self._seed)
-        shared = sum(1 for _ in takewhile(_alike, zip(*openings, strict=False)))
+        rows = written_by(first_draft(self.packer, prompts), prompts, count, length, self._seed)
+        shared = sum(1 for _ in takewhile(_alike, zip(*prompts, strict=False)))
         lost = np.random.default_rng(self._seed).integers(length - self.length + 1, size=count)
         lost[::2] = 0
         columns = np.arange(self.length)
@@ -168,11 +185,11 @@ class Sizer:
 
 
 def _alike(tokens: tuple[int, ...]) -> bool:
-    """Whether every opening has the same token here, as a tokenizer's own opening gives."""
+    """Whether every prompt has the same token here, as they do where a tokenizer adds a BOS."""
     return len(set(tokens)) == 1
 
 
-def _precision(plan: Plan, overheads: Overheads) -> dict[str, Any]:
+def _precision(plan: Allocation, overheads: Overheads) -> dict[str, Any]:
     """For the record: each matrix's runs of rows, as pairs of their bits and their number."""
     rows = {}
     for which, bits in plan.bits.items():

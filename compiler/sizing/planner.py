@@ -11,15 +11,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from ..model.building import Map
-from ..model.native import SLICE_ROWS
-from ..precision.rotation import Singles
+from ..graph.ops import Singles
+from ..model.plan import Map, slices_of
+from ..quantise.codebook import Bits
 from .meshes import PlannedMesh
 from .overheads import Overheads
-
-Bits = NDArray[np.int64]
 
 BITS = np.arange(2, 9)
 DISTORTIONS = np.array([0.17, 0.042, 0.0112, 0.0032, 0.00087, 0.00023, 0.00006])
@@ -32,19 +29,19 @@ PRICES, HALVINGS = (-40.0, 10.0), 20
 
 
 @dataclass(frozen=True)
-class Plan:
+class Allocation:
     bits: Mapping[Map, Bits]
     """Of each row."""
     widths: Mapping[Map, int]
     size: int
     """The file will be no larger."""
     kl: float
-    """As the survey predicts it, from the weights alone."""
+    """As the sensitivities predict it, from the weights alone."""
     price: float
     meshes: Sequence[PlannedMesh] = ()
 
 
-class Offer(NamedTuple):
+class MeshCandidate(NamedTuple):
     """A mesh that a plan may have."""
 
     mesh: PlannedMesh
@@ -55,44 +52,39 @@ class Offer(NamedTuple):
     overheads: Overheads
 
 
-def slices_of(bits: Bits) -> list[slice]:
-    """Of the vocabulary. Each is a stage, with one number of bits."""
-    edges = [0, *(np.flatnonzero(np.diff(bits)) + 1).tolist(), len(bits)]
-    return [
-        slice(at, min(at + SLICE_ROWS, stop))
-        for start, stop in pairwise(edges)
-        for at in range(start, stop, SLICE_ROWS)
-    ]
-
-
 class Planner:
     def __init__(
-        self, costs: Mapping[Map, Singles], overheads: Overheads, offers: Sequence[Offer] = ()
+        self,
+        costs: Mapping[Map, Singles],
+        overheads: Overheads,
+        candidates: Sequence[MeshCandidate] = (),
     ) -> None:
-        """`costs` are those of the survey."""
+        """`costs` are the sensitivities of each matrix's rows."""
         self._costs, self.overheads = costs, overheads
         self._matrices = [_Matrix(which, own, overheads) for which, own in costs.items()]
-        self._offers = {offer.mesh: offer for offer in offers}
-        self._offered = {
-            mesh: [_Matrix(which, own, offer.overheads) for which, own in offer.costs.items()]
-            for mesh, offer in self._offers.items()
+        self._candidates = {candidate.mesh: candidate for candidate in candidates}
+        self._mesh_matrices = {
+            mesh: [
+                _Matrix(which, own, candidate.overheads) for which, own in candidate.costs.items()
+            ]
+            for mesh, candidate in self._candidates.items()
         }
 
-    def offered(self, offers: Sequence[Offer]) -> "Planner":
-        return Planner(self._costs, self.overheads, offers)
+    def with_candidates(self, candidates: Sequence[MeshCandidate]) -> "Planner":
+        return Planner(self._costs, self.overheads, candidates)
 
-    def within(self, size: int) -> Plan:
+    def within(self, size: int) -> Allocation:
         """The best plan of at most `size` bytes, or the smallest if there is none."""
 
-        def fits(plan: Plan) -> bool:
+        def fits(plan: Allocation) -> bool:
             return plan.size <= size
 
         # A mesh is a large step. With the meshes of either side, bits take up what is left.
-        sets = [side.meshes for side in self._where(fits)] if self._offers else [()]
+        sets = [side.meshes for side in self._where(fits)] if self._candidates else [()]
         plans = [self._filled(*self._where(fits, own), size) for own in dict.fromkeys(sets)]
         return min(filter(fits, plans), key=lambda plan: plan.kl, default=plans[-1])
 
-    def reaching(self, kl: float) -> Plan:
+    def reaching(self, kl: float) -> Allocation:
         """The smallest plan with at most this predicted KL, or the largest if there is none."""
         return self._where(lambda plan: plan.kl > kl)[0]
 
@@ -101,8 +93,8 @@ class Planner:
         return {m.which: m.worth(m.bits_at(price), price) for m in self._matrices}
 
     def _where(
-        self, holds: Callable[[Plan], bool], meshes: Sequence[PlannedMesh] | None = None
-    ) -> tuple[Plan, Plan]:
+        self, holds: Callable[[Allocation], bool], meshes: Sequence[PlannedMesh] | None = None
+    ) -> tuple[Allocation, Allocation]:
         """The plans on each side of the price from which something holds."""
         low, high = PRICES
         below, above = self._at(0, meshes or ()), self._at(10**high, meshes)
@@ -115,25 +107,29 @@ class Planner:
                 low, below = middle, plan
         return below, above
 
-    def _at(self, price: float, meshes: Sequence[PlannedMesh] | None) -> Plan:
+    def _at(self, price: float, meshes: Sequence[PlannedMesh] | None) -> Allocation:
         """With these meshes, or with the best."""
         if meshes is None:
-            meshes = self._meshes_at(price) if self._offers else ()
+            meshes = self._meshes_at(price) if self._candidates else ()
         return self._plan({m.which: m.bits_at(price) for m in self._with(meshes)}, price, meshes)
 
     def _with(self, meshes: Sequence[PlannedMesh]) -> list["_Matrix"]:
         replaced = {which for mesh in meshes for which in mesh.replaced}
         kept = [matrix for matrix in self._matrices if matrix.which not in replaced]
-        return kept + [matrix for mesh in meshes for matrix in self._offered[mesh]]
+        return kept + [matrix for mesh in meshes for matrix in self._mesh_matrices[mesh]]
 
-    def _plan(self, bits: Mapping[Map, Bits], price: float, meshes: Sequence[PlannedMesh]) -> Plan:
-        matrices, offers = self._with(meshes), [self._offers[mesh] for mesh in meshes]
-        kl = sum(m.kl_with(bits[m.which]) for m in matrices) + sum(offer.kl for offer in offers)
-        size = self.overheads.fixed + sum(offer.overheads.fixed for offer in offers)
+    def _plan(
+        self, bits: Mapping[Map, Bits], price: float, meshes: Sequence[PlannedMesh]
+    ) -> Allocation:
+        matrices, candidates = self._with(meshes), [self._candidates[mesh] for mesh in meshes]
+        kl = sum(m.kl_with(bits[m.which]) for m in matrices) + sum(
+            candidate.kl for candidate in candidates
+        )
+        size = self.overheads.fixed + sum(candidate.overheads.fixed for candidate in candidates)
         size += sum(m.bytes_with(bits[m.which]) for m in matrices)
-        return Plan(bits, {m.which: 8 * m.plane for m in matrices}, size, kl, price, meshes)
+        return Allocation(bits, {m.which: 8 * m.plane for m in matrices}, size, kl, price, meshes)
 
-    def _filled(self, larger: Plan, smaller: Plan, size: int) -> Plan:
+    def _filled(self, larger: Allocation, smaller: Allocation, size: int) -> Allocation:
         """Many rare tokens cost alike, and change their bits at one price. As many as there is
         room for take those of the larger plan."""
         bits, room = dict(smaller.bits), size - smaller.size
@@ -152,10 +148,10 @@ class Planner:
         worth = self.worth(price)
         best: dict[int, tuple[float, tuple[PlannedMesh, ...]]] = {0: (0.0, ())}
         """By how many halves of blocks they lie within."""
-        for mesh in sorted(self._offers, key=lambda mesh: mesh.halves.stop):
-            offer, stop = self._offers[mesh], mesh.halves.stop
-            own = sum(m.worth(m.bits_at(price), price) for m in self._offered[mesh])
-            own += offer.kl + price * offer.overheads.fixed
+        for mesh in sorted(self._candidates, key=lambda mesh: mesh.halves.stop):
+            candidate, stop = self._candidates[mesh], mesh.halves.stop
+            own = sum(m.worth(m.bits_at(price), price) for m in self._mesh_matrices[mesh])
+            own += candidate.kl + price * candidate.overheads.fixed
             gain, chosen = max(found for at, found in best.items() if at <= mesh.halves.start)
             gain += sum(worth[which] for which in mesh.replaced) - own
             best[stop] = max(best.get(stop, best[0]), (gain, (*chosen, mesh)))

@@ -1,4 +1,4 @@
-"""Rounds a model to some plans, and lets validation text choose among them."""
+"""Quantises a model to a few plans, and lets validation text choose among them."""
 
 import itertools
 import math
@@ -9,21 +9,22 @@ from typing import Any, NamedTuple
 from ...runtime import HdccError
 from ..model.native import Ids
 from ..model.packing import Packer
+from ..model.plan import Plan
 from ..model.probes import Distance, Reference
-from ..model.shelf import Shelf
-from .offers import offers_within
+from ..model.quantiser import QuantisedModel, quantise_model
+from .mesh_candidates import mesh_candidates
+from .meshes import MeshFitter
 from .overheads import Overheads
-from .planner import BITS, Plan, Planner
-from .rounding import round_to
+from .planner import BITS, Allocation, Planner
+from .sensitivity import RowSensitivities
 from .sizes import in_megabytes
-from .survey import Survey
 
 USUAL_TRIES, MOST_FAILURES = 4, 6
 """A search ends after the first number if a try has passed. After the second, it tries 8 bits."""
 CLOSE_ENOUGH = 0.85
 """The search for the smallest ends at a model whose error is this share of what the gate allows."""
 USUAL_SHARE = 0.4
-"""Of the validation KL, that which a survey predicts."""
+"""Of the validation KL, that which the sensitivities predict."""
 MISSES_A_ROOT = 0.68
 """The usual share of next tokens that differ, over the root of the KL."""
 
@@ -35,8 +36,8 @@ class Gate(NamedTuple):
 
 @dataclass(frozen=True)
 class Tried:
-    plan: Plan
-    stages: Shelf
+    allocation: Allocation
+    stages: QuantisedModel
     distance: Distance
     cautious: Distance
     """Worse by two standard errors, over the passages."""
@@ -50,60 +51,69 @@ class Tried:
         return max(self.cautious.kl / max(gate.kl, 1e-12), misses**2, 1e-3)
 
 
-def planner_from(survey: Survey, overheads: Overheads) -> Planner:
-    costs, firsts = {}, set()
-    for which in overheads.shapes:
-        costs[which] = (own := survey[which]).costs
-        firsts |= {which} if own.first_apart else set()
+def planner_from(sensitivities: RowSensitivities, overheads: Overheads) -> Planner:
+    costs = {which: sensitivities.costs(which) for which in overheads.shapes}
+    in_blocks = [which for which in costs if which.block is not None]
+    firsts = [which for which in in_blocks if sensitivities.weighting(which).first.own_bias]
     return Planner(costs, overheads.with_firsts(firsts))
 
 
-class Search:
+class PlanSearch:
     def __init__(
         self,
         packer: Packer,
-        survey: Survey,
+        sensitivities: RowSensitivities,
         overheads: Overheads,
         fitted: Ids,
         validation: Ids,
         meshes: bool,
         note: Callable[[str], None],
     ) -> None:
-        self._packer, self._survey, self._fitted = packer, survey, fitted
+        self._packer, self._sensitivities, self._fitted = packer, sensitivities, fitted
         self._meshes, self._note = meshes, note
-        self._planner = planner_from(survey, overheads)
+        self._planner = planner_from(sensitivities, overheads)
         self.reference = Reference(packer.native, validation)
         self.attempts: list[dict[str, Any]] = []
 
     def within(self, size: int) -> Tried:
         return self._best(self._planner.within(size), size)
 
-    def _best(self, plain: Plan, size: int) -> Tried:
-        """Of a plan with no meshes, and the best within `size` that may have some.
+    def _best(self, plain: Allocation, size: int) -> Tried:
+        """The better of an allocation with no meshes, and the best of `size` that may have some.
 
         A mesh's error is too large to predict well, so validation has the last word.
         """
-        plans, planner = [plain], self._planner
+        allocations, planner = [plain], self._planner
         if self._meshes and plain.price:
             worth = planner.worth(plain.price)  # Meshes only lower the price, and so this.
-            offers = offers_within(worth, self._packer.native, self._survey, planner.overheads)
-            if offers and (rival := planner.offered(offers).within(size)).meshes:
-                plans.append(rival)
-        return min(map(self._attempt, plans), key=lambda tried: tried.distance.kl)
+            candidates = mesh_candidates(
+                worth, self._packer.native, self._sensitivities, planner.overheads
+            )
+            if candidates and (rival := planner.with_candidates(candidates).within(size)).meshes:
+                allocations.append(rival)
+        return min(map(self._attempt, allocations), key=lambda tried: tried.distance.kl)
 
-    def _attempt(self, plan: Plan) -> Tried:
-        meshes = "meshes" if plan.meshes else "no meshes"
-        self._note(
-            f"Rounding: to {in_megabytes(plan.size)} with {meshes}, on {len(self._fitted)} passages"
+    def _attempt(self, allocation: Allocation) -> Tried:
+        size, meshes = in_megabytes(allocation.size), "meshes" if allocation.meshes else "no meshes"
+        self._note(f"Quantising: to {size} with {meshes}, on {len(self._fitted)} passages")
+        native, known = self._packer.native, self._sensitivities
+        fitters = [MeshFitter(mesh, native.architecture, known) for mesh in allocation.meshes]
+        cache = known.cache.made_from(
+            self._fitted, allocation.meshes, list(allocation.bits.values())
         )
-        stages = round_to(plan, self._packer.native, self._survey, self._fitted)
+        plan = Plan(allocation.bits, sensitivities=known, meshes=fitters)
+        stages = quantise_model(native, plan, self._fitted, cache)
         found = self.reference.by_passage(self._packer.run(stages))
         means, margins = found.mean(axis=0), 2 * found.std(axis=0) / math.sqrt(len(found) - 1 or 1)
         distance, cautious = (Distance(*own.tolist()) for own in (means, means + margins * [1, -1]))
         self._note(f"Validation KL is {distance.kl:.4f}, and agreement {distance.agreement:.2%}")
-        planned = {"bytes": plan.size, "meshes": len(plan.meshes), "predicted_kl": plan.kl}
+        planned = {
+            "bytes": allocation.size,
+            "meshes": len(allocation.meshes),
+            "predicted_kl": allocation.kl,
+        }
         self.attempts.append(planned | distance._asdict())
-        return Tried(plan, stages, distance, cautious)
+        return Tried(allocation, stages, distance, cautious)
 
     def smallest(self, gate: Gate) -> Tried:
         """Each try corrects the prediction, the more boldly the longer none has passed."""
@@ -113,17 +123,17 @@ class Search:
         for tries in itertools.count():
             if best and (best.excess(gate) >= CLOSE_ENOUGH or tries >= USUAL_TRIES):
                 break
-            plan = self._planner.reaching(aim) if failures < MOST_FAILURES else largest
-            if best and not failed < plan.size < best.plan.size:
+            allocation = self._planner.reaching(aim) if failures < MOST_FAILURES else largest
+            if best and not failed < allocation.size < best.allocation.size:
                 break
-            if (tried := self._best(plan, plan.size)).passes(gate):
+            if (tried := self._best(allocation, allocation.size)).passes(gate):
                 best = tried
-            elif plan.size == largest.size:
+            elif allocation.size == largest.size:
                 break
             else:
-                failures, failed = failures + 1, plan.size
+                failures, failed = failures + 1, allocation.size
             boldness = 1.25 if best else 0.5 + 0.75 * failures
-            aim = plan.kl * (0.93 / tried.excess(gate)) ** boldness
+            aim = allocation.kl * (0.93 / tried.excess(gate)) ** boldness
         if best is None:
             raise HdccError(
                 f"no size is sure to pass the gate of KL {gate.kl:g} and agreement "

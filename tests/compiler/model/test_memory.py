@@ -6,8 +6,7 @@ import weakref
 import numpy as np
 import pytest
 from hdcc.compiler import compile_model
-from hdcc.compiler.model import building, pipeline
-from hdcc.compiler.precision.rotation import choose_rotation, feedback_from, round_weights
+from hdcc.compiler.model import pipeline
 from hdcc.runtime import HdccError, load
 from hdcc.runtime.fast.model import FastModel
 from hdcc.tools.benchmarks.random_checkpoint import Shape, write_checkpoint
@@ -52,15 +51,3 @@ def test_the_scratch_folder_is_left_empty_and_the_result_outlives_it(checkpoint,
     compiled.save(tmp_path / "model.hdc")
     assert load(tmp_path / "model.hdc").digest == compiled.report["sha256"]
     assert (tmp_path / "model.hdc").read_bytes() == compiled.data
-
-
-def test_rounding_in_bands_is_rounding_the_whole(monkeypatch):
-    random = np.random.default_rng(0)
-    weight, seen = random.standard_normal((50, 64), "f"), random.standard_normal((4, 40, 64), "f")
-    seen[:, 0] = 30
-    rotation, rotated = choose_rotation(seen, np.ones(64))
-    given = weight, rotation, 5, feedback_from(rotated)
-    monkeypatch.setattr(building, "BAND_ROWS", 16)
-    whole, banded = round_weights(*given), building._rounded_in_bands(*given)
-    assert np.mean(whole.grid.weights == banded.grid.weights) > 0.99
-    assert np.allclose(whole.first_error, banded.first_error, atol=0.05 * whole.first_error.std())

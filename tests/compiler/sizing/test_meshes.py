@@ -5,11 +5,11 @@ from itertools import combinations, pairwise
 import numpy as np
 import pytest
 from hdcc.compiler.graph.block_arrays import BlockArrays
-from hdcc.compiler.model.building import Map
+from hdcc.compiler.model.plan import Map
 from hdcc.compiler.sizing import Sizer, pipeline
 from hdcc.compiler.sizing.meshes import HALVES, PlannedMesh, fitted_maps
 from hdcc.compiler.sizing.overheads import Overheads
-from hdcc.compiler.sizing.planner import DISTORTIONS, Offer, Planner
+from hdcc.compiler.sizing.planner import DISTORTIONS, MeshCandidate, Planner
 from hdcc.runtime import load
 
 from ...checkpoints import VOCABULARY, byte_tokenizer, kl, logits_of, saved, tiny_model
@@ -39,8 +39,8 @@ def test_the_best_meshes_are_chosen_and_none_overlap(seed):
     places = [PlannedMesh(kind, n, n) for kind in ("attention", "mlp") for n in range(3)]
     places += [PlannedMesh("window", *ends) for ends in ((0, 1), (1, 2), (1, 1))]
     kls = {mesh: random.uniform(8, 20) * len(mesh.halves) for mesh in places}
-    offers = [Offer(mesh, own, {}, Overheads({}, 0, 0)) for mesh, own in kls.items()]
-    plan = Planner(dict.fromkeys(maps, np.ones(64, "f")), overheads, offers).reaching(45)
+    candidates = [MeshCandidate(mesh, own, {}, Overheads({}, 0, 0)) for mesh, own in kls.items()]
+    plan = Planner(dict.fromkeys(maps, np.ones(64, "f")), overheads, candidates).reaching(45)
     a_matrix = min(64 * DISTORTIONS + plan.price * 512 * np.arange(2, 9))
 
     def apart(meshes):

@@ -1,4 +1,4 @@
-"""The gradients, the two-sided rounding and the planner, each against a slower way to the same."""
+"""The gradients and the planner, each against a slower way to the same."""
 
 from itertools import product
 
@@ -7,13 +7,13 @@ import pytest
 import torch
 from hdcc.compiler.graph.block_gradients import BlockGradients, Taped
 from hdcc.compiler.model import decoder
-from hdcc.compiler.model.building import HEAD, Map
 from hdcc.compiler.model.native import NativeModel
-from hdcc.compiler.precision.feedback import factored, round_in_turn
-from hdcc.compiler.precision.rotation import onto_grid
+from hdcc.compiler.model.plan import HEAD, Map, slices_of
+from hdcc.compiler.quantise.codebook import EVEN_LEVELS
+from hdcc.compiler.quantise.gptq import quantise_matrix
 from hdcc.compiler.sizing import parse_size
 from hdcc.compiler.sizing.overheads import Overheads
-from hdcc.compiler.sizing.planner import BITS, DISTORTIONS, Planner, slices_of
+from hdcc.compiler.sizing.planner import BITS, DISTORTIONS, Planner
 from hdcc.runtime import HdccError
 
 from ...checkpoints import saved, tiny_model
@@ -41,33 +41,9 @@ def test_gradients_are_those_of_torch(family, settings, tmp_path):
     assert np.linalg.norm(entered.gradient - expected) < 1e-3 * np.linalg.norm(expected)
 
 
-def correlated(random, width):
-    rows = random.normal(size=(400, 20)) @ random.normal(size=(20, width))
-    return (rows.T @ rows / 400 + np.eye(width)).astype(np.float32)
-
-
-def test_each_weight_makes_up_for_those_before_it_on_both_sides():
-    random = np.random.default_rng(0)
-    inputs, outputs = correlated(random, 130), correlated(random, 70)
-    (across, _), (down, _) = factored(inputs), factored(outputs)
-    scaled, highs = random.normal(0, 5, (70, 130)).astype(np.float32), np.full(70, 127, np.float32)
-    plain, one, both = (
-        scaled - integers
-        for integers in (
-            np.rint(scaled),
-            round_in_turn(scaled, highs, [across]),
-            round_in_turn(scaled, highs, [across], down),
-        )
-    )
-    assert np.abs(one @ across).max() < 0.501
-    assert np.abs(down.T @ both @ across).max() < 0.501
-    costs = [np.trace(error @ inputs @ error.T @ outputs) for error in (plain, one, both)]
-    assert costs[2] < 0.6 * costs[1] < 0.3 * costs[0]
-
-
 def test_the_planner_knows_what_each_number_of_bits_loses():
     weight, bits = np.random.default_rng(0).normal(size=(700, 576)).astype("f"), BITS.repeat(100)
-    grid = onto_grid(weight, bits)
+    grid = quantise_matrix(weight, bits, EVEN_LEVELS)
     assert (np.abs(grid.integers + 0.5).max(axis=1) < 2.0 ** (bits - 1)).all()
     lost = ((grid.weights - weight) ** 2).reshape(len(BITS), -1).mean(axis=1)
     np.testing.assert_allclose(lost, DISTORTIONS, rtol=0.2)

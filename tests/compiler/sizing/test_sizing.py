@@ -4,8 +4,9 @@ import re
 
 import numpy as np
 import pytest
-from hdcc.compiler import compile_model
-from hdcc.compiler.sizing import Gate, Sizer, compile_within, keeping, pipeline, rounding
+from hdcc.compiler import compile_model, disk_cache
+from hdcc.compiler.model import quantiser
+from hdcc.compiler.sizing import Gate, Sizer, compile_within, pipeline
 from hdcc.runtime import HdccError, load
 
 from ...checkpoints import VOCABULARY, byte_tokenizer, kl, logits_of, saved, tiny_model
@@ -85,20 +86,20 @@ def test_the_smallest_that_passes_a_gate(uneven, tmp_path):
 
 def test_a_stopped_run_resumes_to_the_same_bytes(uneven, tmp_path, monkeypatch):
     whole, rounded = compile_within(uneven[1], "130kB", effort=0.05), []
-    refitting = rounding._Refitting
+    block_quantiser = quantiser.BlockQuantiser
 
-    def stopping_once(index, *others):
-        rounded.append(index)
+    def stopping_once(plan, index, *others):
+        rounded.extend([index] if plan.sensitivities else [])
         if rounded == [0, 1, 2]:
             raise KeyboardInterrupt
-        return refitting(index, *others)
+        return block_quantiser(plan, index, *others)
 
-    monkeypatch.setattr(rounding, "_Refitting", stopping_once)
-    monkeypatch.setattr(keeping, "SECONDS_BETWEEN_SAVES", 0)
+    monkeypatch.setattr(quantiser, "BlockQuantiser", stopping_once)
+    monkeypatch.setattr(disk_cache, "SECONDS_BETWEEN_SAVES", 0)
     with pytest.raises(KeyboardInterrupt):
         Sizer(uneven[1], "130kB", effort=0.05).run(tmp_path)
     monkeypatch.setattr(pipeline, "written_by", None)
-    monkeypatch.setattr("hdcc.compiler.sizing.survey.BlockGradients", None)
+    monkeypatch.setattr("hdcc.compiler.sizing.sensitivity.BlockGradients", None)
     assert Sizer(uneven[1], "130kB", effort=0.05).run(tmp_path).data == whole.data
     assert [bool(attempt["meshes"]) for attempt in whole.report["attempts"]] == [False, True]
     assert rounded == [0, 1, 2, 2, 0, 1, 2]

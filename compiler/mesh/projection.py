@@ -6,23 +6,18 @@ that are amplified later) go round it, on side paths with more bits.
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ...runtime.format.ir import (
-    FRACTION_BITS,
-    MAX_GAIN,
-    MUTED,
-    NO_ESCAPE,
-    Opcode,
-    Operation,
-    to_planes,
-)
-from ..mesh.floating import Floats
+from ...runtime.format.ir import FRACTION_BITS, MAX_GAIN, MUTED, NO_ESCAPE, Opcode, Operation
+from ..graph.listing import projection
+from ..graph.ops import Singles
+from ..quantise.codebook import EVEN_LEVELS, MOST_SUM, SUMMED_COLUMNS, as_steps
+from ..quantise.gptq import ldl, quantise_matrix
+from ..quantise.hessian import column_parts, damped
 from .calibration import Affine
-from .rotation import RUN, RUN_TOTAL, Singles, as_steps, feedback_from, onto_grid
+from .floating import Floats
 
 Indices = NDArray[np.intp]
 
@@ -33,7 +28,7 @@ SIDE_BITS = 14
 @dataclass(frozen=True)
 class Widths:
     weights: int
-    operand: int
+    activations: int
 
 
 @dataclass(frozen=True)
@@ -43,7 +38,7 @@ class Precision:
     outliers: int = 0
     wide_rows: int = 0
     escape: bool = False
-    """Whether a token far outside the calibrated range takes a 16-bit operand."""
+    """Whether a token far outside the calibrated range takes 16-bit activations."""
     grid_gains: tuple[int, ...] | None = None
     """Set if the weights were trained onto a grid, which these gains and whole rows define."""
     feedback: bool = False
@@ -52,22 +47,22 @@ class Precision:
 
 @dataclass(frozen=True)
 class Term:
-    """Projections of one operand, each adding to the last. Their arguments are not yet set."""
+    """Projections of one `narrow`, each adding to the last. Their arguments are not yet set."""
 
     columns: Indices | None
     narrow: Operation
     projections: list[Operation]
     offset: Floats
-    """What centring the operand took out of the outputs."""
+    """What centring the activations took out of the outputs."""
 
 
 @dataclass(frozen=True)
-class Part:
+class RowGroup:
     rows: Indices
     terms: list[Term]
 
 
-def quantise(affine: Affine, precision: Precision) -> list[Part]:
+def quantise(affine: Affine, precision: Precision) -> list[RowGroup]:
     rows, columns = affine.weight.shape
     if precision.grid_gains is not None:
         gains = np.array(precision.grid_gains)
@@ -86,9 +81,9 @@ def quantise(affine: Affine, precision: Precision) -> list[Part]:
         return _term(affine, some_rows, some_columns, side_gains, precision.side, passes)
 
     bulk = _term(affine, bulk_rows, everything, gains, precision.bulk, 1, precision, outliers)
-    parts = [Part(bulk_rows, [side(bulk_rows, outliers), bulk] if outliers.size else [bulk])]
+    parts = [RowGroup(bulk_rows, [side(bulk_rows, outliers), bulk] if outliers.size else [bulk])]
     if wide_rows.size:
-        parts.insert(0, Part(wide_rows, [side(wide_rows, everything)]))
+        parts.insert(0, RowGroup(wide_rows, [side(wide_rows, everything)]))
     return parts
 
 
@@ -97,12 +92,14 @@ def _largest(scores: Floats, count: int) -> Indices:
 
 
 def _balancing_gains(affine: Affine, widths: Widths) -> NDArray[np.int64]:
-    """Powers of two that share each channel's unevenness between the operand and the weights.
+    """Powers of two that share each channel's unevenness between the activations and the weights.
 
     The side with fewer bits gets less of it.
     """
     share = (
-        0.5 if affine.seen is None else np.clip(0.5 + (widths.operand - widths.weights) / 12, 0, 1)
+        0.5
+        if affine.seen is None
+        else np.clip(0.5 + (widths.activations - widths.weights) / 12, 0, 1)
     )
     wanted = share * np.log2(affine.column_sizes) - (1 - share) * np.log2(affine.spread)
     gains = np.rint(wanted - np.median(wanted)).astype(np.int64)
@@ -137,7 +134,7 @@ def _term(
         Opcode.NARROW,
         len(columns),
         (),
-        {"bits": widths.operand, "centre_shift": shift, "escape": escape},
+        {"bits": widths.activations, "centre_shift": shift, "escape": escape},
         {"centres": centres, "gains": np.where(live, gains, MUTED)},
     )
 
@@ -152,21 +149,15 @@ def _term(
                 else []
             )
             bits = np.full(len(rows), widths.weights)
-            integers, _, multipliers, exponents = onto_grid(left.astype(np.float32), bits, feedback)
+            matrix = quantise_matrix(left.astype(np.float32), bits, EVEN_LEVELS, feedback)
+            integers, _, multipliers, exponents = matrix
             integers = integers * live
         else:
             multipliers, exponents = _row_steps(left, widths.weights)
             integers = (
                 _rounded(left, np.ldexp(multipliers, exponents)[:, None], widths.weights) * live
             )
-        tables: dict[str, NDArray[Any]] = {
-            "multipliers": multipliers,
-            "exponents": exponents,
-            "planes": to_planes(integers, widths.weights),
-        }
-        projections.append(
-            Operation(Opcode.PROJECT, len(rows), (), {"bits": widths.weights}, tables)
-        )
+        projections.append(projection(integers, widths.weights, multipliers, exponents))
         if remaining:
             left = left - integers * np.ldexp(multipliers, exponents)[:, None]
     everything = len(columns) == affine.weight.shape[1]
@@ -174,11 +165,13 @@ def _term(
 
 
 def _feedback(affine: Affine, columns: Indices, gains: Floats) -> list[Singles]:
-    """Huge tokens count in full, as they do in the drift."""
+    """GPTQ's factors. Massive tokens count in full, as they do in the drift."""
     if affine.seen is None:
         return []
-    operands = (affine.seen - affine.centre)[:, columns] * gains
-    return feedback_from((operands / (np.abs(operands).max() or 1)).astype(np.float32))
+    rows = (affine.seen - affine.centre)[:, columns] * gains
+    rows = (rows / (np.abs(rows).max() or 1)).astype(np.float32)
+    parts = (np.ascontiguousarray(rows[:, part]) for part in column_parts(len(columns)))
+    return [ldl(damped(x.T @ x, 0.02 + 0.25 * x.shape[1] / len(x)))[0] for x in parts]
 
 
 def _least_exponent(peak: float, bits: int) -> int:
@@ -197,6 +190,6 @@ def _row_steps(weight: Floats, bits: int) -> tuple[Floats, NDArray[np.int32]]:
     sizes = np.abs(weight)
     steps = sizes.max(axis=1) / (2 ** (bits - 1) - 1)
     if bits > 8:
-        runs = np.add.reduceat(sizes, np.arange(0, weight.shape[1], RUN), axis=1)
-        steps = np.maximum(steps, runs.max(axis=1) / RUN_TOTAL)
+        runs = np.add.reduceat(sizes, np.arange(0, weight.shape[1], SUMMED_COLUMNS), axis=1)
+        steps = np.maximum(steps, runs.max(axis=1) / MOST_SUM)
     return as_steps(steps, round_up=bits > 8)

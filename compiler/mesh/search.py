@@ -9,11 +9,11 @@ from typing import Any
 from ...runtime import ArtifactError, HdccError, Program, load_mesh
 from ...runtime.format.artifact import Artifact, encode
 from ...runtime.format.ir import MAX_GAIN, Opcode
-from ..graph.lowering import lower
-from ..mesh.definition import Mesh
-from ..mesh.probes import Drift, measure_drift
 from .calibration import Affine, Sample
-from .projection import SIDE_BITS, Part, Precision, Widths, quantise
+from .definition import Mesh
+from .lowering import lower
+from .probes import Drift, measure_drift
+from .projection import SIDE_BITS, Precision, RowGroup, Widths, quantise
 
 DEFAULT_MAX_DRIFT = 0.05
 UNCERTAINTY = 5
@@ -87,7 +87,7 @@ def _options(affine: Affine, demands: Demands) -> list[Precision]:
     side = Widths(demands.weight_bits or 16, demands.operand_bits or 16)
     bulk = Widths(demands.weight_bits or trained or 8, demands.operand_bits or 8)
     widest = Precision(side, side, grid_gains=grid if side.weights == trained else None)
-    wide_operand = Precision(Widths(bulk.weights, side.operand), side, grid_gains=grid)
+    wide_operand = Precision(Widths(bulk.weights, side.activations), side, grid_gains=grid)
     if affine.seen is None:
         return [wide_operand if trained else widest]
 
@@ -109,7 +109,7 @@ def _cost(affine: Affine, precision: Precision) -> float:
     """Time for a token, in 8-bit multiply-adds, plus a little for each byte of weights."""
 
     def term(rows: int, columns: int, widths: Widths, passes: int) -> float:
-        each = (1 if max(widths.weights, widths.operand) <= 8 else 2.4) + widths.weights / 16
+        each = (1 if max(widths.weights, widths.activations) <= 8 else 2.4) + widths.weights / 16
         return (
             2048 + 16 * columns + passes * math.ceil(rows / 16) * 16 * (each * max(columns, 8) + 12)
         )
@@ -124,11 +124,11 @@ def _cost(affine: Affine, precision: Precision) -> float:
     return cost
 
 
-class Search:
+class PrecisionSearch:
     def __init__(self, mesh: Mesh, sample: Sample, demands: Demands) -> None:
         self._mesh, self._sample, self._demands = mesh, sample, demands
         self._options = {name: _options(a, demands) for name, a in sample.affines.items()}
-        self._quantised: dict[tuple[str, Precision], list[Part]] = {}
+        self._quantised: dict[tuple[str, Precision], list[RowGroup]] = {}
 
     def choose(self, record_size: int) -> tuple[Choice, Program, Drift]:
         demands = self._demands
@@ -228,7 +228,7 @@ def describe(choice: Choice) -> dict[str, dict[str, Any]]:
     return {
         name: {
             "weight_bits": precision.bulk.weights,
-            "operand_bits": precision.bulk.operand,
+            "operand_bits": precision.bulk.activations,
             "outlier_columns": precision.outliers,
             "wide_rows": precision.wide_rows,
         }

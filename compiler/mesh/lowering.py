@@ -6,13 +6,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...runtime.format.ir import MAX_ARGUMENTS, Opcode, Operation
-from ..mesh.definition import Mesh
-from ..precision.projection import Part
-from .listing import CLIP_BITS, Listing
-from .ops import Array
+from ..graph.listing import CLIP_BITS, Listing
+from ..graph.ops import Array
+from .definition import Mesh
+from .projection import RowGroup
 
 
-def lower(mesh: Mesh, quantised: Mapping[str, list[Part]]) -> list[Operation]:
+def lower(mesh: Mesh, quantised: Mapping[str, list[RowGroup]]) -> list[Operation]:
     """The mesh's operations, with each affine map as `quantised` has it."""
     tracer = _Tracer(mesh.width, quantised)
     return tracer.operations[: mesh.update(tracer, 0) + 1]
@@ -21,7 +21,7 @@ def lower(mesh: Mesh, quantised: Mapping[str, list[Part]]) -> list[Operation]:
 class _Tracer:
     """`Ops` on the indices of operations."""
 
-    def __init__(self, width: int, quantised: Mapping[str, list[Part]]) -> None:
+    def __init__(self, width: int, quantised: Mapping[str, list[RowGroup]]) -> None:
         self._listing = Listing(width)
         self.operations = self._listing.operations
         self._quantised = quantised

@@ -1,6 +1,6 @@
 """Finds what each mesh would cost in output KL and in bytes, for the planner to choose among.
 
-An error `e` in the residual costs half the mean square of `g . e`, where `g` is the survey's
+An error `e` in the residual costs half the mean square of `g . e`, where `g` is the probe's
 gradient there. A mesh is fitted and measured only if its place is worth enough at the plan's price.
 """
 
@@ -9,17 +9,18 @@ from functools import partial
 
 import numpy as np
 
+from ..disk_cache import Arrays
 from ..graph.block_arrays import BlockArrays
+from ..graph.ops import Singles
 from ..model import decoder
-from ..model.building import Map
 from ..model.native import NativeModel
-from ..precision.rotation import LEAST_LEVELS, Singles
+from ..model.plan import Map
 from ..progress import track
-from .keeping import Arrays
+from ..quantise.hadamard import LEAST_LEVELS
 from .meshes import PlannedMesh, fitted_maps, rows_of, seen_by_mesh, with_mesh, with_neurons
 from .overheads import Overheads
-from .planner import Offer
-from .survey import Survey, kl_of, less_means
+from .planner import MeshCandidate
+from .sensitivity import RowSensitivities, kl_of, less_means
 
 LONGEST_WINDOW = 3
 RANK_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
@@ -30,20 +31,23 @@ LEAST_LEFT = 0.4
 """No mesh is expected to leave less than this share of the KL of adding the mean update."""
 
 
-def offers_within(
-    worth: Mapping[Map, float], native: NativeModel, survey: Survey, overheads: Overheads
-) -> list[Offer]:
+def mesh_candidates(
+    worth: Mapping[Map, float],
+    native: NativeModel,
+    sensitivities: RowSensitivities,
+    overheads: Overheads,
+) -> list[MeshCandidate]:
     """`worth` is what each matrix costs in a plan with no meshes: its KL and its bytes' price."""
-    offering, blocks = _Offering(native, survey, overheads), range(native.depth)
+    trials, blocks = _MeshTrials(native, sensitivities, overheads), range(native.depth)
     places = [
         *(PlannedMesh("attention", n, n) for n in blocks),
         *(PlannedMesh("mlp", n, n) for n in blocks),
         *(PlannedMesh("window", n, m) for n in blocks for m in blocks[n : n + LONGEST_WINDOW]),
     ]
     return [
-        offer
+        candidate
         for place in track(places, "Trying meshes")
-        for offer in offering.at(place, sum(worth[which] for which in place.replaced))
+        for candidate in trials.at(place, sum(worth[which] for which in place.replaced))
     ]
 
 
@@ -53,36 +57,41 @@ def _sizes(shares: Sequence[float], whole: int) -> list[int]:
     return sorted({min(whole, unit * int(np.ceil(share * whole / unit))) for share in shares})
 
 
-class _Offering:
-    def __init__(self, native: NativeModel, survey: Survey, overheads: Overheads) -> None:
-        self._native, self._survey, self._overheads = native, survey, overheads
-        self._kept = survey.kept
+class _MeshTrials:
+    def __init__(
+        self, native: NativeModel, sensitivities: RowSensitivities, overheads: Overheads
+    ) -> None:
+        self._native, self._sensitivities, self._overheads = native, sensitivities, overheads
+        self._cache = sensitivities.cache
         self._ranks = [rank for rank in _sizes(RANK_SHARES, native.architecture.width) if rank >= 8]
 
-    def at(self, place: PlannedMesh, worth: float) -> Iterator[Offer]:
+    def at(self, place: PlannedMesh, worth: float) -> Iterator[MeshCandidate]:
         if place.replaces == "mlp":
             yield from self._gates(place, worth)
             return
         name = "{} {} {}".format(*place)
-        skipped = float(self._kept.once(name, partial(self._skipped, place))["kl"])
-        if LEAST_LEFT * skipped < worth and len(self._survey.ids) > 2:
-            kls = self._kept.once(f"{name} fitted", partial(self._fitted, place))["kls"]
+        skipped = float(self._cache.once(name, partial(self._skipped, place))["kl"])
+        if LEAST_LEFT * skipped < worth and len(self._sensitivities.ids) > 2:
+            kls = self._cache.once(f"{name} fitted", partial(self._fitted, place))["kls"]
             for rank, kl in zip(self._ranks, kls.tolist(), strict=True):
                 if kl < worth:
                     yield self._ranked(place._replace(size=rank), kl, max(skipped - kl, 0))
 
-    def _gates(self, place: PlannedMesh, worth: float) -> Iterator[Offer]:
-        found, up, down = self._survey.block(place.first), *place.replaced
+    def _gates(self, place: PlannedMesh, worth: float) -> Iterator[MeshCandidate]:
+        found, up, down = self._sensitivities.block(place.first), *place.replaced
         hidden = len(found["neurons"])
         for count in _sizes(GATE_SHARES, hidden):
             if count < hidden and (kl := found["dropped"][count]) < worth * (1 - count / hidden):
-                neurons, costs = self._survey.neurons(place.first, count), self._survey[up].costs
+                neurons, costs = (
+                    self._sensitivities.neurons(place.first, count),
+                    self._sensitivities.costs(up),
+                )
                 parts = with_neurons(self._native.block(place.first), neurons)
                 own = {up: costs[rows_of(neurons, len(costs), hidden)]}
-                own[down] = self._survey[down].costs * (1 + count / hidden) / 2
-                yield self._offer(place._replace(size=count), kl, parts, own)
+                own[down] = self._sensitivities.costs(down) * (1 + count / hidden) / 2
+                yield self._candidate(place._replace(size=count), kl, parts, own)
 
-    def _ranked(self, mesh: PlannedMesh, kl: float, gained: float) -> Offer:
+    def _ranked(self, mesh: PlannedMesh, kl: float, gained: float) -> MeshCandidate:
         """An error as large as the weights, in either map, would undo what is `gained`."""
         width = self._native.architecture.width
         shapes = {"encoder": (mesh.size, width), "decoder": (width, mesh.size)}
@@ -91,37 +100,47 @@ class _Offering:
             Map(name, mesh.first): np.full(rows, gained / rows, np.float32)
             for name, (rows, _) in shapes.items()
         }
-        return self._offer(mesh, kl, with_mesh(self._native.block(mesh.first), mesh, maps), costs)
+        return self._candidate(
+            mesh, kl, with_mesh(self._native.block(mesh.first), mesh, maps), costs
+        )
 
-    def _offer(
+    def _candidate(
         self, mesh: PlannedMesh, kl: float, parts: decoder.Parts, costs: Mapping[Map, Singles]
-    ) -> Offer:
+    ) -> MeshCandidate:
         blocks = range(mesh.first, mesh.last + 1)
-        return Offer(mesh, float(kl), costs, self._overheads.change(self._native, blocks, parts))
+        return MeshCandidate(
+            mesh, float(kl), costs, self._overheads.change(self._native, blocks, parts)
+        )
 
     def _ends(self, window: PlannedMesh) -> tuple[Singles, Singles]:
         """Its update, and the gradient of that."""
-        given, made = self._survey.input(window.first), self._survey.input(window.last + 1)
-        return made - given, self._survey.gradient(window.last)
+        given, made = (
+            self._sensitivities.input(window.first),
+            self._sensitivities.input(window.last + 1),
+        )
+        return made - given, self._sensitivities.gradient(window.last)
 
     def _skipped(self, place: PlannedMesh) -> Arrays:
         if place.replaces == "attention":
-            return {"kl": self._survey.block(place.first)["unattended"]}
+            return {"kl": self._sensitivities.block(place.first)["unattended"]}
         update, gradient = self._ends(place)
         return {"kl": kl_of(gradient, less_means(update))}
 
     def _fitted(self, place: PlannedMesh) -> Arrays:
         """Each mesh is fitted on two thirds of the passages. What share of the error it leaves on
         the others, it is taken to leave on all, but for their first tokens."""
-        a, x = self._native.architecture, self._survey.input(place.first)
+        a, x = self._native.architecture, self._sensitivities.input(place.first)
         if place.replaces == "window":
             update, gradient = self._ends(place)
         else:
-            made = self._survey.taped(place.first)[0].affines["out"][1]
+            made = self._sensitivities.taped(place.first)[0].affines["out"][1]
             update, gradient = made.value, np.asarray(made.gradient)
         seen = seen_by_mesh(a, self._native.block(place.first), x)
         some, others = slice(len(x) // 3, None), slice(len(x) // 3)
-        error, metric = less_means(update), self._survey[place.replaced[-1]].outputs
+        error, metric = (
+            less_means(update),
+            self._sensitivities.weighting(place.replaced[-1]).output_hessian,
+        )
         firsts = kl_of(gradient[:, :1], error[:, :1]) / x.shape[1]
         scale = (kl_of(gradient, error) - firsts) / (
             kl_of(gradient[others, 1:], error[others, 1:]) + 1e-30

@@ -9,15 +9,14 @@ from numpy.typing import NDArray
 from ...runtime.rows import Rows, to_q24
 from ..graph.arrays import ArrayOps
 from ..graph.ops import Array
-from ..mesh.definition import Mesh
-from ..mesh.floating import Floats
+from ..quantise.outliers import floored, ordinary_rows
+from .definition import Mesh
+from .floating import Floats
 
 MAX_TOKENS = 4096
 """At most so many tokens of the given inputs are used."""
 MIN_TOKENS = 16
 """With fewer, nothing is calibrated."""
-HUGE = 6.0
-"""A token this many times as far from the median token as is usual is not an ordinary one."""
 
 
 @dataclass(eq=False)
@@ -55,12 +54,6 @@ class Affine:
         return self.spread if self.seen is None else np.abs(self.seen - self.centre).max(axis=0)
 
 
-def floored(sizes: Floats) -> Floats:
-    """A few tokens can make a channel look dead; none is trusted to be far below the median."""
-    alive = sizes[sizes > 0]
-    return np.maximum(sizes, np.median(alive) / 8) if alive.size else np.ones_like(sizes)
-
-
 class _Recorder(ArrayOps):
     def __init__(self, chosen: NDArray[np.bool_] | None) -> None:
         super().__init__()
@@ -91,13 +84,6 @@ class _Recorder(ArrayOps):
         if self._latest and self._latest[0] is x:
             self._latest = y, self._latest[1]
         return y
-
-
-def ordinary_rows(rows: Array, positions: NDArray[np.intp], every: int = 1) -> NDArray[np.bool_]:
-    """Those that are neither a first token nor huge. The median token is that of one in `every`."""
-    later = positions > 0 if positions.any() else positions == 0
-    distances = np.linalg.norm(rows - np.median(rows[later][::every], axis=0), axis=1)
-    return np.asarray(later & (distances <= HUGE * np.median(distances[later])))
 
 
 @dataclass(frozen=True)

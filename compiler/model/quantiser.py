@@ -1,0 +1,173 @@
+"""The one walk through a model's layers: it calibrates, quantises and lowers each, to a `Plan`.
+
+Memory holds one block at a time. Where the plan has sensitivities, the floating and the quantised
+model advance side by side, so that each map can make up for the errors of those before it.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from ...runtime.format.model_file import Role, Stage
+from ..disk_cache import Arrays, DiskCache
+from ..graph.block_arrays import BlockArrays
+from ..graph.ops import Singles
+from ..mesh.placement import Placement
+from ..quantise.affine import Calibration, quantise_affine
+from ..quantise.hadamard import Rotation
+from ..quantise.hessian import FirstToken, RotatedInputs, column_norms
+from .block_quantiser import BlockQuantiser
+from .decoder import Parts
+from .lowering import Lowering
+from .native import Ids, NativeModel
+from .plan import EMBEDDING, HEAD, Map, Plan, Weighting, slices_of
+from .targets import Targets
+
+TIED_GAIN_LIMIT = 4.0
+"""A tied head's columns are also the embedding's, so none may be shrunk or grown much."""
+
+
+@dataclass(frozen=True)
+class QuantisedModel:
+    """A model's stages, which stay on disk until each is asked for."""
+
+    roles: dict[str, Role]
+    """By the name of each stage, in the order of the file."""
+    caches: tuple[DiskCache, ...]
+    """A stage is read from the first that has it. The last is the quantiser's own."""
+
+    def __len__(self) -> int:
+        return len(self.roles)
+
+    def __iter__(self) -> Iterator[Stage]:
+        return (Stage(role, self.program(name)) for name, role in self.roles.items())
+
+    def program(self, name: str) -> bytes:
+        return next((cache for cache in self.caches if name in cache), self.caches[-1]).read(name)
+
+    def stages_with(self, which: Map) -> list[str]:
+        if which.block is not None:
+            return [f"block {which.block}"]
+        return [name for name in self.roles if name.startswith(which.name)]
+
+    def rotation(self, which: Map) -> Rotation:
+        return Rotation(**self.caches[-1][f"{which} rotation"])
+
+
+def quantise_model(
+    native: NativeModel, plan: Plan, ids: Ids, cache: DiskCache, title: str = "Quantising"
+) -> QuantisedModel:
+    """Calibrate on the passages `ids`. What `cache` holds must come from the same arguments."""
+    return _Walk(native, plan, ids, cache).run(title)
+
+
+class _Walk:
+    def __init__(self, native: NativeModel, plan: Plan, ids: Ids, cache: DiskCache) -> None:
+        self._native, self._plan, self._ids, self._cache = native, plan, ids, cache
+        self._lowering = Lowering(native, plan.activation_bits)
+        self._table = HEAD if native.tied else EMBEDDING
+        self._meshes = {mesh.blocks[0]: mesh for mesh in plan.meshes}
+
+    def run(self, title: str) -> QuantisedModel:
+        native, replaced = self._native, [n for mesh in self._plan.meshes for n in mesh.blocks[1:]]
+        steps = [step for step in native.steps() if step not in replaced]
+        last = self._cache.fold(title, steps, self._start, self._advance)
+        if self._plan.sensitivities is None:
+            self._vocabulary(HEAD, self._head_calibration(native.leave(last["floating"])))
+            if not native.tied:
+                self._vocabulary(
+                    EMBEDDING, Calibration(Rotation.of_signs(native.architecture.width))
+                )
+
+        roles = dict.fromkeys([] if native.tied else self._slices(EMBEDDING), Role.TABLE)
+        roles["entry"] = Role.ENTRY
+        roles |= dict.fromkeys(map(_name_of, steps), Role.BLOCK)
+        roles |= dict.fromkeys(self._slices(HEAD), Role.HEAD)
+        return QuantisedModel(roles, (self._cache,))
+
+    def _start(self) -> Arrays:
+        state, known = {"floating": self._native.enter(self._ids)}, self._plan.sensitivities
+        if known is not None:
+            maps = dict.fromkeys([self._table, HEAD])
+            embedded = {which: self._vocabulary(which, known.calibration(which)) for which in maps}
+            state["quantised"] = self._native.enter_from(embedded[self._table])
+        return state
+
+    def _advance(self, step: int | Placement, state: Arrays) -> Arrays:
+        native, floating = self._native, state["floating"]
+        if isinstance(step, Placement):
+            self._cache.write(_name_of(step), step.program.data)
+            return {"floating": native.apply(step, floating, BlockArrays(), {})}
+        parts = native.block(step)
+        if "quantised" not in state:
+            return {"floating": self._block(step, parts, floating, None, {})}
+
+        x, weightings = state["quantised"], dict[str, Weighting]()
+        targets = Targets(floating - x)
+        after = native.apply(step, floating, targets, parts)
+        if mesh := self._meshes.get(step):
+            for later in mesh.blocks[1:]:
+                after = native.apply(later, after, BlockArrays(), native.block(later))
+            parts, weightings = mesh.fit(parts, x, targets, after - floating)
+        return {"floating": after, "quantised": self._block(step, parts, x, targets, weightings)}
+
+    def _block(
+        self,
+        index: int,
+        parts: Parts,
+        x: Singles,
+        targets: Targets | None,
+        weightings: dict[str, Weighting],
+    ) -> Singles:
+        """Store the block's stage, and give its output."""
+        quantiser = BlockQuantiser(self._plan, index, parts, targets, weightings)
+        y = self._native.apply(index, x, quantiser, parts)
+        self._cache.write(_name_of(index), self._lowering.block(index, parts, quantiser.maps))
+        for name, quantised in quantiser.maps.items():
+            self._cache[f"{Map(name, index)} rotation"] = vars(quantised.rotation)
+        return y
+
+    def _head_calibration(self, x: Singles) -> Calibration:
+        inputs = head_inputs(self._native, x)
+        return Calibration.of(inputs, inputs.hessians() if self._plan.error_feedback else [])
+
+    def _vocabulary(self, which: Map, calibration: Calibration) -> Singles:
+        """Store each slice of the head or the embedding. Gives the passages' quantised rows."""
+        native, ids, rotation = self._native, self._ids, calibration.rotation
+        bits = self._plan.bits_of(which, native.architecture.vocabulary)
+        embedded = np.empty((*ids.shape, native.architecture.width), np.float32)
+        lower = self._lowering.head if which == HEAD else self._lowering.table
+        for name, rows in self._slices(which).items():
+            weight = native.head(rows) if which == HEAD else native.embedding(rows)
+            quantised = quantise_affine(weight, bits[rows], self._plan.codebook, calibration)
+            self._cache.write(name, lower(weight, quantised))
+            if (inside := (ids >= rows.start) & (ids < rows.stop)).any():
+                read = quantised.matrix.weights[ids[inside] - rows.start]
+                embedded[inside] = rotation.original_weights(read)
+        self._cache[f"{which} rotation"] = vars(rotation)
+        if which == self._table:
+            self._cache.write("entry", self._lowering.entry(rotation))
+        return embedded
+
+    def _slices(self, which: Map) -> dict[str, slice]:
+        bits = self._plan.bits_of(which, self._native.architecture.vocabulary)
+        return {f"{which} {rows.start}": rows for rows in slices_of(bits)}
+
+
+def _name_of(step: int | Placement) -> str:
+    return f"block {step}" if isinstance(step, int) else str(step)
+
+
+def head_inputs(native: NativeModel, x: Singles) -> RotatedInputs:
+    norms = np.linalg.norm([column_norms(weight) for weight in weights_of(native, HEAD)], axis=0)
+    limit = TIED_GAIN_LIMIT if native.tied else math.inf
+    return RotatedInputs.of(x, norms, FirstToken(), gain_limit=limit)
+
+
+def weights_of(native: NativeModel, which: Map) -> Iterator[Singles]:
+    """A map's floating weights, slice by slice."""
+    if which.block is not None:
+        return iter([native.block(which.block)[which.name].weight])
+    return map(native.head if which == HEAD else native.embedding, native.slices)

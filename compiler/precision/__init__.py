@@ -1,1 +1,0 @@
-"""Rounding affine maps to integers, and choosing how many bits each one gets."""

@@ -1,0 +1,1 @@
+"""Quantising one matrix: Hadamard rotation, Hessian, GPTQ and codebook. It knows only arrays."""

@@ -1,0 +1,127 @@
+"""The Hessian of an affine map's error: the second moments of its rotated, weighted inputs."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..graph.ops import Array, Doubles, Singles
+from .hadamard import Rotation, choose_rotation
+from .outliers import ordinary_tokens, squared_norms
+
+MOST_JOINT_COLUMNS = 1536
+"""A wider matrix is rounded in parts, so that the work grows only with the number of weights."""
+MOST_TOKEN_WEIGHT = 3.0
+"""No token after the first adds more to a Hessian than this many ordinary ones."""
+FIRST_SHARE = 0.3
+"""Unless gradients say otherwise, the first token counts for this share of its whole passage."""
+
+
+def column_parts(width: int) -> list[slice]:
+    count = math.ceil(width / MOST_JOINT_COLUMNS)
+    return [slice(width * n // count, width * (n + 1) // count) for n in range(count)]
+
+
+def damping(columns: int, tokens: int) -> float:
+    """What to add to a Hessian's diagonal, as a share of its mean. Few tokens are trusted less."""
+    return 0.03 + 1.5 * columns / tokens
+
+
+def damped(hessian: Array, share: float) -> Doubles:
+    result = np.array(hessian, np.float64)
+    result[np.diag_indices_from(result)] += share * (result.trace() / len(result) or 1)
+    return result
+
+
+def column_norms(weight: Singles, unit_rows: bool = False) -> Doubles:
+    """Use `unit_rows` where each row's bits suit its sensitivity, since all then count alike."""
+    scales = 1 / squared_norms(weight) if unit_rows else np.ones(len(weight), np.float32)
+    return np.asarray(np.sqrt(np.einsum("rc,rc,r->c", weight, weight, scales), dtype=np.float64))
+
+
+class FirstToken(NamedTuple):
+    """Every later token attends to the first, whose activations are often massive."""
+
+    weight: float | None = None
+    """How many later tokens its error counts for."""
+    own_bias: bool | None = None
+    """Whether it gets a bias of its own. If this is None, its size decides."""
+
+
+@dataclass(frozen=True)
+class RotatedInputs:
+    """What one affine map is given on the calibration passages, and how much each token counts."""
+
+    rotation: Rotation
+    rows: Singles
+    """[tokens, columns], with the passages laid end to end."""
+    variances: Singles
+    """Of each channel, between the rotation's gains and its transform."""
+    length: int
+    """The tokens in a passage."""
+    ordinary: NDArray[np.bool_]
+    first: FirstToken
+
+    @classmethod
+    def of(
+        cls,
+        x: Singles,
+        norms: Doubles,
+        first: FirstToken,
+        smoothing: float = 0.5,
+        gain_limit: float = math.inf,
+    ) -> "RotatedInputs":
+        """`x` is [passages, tokens, channels], and `norms` are those of the weight's columns."""
+        rows, ordinary = x.reshape(-1, x.shape[2]), ordinary_tokens(x)
+        rotated = choose_rotation(rows, ordinary, norms, smoothing, gain_limit)
+        return cls(*rotated, x.shape[1], ordinary, first)
+
+    @property
+    def firsts(self) -> slice:
+        return slice(0, None, self.length)
+
+    @property
+    def first_weight(self) -> float:
+        return self.first.weight or max(FIRST_SHARE * self.length, 1)
+
+    @cached_property
+    def first_mean(self) -> Singles | None:
+        """The mean first token, if it has a bias of its own. The ordinary tokens' mean is zero."""
+        mean, own_bias = self.rows[self.firsts].mean(axis=0), self.first.own_bias
+        if own_bias is None:
+            usual = squared_norms(self.rows)[self.ordinary].mean()
+            own_bias = self.first_weight * float(mean @ mean) > self.length * usual
+        return mean if own_bias else None
+
+    @cached_property
+    def weighted(self) -> tuple[Singles, Singles]:
+        """The rows that no bias accounts for, each times the root of its weight; and the roots."""
+        rows = self.rows.copy()
+        if self.first_mean is not None:
+            rows[self.firsts] -= self.first_mean
+        sizes = squared_norms(rows)
+        sizes /= sizes[self.ordinary].mean()
+        weights = np.minimum(1 / np.sqrt(sizes + 0.25), MOST_TOKEN_WEIGHT / sizes)
+        weights[self.firsts] = np.minimum(self.first_weight, self.length / sizes[self.firsts])
+        roots = np.sqrt(weights)[:, None]
+        rows *= roots
+        return rows, roots
+
+    def hessians(self, tokens: int | None = None) -> list[Singles]:
+        """One for each of the `column_parts`, damped as suits so many tokens, by default these.
+
+        Half of the damping is the identity, and half is what independent channels would give.
+        """
+        found = []
+        for part in column_parts(self.rotation.width):
+            rows = np.ascontiguousarray(self.weighted[0][:, part])
+            prior = self.rotation.covariance(self.variances, part)
+            prior /= 2 * self.variances.sum() * (1 << self.rotation.levels) / self.rotation.width
+            prior[np.diag_indices_from(prior)] += 0.5
+            mean_diagonal = squared_norms(rows)[self.ordinary].sum() / rows.shape[1]
+            added = damping(rows.shape[1], tokens or len(rows)) * mean_diagonal + 1e-20
+            found.append(rows.T @ rows + float(added) * prior)
+        return found

@@ -1,0 +1,252 @@
+"""Finds each row's sensitivity: what an error in that row of a matrix would cost in output KL.
+
+Near the floating model, KL is half the squared error under the Fisher information. That is the
+second moment of the gradients of one random probe of the logits, which one backward pass gives for
+every matrix. For a matrix, it is taken as the Hessian of its inputs times that of its outputs.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ..disk_cache import Arrays, DiskCache
+from ..graph.block_arrays import BlockArrays
+from ..graph.block_gradients import BlockGradients, Taped
+from ..graph.ops import Array, Singles
+from ..model import decoder
+from ..model.native import Ids, NativeModel
+from ..model.plan import EMBEDDING, HEAD, Map, Weighting
+from ..model.quantiser import head_inputs, weights_of
+from ..quantise.affine import Calibration
+from ..quantise.gptq import ldl
+from ..quantise.hadamard import Rotation
+from ..quantise.hessian import (
+    FirstToken,
+    RotatedInputs,
+    column_norms,
+    column_parts,
+    damped,
+    damping,
+)
+from ..quantise.outliers import evened, ordinary_tokens, squared_norms
+
+LOGITS_AT_ONCE = 1 << 25
+LEAST_FIRST_WEIGHT = 3.0
+MOST_WEIGHT = 1e4
+"""No token counts for more than so many others. A norm gives a row of zeros a vast gradient."""
+UNSEEN_SHARE = 0.1
+"""Of the vocabulary's cost, this much is spread evenly, for the tokens that the text lacks."""
+TOKENS_A_ROW = 4
+"""With this many for each row of a matrix, half of the correlation of two rows is believed."""
+MOST_JOINT_ROWS = 8192
+SMOOTHING = 0.75
+"""The bits are not yet known, so this is the quantiser's value for the usual ones."""
+
+
+class RowSensitivities:
+    def __init__(self, native: NativeModel, ids: Ids, tokens: int, cache: DiskCache) -> None:
+        """They are measured on the passages `ids`, for a quantiser that will see `tokens`."""
+        self._native, self.ids, self._tokens = native, ids, tokens
+        self.cache = cache = cache.made_from(ids, tokens)
+        blocks = range(native.depth)
+        cache.fold("Running forward", blocks, self._enter, self._forward)
+        first = cache.fold("Running backward", blocks[::-1], self._head, self._back)
+        cache.once("vocabulary", lambda: self._vocabulary(first["gradient"]))
+
+    def costs(self, which: Map) -> Singles:
+        """For each row, the KL if rounding added as much variance to its weights as they have."""
+        return np.asarray(self.cache[f"{which} costs"]["costs"])
+
+    def weighting(self, which: Map) -> Weighting:
+        found = self.cache[f"{which} weighting"]
+        return Weighting(FirstToken(found["weight"], found["own_bias"]), found.get("hessian"))
+
+    def calibration(self, which: Map) -> Calibration:
+        hessian = self.cache[f"{which} inputs"]["hessian"]
+        factors = [ldl(hessian[part, part])[0] for part in column_parts(len(hessian))]
+        return Calibration(Rotation(**self.cache[f"{which} rotation"]), factors)
+
+    def input(self, index: int) -> Singles:
+        """A block's input. After the last block, it is that one's output."""
+        return np.asarray(self.cache[f"input {index}"]["x"])
+
+    def gradient(self, index: int) -> Singles:
+        """Of a block's output."""
+        return np.asarray(self.cache[f"gradient {index}"]["gradient"])
+
+    def block(self, index: int) -> Arrays:
+        """Its `neurons`, from the most useful; the KL of all those from each on being `dropped`;
+        and the KL of leaving it `unattended`, with the mean in the place of its attention."""
+        return self.cache[f"halves {index}"]
+
+    def neurons(self, index: int, count: int) -> Array:
+        return np.sort(self.block(index)["neurons"][:count])
+
+    def taped(self, index: int) -> tuple[BlockGradients, Singles]:
+        """A block's values with their gradients, and the gradient that it adds to its input's."""
+        native, ops, x = self._native, BlockGradients(), Taped(self.input(index))
+        update = decoder.block(ops, native.architecture, index, native.block(index), x)
+        ops.flow_back(update, self.gradient(index))
+        return ops, np.asarray(x.gradient)
+
+    def _enter(self) -> Arrays:
+        self.cache["input 0"] = {"x": self._native.enter(self.ids)}
+        return {}
+
+    def _forward(self, index: int, _: Arrays) -> Arrays:
+        y = self._native.apply(index, self.input(index), BlockArrays(), self._native.block(index))
+        self.cache[f"input {index + 1}"] = {"x": y}
+        return {}
+
+    def _head(self) -> Arrays:
+        """The gradient of a random probe of the logits, at the last block's output."""
+        native, ops, x = self._native, BlockGradients(), Taped(self.input(self._native.depth))
+        seen = decoder.normed(ops, native.architecture, native.outer["norm"], x)
+        rows, random = seen.value.reshape(self.ids.size, -1), np.random.default_rng(0)
+        gradients, doubts = np.zeros_like(rows), np.empty(len(rows), np.float32)
+        masses = np.zeros(native.architecture.vocabulary)
+        together = max(LOGITS_AT_ONCE // len(masses), 256)
+        for some in (slice(at, at + together) for at in range(0, len(rows), together)):
+            probes = native.logits_from(rows[some])
+            for at, logits in enumerate(probes, some.start):
+                logits[:], variances = _probe(logits, random)
+                doubts[at] = variances.sum()
+                masses += variances
+            for part in native.slices:
+                gradients[some] += probes[:, part] @ native.head(part)
+        self.cache["logits"] = {"seen": seen.value, "doubts": doubts, "masses": masses}
+        ops.flow_back(seen, gradients.reshape(x.value.shape))
+        return {"gradient": np.asarray(x.gradient)}
+
+    def _back(self, index: int, state: Arrays) -> Arrays:
+        self.cache[f"gradient {index}"] = {"gradient": state["gradient"]}
+        (ops, added), parts = self.taped(index), self._native.block(index)
+        for name, (seen, made) in ops.affines.items():
+            self._affine(
+                Map(name, index), parts[name].weight, seen.value, np.asarray(made.gradient)
+            )
+        attended, hidden = ops.affines["out"][1], ops.affines["down"][0]
+        unattended = kl_of(np.asarray(attended.gradient), less_means(attended.value))
+        neurons = _by_use(np.asarray(hidden.gradient), less_means(hidden.value))
+        self.cache[f"halves {index}"] = {"unattended": unattended, **neurons}
+        return {"gradient": state["gradient"] + added}
+
+    def _affine(self, which: Map, weight: Singles, x: Singles, gradients: Singles) -> None:
+        inputs = RotatedInputs.of(x, column_norms(weight, unit_rows=True), FirstToken(), SMOOTHING)
+        ordinary, pulls = inputs.ordinary, squared_norms(gradients).ravel()
+        first_weight = float(pulls[inputs.firsts].mean()) / float(pulls[ordinary].mean())
+        first_weight = min(max(first_weight, LEAST_FIRST_WEIGHT), MOST_WEIGHT)
+        inputs = replace(inputs, first=FirstToken(first_weight))
+        left = _left_by_gptq(inputs.hessians(self._tokens))
+
+        rows = gradients.reshape(len(ordinary), -1)[ordinary]
+        rows *= np.sqrt(squared_norms(inputs.rows)[ordinary])[:, None]
+        effects, hessian = np.einsum("tr,tr->r", rows, rows) / len(rows), None
+        if which.name != "up" and len(weight) <= MOST_JOINT_ROWS:  # Neurons are uncorrelated.
+            together = self._native.architecture.head_width if which.name == "qkv" else 1
+            hessian, shares = _output_hessian(evened(rows), together)
+            effects *= shares
+        variances = np.mean(inputs.rotation.weights(weight) ** 2, axis=1)
+        self.cache[f"{which} costs"] = {"costs": effects * variances * (left / 2)}
+        first = FirstToken(first_weight, inputs.first_mean is not None)
+        self.cache[f"{which} weighting"] = first._asdict() | {"hessian": hessian}
+
+    def _vocabulary(self, gradient: Singles) -> Arrays:
+        """A row of the head counts by how often its token is in doubt, and one of the embedding by
+        how often it is read. A tied row counts for both."""
+        native, logits = self._native, self.cache["logits"]
+        head = head_inputs(native, logits["seen"])
+        masses = (logits["masses"] + 1e-30) / (logits["masses"] + 1e-30).sum()
+        as_head = head.rows * np.sqrt(logits["doubts"])[:, None], masses
+
+        table = head.rotation if native.tied else Rotation.of_signs(native.architecture.width)
+        gains = (table.gains * native.architecture.embedding_scale).astype(np.float32)
+        pulls = table.hadamard(gradient.reshape(self.ids.size, -1) * gains)
+        sizes = squared_norms(pulls)
+        pulls *= np.sqrt(np.minimum(MOST_WEIGHT * np.median(sizes) / sizes, 1))[:, None]
+        read = np.bincount(self.ids.ravel(), squared_norms(pulls), len(masses))
+        as_table = evened(pulls), (read / read.sum() + masses) / 2
+        if native.tied:
+            self._table(HEAD, head.rotation, as_head, as_table)
+        else:
+            self._table(HEAD, head.rotation, as_head)
+            self._table(EMBEDDING, table, as_table)
+        return {}
+
+    def _table(self, which: Map, rotation: Rotation, *uses: tuple[Singles, Array]) -> None:
+        """Each use has the vectors that the matrix's errors are multiplied by, and each row's
+        share of those products."""
+        rows = np.vstack([own for own, _ in uses])
+        hessian = damped(rows.T @ rows, damping(rows.shape[1], self.ids.size))
+        left = _left_by_gptq([hessian[part, part] for part in column_parts(len(hessian))])
+        effects = sum(squared_norms(own).mean() * shares for own, shares in uses)
+        effects = (1 - UNSEEN_SHARE) * effects + UNSEEN_SHARE * np.mean(effects)
+        variances = [
+            np.mean(rotation.weights(w) ** 2, axis=1) for w in weights_of(self._native, which)
+        ]
+        self.cache[f"{which} costs"] = {"costs": effects * np.concatenate(variances) * (left / 2)}
+        self.cache[f"{which} inputs"] = {"hessian": hessian}
+        self.cache[f"{which} rotation"] = vars(rotation)
+
+
+def kl_of(gradient: Singles, error: Singles) -> float:
+    """What an error in some values would cost. Both are [passages, tokens, channels]."""
+    return float(np.mean(np.einsum("ptc,ptc->pt", gradient, error) ** 2, dtype=np.float64)) / 2
+
+
+def less_means(values: Singles) -> Singles:
+    """What a bias for the first token, and another for the rest, would leave of them."""
+    ordinary = ordinary_tokens(values)
+    left = values - values.reshape(len(ordinary), -1)[ordinary].mean(axis=0)
+    left[:, 0] = values[:, 0] - values[:, 0].mean(axis=0)
+    return np.asarray(left)
+
+
+def _by_use(gradient: Singles, hidden: Singles) -> Arrays:
+    """A neuron that seldom fires may seem idle by chance, so its size counts too."""
+    gradient, hidden = (own.reshape(-1, own.shape[2]) for own in (gradient, hidden))
+    effects = gradient * hidden
+    uses = squared_norms(effects.T) + squared_norms(gradient.T) * (
+        squared_norms(hidden.T) / len(hidden)
+    )
+    neurons = np.argsort(uses, kind="stable")
+    together = np.cumsum(effects.take(neurons, axis=1), axis=1)
+    return {
+        "neurons": neurons[::-1],
+        "dropped": squared_norms(together.T)[::-1] / (2 * len(hidden)),
+    }
+
+
+def _left_by_gptq(hessians: Sequence[Array]) -> float:
+    """The share of the cost of rounding that later columns cannot make up for."""
+    return sum(ldl(own)[1] for own in hessians) / sum(float(own.trace()) for own in hessians)
+
+
+def _probe(logits: Singles, random: np.random.Generator) -> tuple[Array, Array]:
+    """A random gradient of one token's logits, whose covariance is the Fisher information of their
+    distribution; and that information's diagonal."""
+    roots = np.exp(np.maximum((logits - logits.max()) / 2, -20))
+    roots /= np.sqrt(roots @ roots)
+    bits = np.unpackbits(
+        np.frombuffer(random.bytes(len(roots) // 8 + 1), np.uint8), count=len(roots)
+    )
+    signed, shares = roots * (2 * bits.astype(np.float32) - 1), roots * roots
+    return signed - shares * signed.sum(), np.maximum(shares * (1 - shares), 0)
+
+
+def _output_hessian(gradients: Singles, together: int) -> tuple[Array, Array]:
+    """Their second moments, and the share of each row's cost that the others cannot make up for.
+
+    Rows are far more alike within a run of `together` than across runs, and are believed more.
+    """
+    moments, runs = gradients.T @ gradients, np.arange(gradients.shape[1]) // together
+    across, within = (
+        len(gradients) / (len(gradients) + TOKENS_A_ROW * n) for n in (len(runs), together)
+    )
+    own = moments.diagonal() + np.float32(1e-30)
+    moments *= np.where(runs[:, None] == runs, np.float32(within), np.float32(across))
+    moments[np.diag_indices_from(moments)] = own
+    roots = np.sqrt(own)
+    correlations = moments / roots / roots[:, None] + np.eye(len(own), dtype=np.float32) / 8
+    return moments, (9 / 8 * np.linalg.inv(correlations).diagonal()) ** -0.5
