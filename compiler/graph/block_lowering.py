@@ -59,11 +59,18 @@ class BlockTracer:
     """`BlockOps` on a listing."""
 
     def __init__(
-        self, width: int, maps: Mapping[str, LoweredMap], activation_bits: int | None
+        self,
+        width: int,
+        maps: Mapping[str, LoweredMap],
+        activation_bits: int | None,
+        key_centre: Array | None = None,
     ) -> None:
-        """With no `activation_bits`, activations have 8 bits, and a massive token has 16."""
+        """With no `activation_bits`, activations have 8 bits, and a massive token has 16.
+
+        `key_centre` is taken from every key that enters the KV cache.
+        """
         self.listing, self._maps, self._activation_bits = Listing(width), maps, activation_bits
-        self.input = Traced(0)
+        self._key_centre, self.input = key_centre, Traced(0)
 
     def settled(self, x: Traced) -> int:
         at = x.at if x.order is None else self.listing.gather(x.at, x.order)
@@ -208,6 +215,8 @@ class BlockTracer:
     def attend(
         self, queries: Traced, keys: Traced, values: Traced, heads: int, scale: float, window: int
     ) -> Traced:
+        if self._key_centre is not None:
+            keys = Traced(self.settled(keys), offset=-self._key_centre)
         factor = round(scale / math.log(2) * 2**FRACTION_BITS)
         return self._apply(
             Opcode.ATTEND, queries, keys, values, heads=heads, window=window, factor=factor

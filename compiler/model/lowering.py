@@ -35,8 +35,14 @@ class Lowering:
         embedding = tracer.unrotate(tracer.input, rotation.gains, rotation.levels)
         return _program(tracer, decoder.entry(tracer, native.architecture, native.outer, embedding))
 
-    def block(self, index: int, parts: Parts, maps: Mapping[str, QuantisedAffine]) -> bytes:
-        tracer = self._tracer(parts, maps)
+    def block(
+        self,
+        index: int,
+        parts: Parts,
+        maps: Mapping[str, QuantisedAffine],
+        key_centre: Array | None,
+    ) -> bytes:
+        tracer = self._tracer(parts, maps, key_centre)
         update = decoder.block(tracer, self.native.architecture, index, parts, tracer.input)
         return _program(tracer, update)
 
@@ -45,9 +51,13 @@ class Lowering:
         x = decoder.normed(tracer, native.architecture, native.outer["norm"], tracer.input)
         return _program(tracer, tracer.affine("head", x, weight, None))
 
-    def _tracer(self, parts: Parts, maps: Mapping[str, QuantisedAffine]) -> BlockTracer:
+    def _tracer(
+        self, parts: Parts, maps: Mapping[str, QuantisedAffine], key_centre: Array | None = None
+    ) -> BlockTracer:
         lowered = {name: _lowered(parts[name], quantised) for name, quantised in maps.items()}
-        return BlockTracer(self.native.architecture.width, lowered, self.activation_bits)
+        return BlockTracer(
+            self.native.architecture.width, lowered, self.activation_bits, key_centre
+        )
 
 
 def projections(matrix: QuantisedMatrix) -> Iterator[tuple[Array, Operation]]:

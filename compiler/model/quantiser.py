@@ -19,7 +19,8 @@ from ..quantise.affine import Calibration, quantise_affine
 from ..quantise.hadamard import Rotation
 from ..quantise.hessian import FirstToken, RotatedInputs, column_norms
 from .block_quantiser import BlockQuantiser
-from .decoder import Parts
+from .decoder import Attention, Parts
+from .key_centre import key_centre
 from .lowering import Lowering
 from .native import Ids, NativeModel
 from .plan import EMBEDDING, HEAD, Map, Plan, Weighting, slices_of
@@ -124,7 +125,11 @@ class _Walk:
         """Store the block's stage, and give its output."""
         quantiser = BlockQuantiser(self._plan, index, parts, targets, weightings)
         y = self._native.apply(index, x, quantiser, parts)
-        self._cache.write(_name_of(index), self._lowering.block(index, parts, quantiser.maps))
+        a, centre = self._native.architecture, None
+        if isinstance(attention := a.attention[index], Attention) and quantiser.keys is not None:
+            centre = key_centre(quantiser.keys, a.head_width, attention.rotary, a.context)
+        program = self._lowering.block(index, parts, quantiser.maps, centre)
+        self._cache.write(_name_of(index), program)
         for name, quantised in quantiser.maps.items():
             self._cache[f"{Map(name, index)} rotation"] = vars(quantised.rotation)
         return y

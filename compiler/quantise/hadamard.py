@@ -12,6 +12,7 @@ from functools import cache
 import numpy as np
 from numpy.typing import NDArray
 
+from ...runtime.errors import HdccError
 from ...runtime.format.ir import FRACTION_BITS
 from ..graph.ops import Doubles, Singles
 from .outliers import floored
@@ -97,9 +98,11 @@ def choose_rotation(
     The gains are SmoothQuant's: the activations keep the share `smoothing` of each channel's
     unevenness, and the weights take the rest. No gain is over `gain_limit` times from the median.
     """
+    if not (ordinary.any() and np.isfinite(column_norms).all()):
+        raise HdccError("the model's weights or activations are too large to be quantised")
     usual = rows[ordinary]
     centre, deviations = usual.mean(axis=0, dtype=np.float64), usual.std(axis=0).astype(float)
-    spread = floored(deviations)
+    spread = np.maximum(floored(deviations), 2.0**-FRACTION_BITS)  # The engine sees nothing finer.
     gains = (floored(column_norms) * spread) ** smoothing / spread
     gains = np.clip(gains / np.median(gains), 1 / gain_limit, gain_limit)
     gains *= np.random.default_rng(len(gains)).choice([-1, 1], len(gains))

@@ -97,7 +97,8 @@ def _measured(
 ) -> tuple[int, dict[str, tuple[int, int]]]:
     """A block's bytes but for its planes, and the shapes of its matrices."""
     maps = {name: _blank(parts[name].weight) for name in AFFINE_MAPS if name in parts}
-    program = Lowering(native).block(index, parts, maps)
+    key_centre = np.zeros(native.architecture.key_heads * native.architecture.head_width)
+    program = Lowering(native).block(index, parts, maps, key_centre)
     shapes = {name: own.matrix.integers.shape for name, own in maps.items()}
     planes = sum(rows * width // 8 for rows, width in shapes.values())
     lines = len(shapes) * (ALIGNMENT + A_LINE_OF_RECORD)
