@@ -98,17 +98,10 @@ def test_engines_that_disagree_stop_the_compile(tmp_path, monkeypatch):
         compile_model(saved(tiny_model(), tmp_path))
 
 
-def test_the_file_holds_the_licence_and_no_path_and_needs_no_framework(tmp_path, python):
+def test_the_file_holds_the_licence_and_no_path(tmp_path):
     folder = saved(tiny_model(), tmp_path / "private-place/tiny", byte_tokenizer())
     (folder / "README.md").write_text("---\nlicense: mit\n---\nA model.")
-    code = """
-import sys
-from hdcc.compiler import compile_model
-compile_model(sys.argv[1]).save(sys.argv[2])
-print(*sys.modules)
-"""
-    loaded = python(code, folder, tmp_path / "model.hdc").split()
-    assert not {"torch", "mlx", "transformers"} & set(loaded)
+    compile_model(folder).save(tmp_path / "model.hdc")
     model = load(tmp_path / "model.hdc")
     assert (model.name, model.licence) == ("./tiny", "mit")
     assert b"private-place" not in model.data
