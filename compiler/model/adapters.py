@@ -85,6 +85,11 @@ class Adapted:
             self._check(module, roles)
         self._column_norms: dict[str, Singles] = {}
 
+    @property
+    def changed(self) -> list[str]:
+        """The names of the tensors that may differ from the base's."""
+        return [n for n in self.shapes if self._modules.keys() & {n, n.rpartition(".")[0]}]
+
     def checksum(self) -> str:
         with self.path.open("rb") as file:
             return hashlib.file_digest(file, "sha256").hexdigest() + repr(self._config)

@@ -8,7 +8,8 @@ from typing import Any
 
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, PathLike
-from .hub import NO_GGUF, Repository, commit_of, open_repository
+from .hub import NO_GGUF, Repository, commit_of, is_gguf, open_repository
+from .settings import matches
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 SETTINGS = (CONFIG,)
@@ -110,6 +111,13 @@ def find_checkpoint(model: PathLike, files: Iterable[str] | None = None) -> Path
     repository = open_repository(model)
     repository.fetch(repository.matching(*files))
     return repository.folder
+
+
+def is_part_of_checkpoint(path: Path) -> bool:
+    """Whether a file is a GGUF model, or has the name of a checkpoint's weights or settings."""
+    beside = any(path.with_name(name).is_file() for name in (CONFIG, ADAPTER_CONFIG))
+    named = matches(path.name, CONFIG, *WEIGHTS, MLX_WEIGHTS, "pytorch_model*", *ADAPTER_WEIGHTS)
+    return is_gguf(path) or (beside and named)
 
 
 def read_json(path: Path) -> dict[str, Any]:

@@ -84,7 +84,7 @@ def _files_in(folder: Path) -> frozenset[str]:
 
 
 def _on_the_hub(name: str, revision: str | None) -> Repository:
-    from huggingface_hub import list_repo_files
+    from huggingface_hub import HfApi
     from huggingface_hub.errors import EntryNotFoundError, LocalEntryNotFoundError
 
     absent: list[Exception] = []
@@ -95,12 +95,12 @@ def _on_the_hub(name: str, revision: str | None) -> Repository:
             absent.append(error)
             continue
         with suppress(Exception):  # Each version of the library has its own network errors.
-            files = frozenset(list_repo_files(name, revision=folder.name))
+            files = frozenset(HfApi().list_repo_files(name, revision=folder.name))
             return Repository(name, folder, files, on_hub=True)
         return Repository(name, folder, _files_in(folder), on_hub=True, offline=True)
     if isinstance(absent[-1], LocalEntryNotFoundError):  # The Hub did not answer.
         raise absent[-1]
-    if any(file.endswith(".gguf") for file in list_repo_files(name, revision=revision)):
+    if any(file.endswith(".gguf") for file in HfApi().list_repo_files(name, revision=revision)):
         raise HdccError(f"{name} holds GGUF files: {NO_GGUF}")
     raise HdccError(f"{name} is not a checkpoint: it has no config.json")
 

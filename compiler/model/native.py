@@ -63,15 +63,16 @@ class NativeModel:
         self.depth = len(self.architecture.attention)
         self.placements: Sequence[Placement] = ()
 
-        self._tensors: Tensors | Adapted = self._base
+        self.tensors: Tensors | Adapted = self._base
+        """The checkpoint's tensors, with any adapter merged."""
         names = [f"{name}.weight" for name in (family.embedding, family.head)]
         present = [name for name in names if name in self._base.shapes]
         self._embedding, self._head = present * 2 if family.tied and len(present) == 1 else names
         if checkpoint.adapter:
             self.check_tensors()
-            self._tensors = Adapted(self._base, checkpoint.adapter, self._layout(), unread)
+            self.tensors = Adapted(self._base, checkpoint.adapter, self._layout(), unread)
             self._embedding, self._head = names
-            resized = self._tensors.shapes[self._embedding][0]
+            resized = self.tensors.shapes[self._embedding][0]
             self.architecture = replace(self.architecture, vocabulary=resized)
 
     def _layout(self) -> Layout:
@@ -90,7 +91,7 @@ class NativeModel:
         found: dict[str, Any] = {
             "revision": self.checkpoint.revision,
             "checksum": self.checksum,
-            "left_out": sorted(self._tensors.left_out),
+            "left_out": sorted(self.tensors.left_out),
             "checkpoint_bits": sorted({scheme.bits for scheme in self._base.schemes.values()}),
         }
         if adapter := self.checkpoint.adapter:
@@ -109,13 +110,13 @@ class NativeModel:
         for name in sorted(shapes.keys() - {repeated}):
             rows = slice(0, min(SAMPLED_ROWS, shapes[name][0])) if shapes[name] else None
             digest.update(self._base.read(name, rows).tobytes())
-        if isinstance(self._tensors, Adapted):
-            digest.update(self._tensors.checksum().encode())
+        if isinstance(self.tensors, Adapted):
+            digest.update(self.tensors.checksum().encode())
         return digest.hexdigest()[:16]
 
     def check_tensors(self) -> None:
         """Every tensor that is needed is there, in its shape, and there is no other."""
-        a, found = self.architecture, self._tensors.shapes
+        a, found = self.architecture, self.tensors.shapes
         needed = _shapes(self._family.outer, "")
         needed |= dict.fromkeys((self._embedding, self._head), (a.vocabulary, a.width))
         known = dict(needed)
@@ -143,7 +144,7 @@ class NativeModel:
     def _is_tied(self) -> bool:
         if self._embedding == self._head:
             return True
-        shape, other = map(self._tensors.shapes.get, (self._embedding, self._head))
+        shape, other = map(self.tensors.shapes.get, (self._embedding, self._head))
         return (
             self._family.tied
             and shape == other == (self.architecture.vocabulary, self.architecture.width)
@@ -157,10 +158,10 @@ class NativeModel:
         return [slice(at, min(at + SLICE_ROWS, size)) for at in range(0, size, SLICE_ROWS)]
 
     def embedding(self, rows: slice) -> Singles:
-        return self._tensors.read(self._embedding, rows)
+        return self.tensors.read(self._embedding, rows)
 
     def head(self, rows: slice) -> Singles:
-        return self._tensors.read(self._head, rows)
+        return self.tensors.read(self._head, rows)
 
     @cached_property
     def outer(self) -> Parts:
@@ -171,7 +172,7 @@ class NativeModel:
 
     def _parts(self, stored: Mapping[str, Stored], prefix: str) -> Parts:
         def stacked(part: Stored, kind: str) -> Singles:
-            pieces = [self._tensors.read(f"{prefix}{name}{kind}") for name in part.shapes]
+            pieces = [self.tensors.read(f"{prefix}{name}{kind}") for name in part.shapes]
             if part.layout == "gated":
                 both = pieces[0].reshape(self.architecture.heads, 2, -1).swapaxes(0, 1)
                 queries, gates = both.reshape(2, -1, *pieces[0].shape[1:])

@@ -1,9 +1,10 @@
+import sys
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from ....runtime.errors import HdccError
+from ....runtime import HdccError, load_mesh, load_whole
 from ....runtime.files import WHOLE_MODEL, check_output
 from ....runtime.format.artifact import COMPILED_MESH
 from ....runtime.format.model_file import COMPILED_MODEL
@@ -25,6 +26,13 @@ def command(
     output: Annotated[
         Path | None,
         typer.Option("--output", "-o", help="Default: model.hdc, or the mesh's name as .hdc."),
+    ] = None,
+    revision: Annotated[
+        str | None, typer.Option(help="For a model on the Hub: a branch, a tag or a commit.")
+    ] = None,
+    adapter: Annotated[
+        str | None,
+        typer.Option(help="For a model: a LoRA adapter to merge, by its folder or its Hub name."),
     ] = None,
     mesh: Annotated[
         list[Path] | None,
@@ -50,7 +58,7 @@ def command(
         float | None, typer.Option(help="The most relative error in the update. Default: 0.05.")
     ] = None,
     weight_bits: Annotated[int | None, typer.Option(help="Force every weight: 2 to 16.")] = None,
-    operand_bits: Annotated[int | None, typer.Option(help="Force every operand: 8 or 16.")] = None,
+    operand_bits: Annotated[int | None, typer.Option(help="Force activations: 8 or 16.")] = None,
     scale: Annotated[float | None, typer.Option(help="The mesh's s, a power of two.")] = None,
     features: Annotated[str | None, typer.Option(help="Such as causal or multiscale.")] = None,
     model: Annotated[str | None, typer.Option(help="The model that it was fitted to.")] = None,
@@ -69,40 +77,115 @@ def command(
     path = Path(source)
     widths: dict[str, Any] = {"weight_bits": weight_bits, "operand_bits": operand_bits}
     of_model: dict[str, Any] = {"mesh": mesh, "max_kl": max_kl, "name": name}
+    of_model |= {"revision": revision, "adapter": adapter}
     of_mesh: dict[str, Any] = {"inputs": inputs, "expect": expect, "max_drift": max_drift}
     of_mesh |= {"scale": scale, "features": features, "model": model, "blocks": blocks}
     of_mesh |= {"key": key, "ignore": ignore}
-    whole = path.is_dir() or not (path.exists() or path.suffix.lower() in MESH_SUFFIXES)
+    whole = not _is_a_mesh(path)
     kinds = ("mesh", "whole model")
     reason = f"is for a {kinds[not whole]}, and {source} is taken for a {kinds[whole]}"
     refuse_options(reason, **(of_mesh if whole else of_model))
     if whole:
-        output = output or Path(WHOLE_MODEL)
-        check_output(output, COMPILED_MODEL, *(mesh or ()))
+        check_output(target := output or Path(WHOLE_MODEL), COMPILED_MODEL, *(mesh or ()))
+        _spare_transformers_torch()
+        if output is None and _is_there(target):
+            _refuse_another_model(target, source, revision, adapter)
         keep_freed_memory()
-        beside = output.resolve().parent  # the temporary folder is often in memory
+        beside = target.resolve().parent  # the temporary folder is often in memory
         compiled = compile_model(
-            source, mesh or (), max_kl=max_kl, name=name, scratch=beside, **widths
+            source,
+            of_model.pop("mesh") or (),
+            scratch=beside,
+            **{k: v for k, v in of_model.items() if v is not None},
+            **widths,
         )
     else:
         if bad := [pair for pair in key or () if "=" not in pair]:
             raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
-        output = output or path.with_suffix(".hdc")
-        check_output(output, COMPILED_MESH, path, inputs, expect)
+        check_output(
+            target := output or path.with_suffix(".hdc"), COMPILED_MESH, path, inputs, expect
+        )
         keys = dict(pair.split("=", 1) for pair in of_mesh.pop("key") or ())
         of_mesh |= {"keys": keys, "ignore": ignore or ()}
         compiled = compile_mesh(path, **of_mesh, **widths)
-    compiled.save(output)
+        if output is None and _is_there(target):
+            _refuse_another_mesh(target, compiled.data)
+    compiled.save(target)
     if as_json:
-        print_json({"output": str(output), **compiled.report})
+        print_json({"output": str(target), **compiled.report})
     else:
-        (_summarise_model if whole else _summarise)(output, compiled.report)
+        (_summarise_model if whole else _summarise)(target, compiled.report)
+
+
+def _is_a_mesh(path: Path) -> bool:
+    """A file of a checkpoint goes to the compiler of models, which says what to give instead."""
+    from ....compiler.model.checkpoint import is_part_of_checkpoint
+
+    if not path.is_file():
+        return not path.is_dir() and path.suffix.lower() in MESH_SUFFIXES
+    return not is_part_of_checkpoint(path)
+
+
+def _is_there(path: Path) -> bool:
+    return path.is_file() and path.stat().st_size > 0
+
+
+def _spare_transformers_torch() -> None:
+    """Have transformers find no torch, which it would import for nothing, at a cost of 240 MB.
+
+    It remembers the answer, which is harmless in a process that only compiles.
+    """
+    from ....compiler.model.settings import asking_transformers
+
+    if "torch" not in sys.modules:
+        sys.modules["torch"] = None  # type: ignore[assignment]
+        try:
+            with asking_transformers("be imported") as transformers:
+                transformers.AutoTokenizer  # noqa: B018  (its modules are imported when named)
+        finally:
+            del sys.modules["torch"]
+
+
+def _refuse_another_model(
+    target: Path, source: str, revision: str | None, adapter: str | None
+) -> None:
+    from ....compiler.model.native import NativeModel, compilable_checkpoint
+    from ....compiler.names import public_name
+
+    there = load_whole(target, threads=1).provenance
+    native = NativeModel(compilable_checkpoint(source, revision, adapter))
+    if "checksum" in there:
+        same = there["checksum"] == native.checksum
+    else:  # A file of version 0.1 has only its name and a few of its embeddings to go by.
+        same = not native.checkpoint.adapter and there.get("model") == public_name(source)
+        same = same and there.get("fingerprint") == native.fingerprint
+    if not same:
+        raise _occupied(target, f"another model, {there.get('model')}")
+
+
+def _refuse_another_mesh(target: Path, data: bytes) -> None:
+    """A mesh for the same window of the same model is taken for an earlier fit of this one."""
+    there, new = (
+        (mesh.model, mesh.blocks, mesh.width) for mesh in (load_mesh(target), load_mesh(data))
+    )
+    if there != new:
+        raise _occupied(target, "a mesh for another model or other blocks")
+
+
+def _occupied(target: Path, what: str) -> HdccError:
+    return HdccError(f"{target} holds {what}: give -o another name, or -o {target} to replace it")
 
 
 def _summarise_model(output: Path, report: dict[str, Any]) -> None:
     probes, precision = report["probes"], report["precision"]
     say(f"{output}: {report['bytes']:,} bytes, {report['model']}, {_bits(precision)}")
+    if revision := report.get("revision"):
+        say(f"  revision: {revision}")
+    if adapter := report.get("adapter"):
+        say(f"  the adapter {adapter['name']} is merged into {adapter['base']}")
     say(*(f"  left out: {what}" for what in report.get("left_out", ())))
+    if settings := report["passed_over"]:
+        say(f"  settings passed over: {', '.join(settings)}")
     if bits := report.get("checkpoint_bits"):
         say(f"  the floating model is MLX's, at {' and '.join(map(str, bits))} bits")
     say(*(f"  blocks {first}-{last}: a mesh" for first, last in report["windows"]))
