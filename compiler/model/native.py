@@ -55,22 +55,23 @@ class NativeModel:
         self.checkpoint = checkpoint
         self.kind, written, quantisation, self.passed_over = read_config(checkpoint.folder)
         unread = UNREAD.get(self.kind, {})
-        self._base = Tensors(checkpoint.weights, unread, quantisation)
-        self._family = family = _as_saved(written, self._base)
-        self.needs_mlx = family is not written or bool(self._base.schemes)
+        self.base = Tensors(checkpoint.weights, unread, quantisation)
+        """The checkpoint's tensors, with no adapter."""
+        self._family = family = _as_saved(written, self.base)
+        self.needs_mlx = family is not written or bool(self.base.schemes)
         """Whether it is in a form of MLX's own, which transformers cannot read."""
         self.architecture = family.architecture
         self.depth = len(self.architecture.attention)
         self.placements: Sequence[Placement] = ()
 
-        self.tensors: Tensors | Adapted = self._base
+        self.tensors: Tensors | Adapted = self.base
         """The checkpoint's tensors, with any adapter merged."""
         names = [f"{name}.weight" for name in (family.embedding, family.head)]
-        present = [name for name in names if name in self._base.shapes]
+        present = [name for name in names if name in self.base.shapes]
         self._embedding, self._head = present * 2 if family.tied and len(present) == 1 else names
         if checkpoint.adapter:
             self.check_tensors()
-            self.tensors = Adapted(self._base, checkpoint.adapter, self._layout(), unread)
+            self.tensors = Adapted(self.base, checkpoint.adapter, self._layout(), unread)
             self._embedding, self._head = names
             resized = self.tensors.shapes[self._embedding][0]
             self.architecture = replace(self.architecture, vocabulary=resized)
@@ -92,7 +93,7 @@ class NativeModel:
             "revision": self.checkpoint.revision,
             "checksum": self.checksum,
             "left_out": sorted(self.tensors.left_out),
-            "checkpoint_bits": sorted({scheme.bits for scheme in self._base.schemes.values()}),
+            "checkpoint_bits": sorted({scheme.bits for scheme in self.base.schemes.values()}),
         }
         if adapter := self.checkpoint.adapter:
             found["adapter"] = {
@@ -105,11 +106,11 @@ class NativeModel:
     @cached_property
     def checksum(self) -> str:
         """Tells two fine-tunes apart. It covers any adapter, and the first rows of each tensor."""
-        digest, shapes = hashlib.sha256(), self._base.shapes
+        digest, shapes = hashlib.sha256(), self.base.shapes
         repeated = f"{self._family.head}.weight" if self.tied else None
         for name in sorted(shapes.keys() - {repeated}):
             rows = slice(0, min(SAMPLED_ROWS, shapes[name][0])) if shapes[name] else None
-            digest.update(self._base.read(name, rows).tobytes())
+            digest.update(self.base.read(name, rows).tobytes())
         if isinstance(self.tensors, Adapted):
             digest.update(self.tensors.checksum().encode())
         return digest.hexdigest()[:16]

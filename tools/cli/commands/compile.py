@@ -1,4 +1,6 @@
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -87,18 +89,18 @@ def command(
     refuse_options(reason, **(of_mesh if whole else of_model))
     if whole:
         check_output(target := output or Path(WHOLE_MODEL), COMPILED_MODEL, *(mesh or ()))
-        _spare_transformers_torch()
-        if output is None and _is_there(target):
-            _refuse_another_model(target, source, revision, adapter)
         keep_freed_memory()
         beside = target.resolve().parent  # the temporary folder is often in memory
-        compiled = compile_model(
-            source,
-            of_model.pop("mesh") or (),
-            scratch=beside,
-            **{k: v for k, v in of_model.items() if v is not None},
-            **widths,
-        )
+        with _transformers_without_torch():
+            if output is None and _is_there(target):
+                _refuse_another_model(target, source, revision, adapter)
+            compiled = compile_model(
+                source,
+                of_model.pop("mesh") or (),
+                scratch=beside,
+                **{k: v for k, v in of_model.items() if v is not None},
+                **widths,
+            )
     else:
         if bad := [pair for pair in key or () if "=" not in pair]:
             raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
@@ -130,20 +132,26 @@ def _is_there(path: Path) -> bool:
     return path.is_file() and path.stat().st_size > 0
 
 
-def _spare_transformers_torch() -> None:
-    """Have transformers find no torch, which it would import for nothing, at a cost of 240 MB.
+@contextmanager
+def _transformers_without_torch() -> Iterator[None]:
+    """Where torch is installed, transformers imports it, which costs a compile 240 MB for nothing.
 
-    It remembers the answer, which is harmless in a process that only compiles.
+    So torch is hidden while transformers is imported. That copy of transformers can run no model,
+    and is forgotten afterwards.
     """
     from ....compiler.model.settings import asking_transformers
 
-    if "torch" not in sys.modules:
+    if "torch" in sys.modules or "transformers" in sys.modules:
+        yield
+        return
+    try:
         sys.modules["torch"] = None  # type: ignore[assignment]
-        try:
-            with asking_transformers("be imported") as transformers:
-                transformers.AutoTokenizer  # noqa: B018  (its modules are imported when named)
-        finally:
+        with asking_transformers("be imported"):
             del sys.modules["torch"]
+        yield
+    finally:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "transformers"]:
+            del sys.modules[name]
 
 
 def _refuse_another_model(
