@@ -116,8 +116,8 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
     };
     plain[r] = header->escaped && p.weights != HELD_HALVES ? 0 : (uint8_t)(plain[r + 1] + 1);
   }
-  if (sub_byte && count == 1 && plain[0]) {
-    sweep_sub_byte(&p, op, begin, end - end % PANEL_WIDTH);
+  if (sub_byte && count <= FEW_ROWS && plain[0] == count) {
+    sweep_sub_byte(&p, op, count, begin, end - end % PANEL_WIDTH);
     begin = end - end % PANEL_WIDTH;
   }
 

@@ -188,7 +188,7 @@ def test_a_model_and_a_mesh_are_not_taken_for_each_other(tmp_path):
 
 @pytest.mark.parametrize("bits", range(2, 10))
 def test_each_width_of_weights_agrees_as_a_tied_head_in_whole_and_narrow_panels(bits):
-    """The tokens take every path: escaped, alone, and in tiles, on one thread and on three."""
+    """The tokens take every path: escaped, alone, in groups and in tiles, on 1 and 3 threads."""
     entry, head = StageBuilder(bits, 352, 200), StageBuilder(bits, 352, 200)
     entry.header = head.header = 0, 40
     entry.push(Opcode.BIND, 352, 0, entry.table(np.full(352, 1 << 26)))
@@ -196,9 +196,9 @@ def test_each_width_of_weights_agrees_as_a_tied_head_in_whole_and_narrow_panels(
     head.matrix(a, 299, bits)
     head.operations[-3].parameters.update(bits=8, escape=62)
     data = encode_model([entry.stage(Role.ENTRY), head.stage(Role.HEAD)], 299, 200, {})
-    ids = np.arange(298, 0, -7)
+    ids = np.arange(298, 0, -3)
     expected = load(data, "literal")(ids)
     for isa, threads in itertools.product(kernel_sets(), (1, 3)):
         stream = load(data, isa=isa, threads=threads).stream()
-        found = [stream(part) for part in np.split(ids, [1, 2, 3, 5, 10])]
+        found = [stream(part) for part in np.split(ids, np.cumsum([2, *range(1, 14)]))]
         assert np.concatenate(found).tobytes() == expected.tobytes(), isa
