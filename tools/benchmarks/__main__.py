@@ -14,7 +14,7 @@ from ...runtime.extras import missing
 from ..cli.options.fitting import keep_freed_memory
 
 try:
-    from . import attached, large_models, mesh_quality, mesh_speed, pages, quality, speed
+    from . import attached, large_models, mesh_quality, mesh_speed, pages, quality, serving, speed
     from .run import Parts, Run
 except ModuleNotFoundError:
     sys.exit(f"hdcc: {missing('a benchmark', 'bench')}")
@@ -22,6 +22,7 @@ except ModuleNotFoundError:
 BENCHMARKS = {
     "quality": quality.parts,
     "speed": speed.parts,
+    "serving": serving.parts,
     "large-models": large_models.parts,
     "mesh-quality": mesh_quality.parts,
     "mesh-speed": mesh_speed.parts,
