@@ -159,7 +159,8 @@ class ControlTokens:
             if token in self._names
         }
         tokenizer.add_tokens(list(added.values()))
-        return tokenizer, {tokenizer.token_to_id(a.content): token for token, a in added.items()}
+        new_ids = {a.content: new for new, a in tokenizer.get_added_tokens_decoder().items()}
+        return tokenizer, {new_ids[a.content]: token for token, a in added.items()}
 
     def _as_text(self, token: int) -> list[int]:
         """A vocabulary may also reach a control token by its merges, which are then undone."""

@@ -19,6 +19,8 @@ CHUNK = 1 << 15
 would take over 200 bytes of memory for each."""
 CUT_TOKENS = 128
 """More than the tokens that cutting a text in two can add."""
+ALWAYS_TOKENIZED = 1 << 20
+"""Characters that are tokenized if they give few tokens, as those that a vocabulary lacks do."""
 ALWAYS_READ = 1 << 24
 """Characters that are taken whatever the context, since a template may drop most of them."""
 ALWAYS_RENDERED = 10_000
@@ -206,6 +208,8 @@ class Text:
     def _check_tokens(self, text: str, limit: int | None) -> None:
         if limit is None or len(text) <= CHUNK:
             return
+        if len(text) > ALWAYS_TOKENIZED and len(text) > limit * self._longest_token:
+            raise _too_long(f"{len(text):,} characters", limit)
         at_least = 0
         for start in range(0, len(text), CHUNK):
             at_least += max(len(self._ids(text[start : start + CHUNK], False)) - CUT_TOKENS, 0)

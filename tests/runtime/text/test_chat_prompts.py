@@ -265,6 +265,14 @@ def test_a_flood_of_messages_or_special_tokens_is_refused():
         ours("plain").encode_chat(user("") * 10**6, limit=96)
 
 
+def test_megabytes_that_give_almost_no_tokens_are_refused_too():
+    text = ours("plain")
+    text.tokenizer.normalizer = normalizers.Replace("\4", "")
+    assert len(text.encode("<|user|>" + "\4" * 99_999, limit=96)) == 1
+    with pytest.raises(ContextError, match="2,000,008 characters"):
+        text.encode("<|user|>" + "\4" * 2_000_000, limit=96)
+
+
 def test_a_long_input_that_fits_is_not_refused():
     text = ours("thinking")
     thought = {"role": "assistant", "content": "<think>" + "Hm. " * 50_000 + "</think>Yes"}
