@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from ...compiler import Compiled, Mesh, compile_mesh, read_mesh
-from ...compiler.mesh.placement import Placement
+from ...compiler.mesh.placement import place
 from ...runtime import HdccError, Program, load
 from ...runtime.files import replacing
 from .. import sharding
@@ -92,7 +92,7 @@ class Builder:
         return MeshSet(windows, meshes, compiled, figures[kept], report)
 
     def error_splits(self, built: MeshSet) -> list[dict[str, Any]]:
-        """Splits each mesh's error as `diagnose` does, on the input that the mesh really receives."""
+        """Splits each mesh's error as `diagnose` does, on the input that it really receives."""
         programs, scored, found = built.programs, slice(-self._split.scored, None), []
         for number, mesh in enumerate(built.meshes):
             window, basis = built.windows[number], column_space(mesh)
@@ -181,7 +181,7 @@ class Builder:
         host, rows = self._store.host, {}
         for name, choices in sets.items():
             programs = _programs([choice.compiled for choice in choices])
-            chains = runs([Placement(*program.blocks, program) for program in programs])
+            chains = runs(place(programs, width=host.width, depth=host.depth, name=None))
             rows[name] = [replacement(host, run.program, (run.first, run.last)) for run in chains]
         return validate(host, self._split, rows)
 

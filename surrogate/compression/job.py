@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+from ...compiler.model.native import compilable_checkpoint
 from ...compiler.sizing import parse_size
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
@@ -53,10 +54,17 @@ class Job:
     blend: float | None = None
     """The share of the training text that the model writes, beside `text`."""
     trust_remote_code: bool = False
+    revision: str | None = None
+    adapter: PathLike | None = None
 
     @property
     def files(self) -> list[PathLike]:
         return [path for path in (self.text, self.held_out, *self.exclude) if path]
+
+    @property
+    def variant(self) -> dict[str, Any]:
+        """The keywords that choose the model's revision and adapter."""
+        return {"revision": self.revision, "adapter": self.adapter}
 
     @cached_property
     def hosted(self) -> bool:
@@ -64,7 +72,7 @@ class Job:
         return (
             not isinstance(self.request, Size)
             or self.host is not None
-            or has_host(host_for(self.model, None))
+            or has_host(host_for(compilable_checkpoint(self.model, **self.variant), None))
         )
 
     def read(self) -> list[Source]:
@@ -74,7 +82,9 @@ class Job:
 
     def load(self, dtype: str | None, fast: bool = False) -> Host:
         trust = self.trust_remote_code
-        return load_host(self.model, self.host, dtype=dtype, fast=fast, trust_remote_code=trust)
+        return load_host(
+            self.model, self.host, dtype=dtype, fast=fast, trust_remote_code=trust, **self.variant
+        )
 
     @property
     def gate(self) -> dict[str, Any]:

@@ -28,7 +28,7 @@ def compress(job: Job, folder: PathLike, overwrite: bool = False) -> dict[str, A
         from ..report import write_report
     stages = Stages()
     with closing(Workspace(folder, overwrite)) as work:
-        sharding.led(partial(work.open, [job.model, *job.files]))
+        sharding.led(partial(work.open, [job.model, job.adapter, *job.files]))
         if isinstance(job.request, Size):
             report, account = sized.make(job, job.request, work, stages)
         else:

@@ -100,7 +100,7 @@ def size_for(job: Job, kl: float, passages: Tokens, work: Workspace) -> Report:
     """The size that is predicted to have this KL, or why there is none."""
     work.cache.mkdir(exist_ok=True)
     try:
-        size = predicted_size(job.model, kl, passages, work.cache)
+        size = predicted_size(job.model, kl, passages, work.cache, **job.variant)
     except HdccError:  # Its own words may name a path, which a report never does.
         return {"kl": kl, "bytes": None, "why": "it cannot compile this model"}
     return {"kl": kl, "bytes": size} | ({} if size else {"why": "8 bits would have more KL"})
@@ -115,6 +115,7 @@ def _prepare(job: Job, size: Size) -> tuple[Sizer, ModelTokenizer, Texts, dict[s
         passages=size.passages,
         seed=protocol.seed,
         meshes=size.meshes,
+        **job.variant,
     )
     text, held_out = job.read()
     host = job.load(job.dtype, fast=True) if job.hosted else CheckpointTokenizer(sizer.packer)
@@ -212,4 +213,4 @@ def _compile(sizer: Sizer, own: OwnText | None, work: Workspace, stages: Stages)
 
 def _compile_control(job: Job, work: Workspace) -> None:
     """No matrix is widened, however far the result is from the native model."""
-    compile_model(job.model, weight_bits=8, max_kl=1e30).save(work.cache / CONTROL)
+    compile_model(job.model, weight_bits=8, max_kl=1e30, **job.variant).save(work.cache / CONTROL)

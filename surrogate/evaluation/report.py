@@ -52,12 +52,14 @@ def evaluate(
     host: str | None = None,
     dtype: str | None = None,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
 ) -> dict[str, Any]:
     """Measure meshes in a model against skip, the mean update and each set in `against`;
     or a whole compiled model against the native one and any others in `against`.
 
     Meshes, `blocks` and `name` are as for `attach`, and a result folder stands for its artifacts.
-    `host`, `dtype` and `trust_remote_code` say how to load a model that is given by name.
+    The arguments from `host` on are those of `load_host`, for a model that is given by name.
     The report is described in docs/guide/evaluation.md.
     """
     protocol = protocol or Protocol()
@@ -73,7 +75,14 @@ def evaluate(
     )
     sources = Sources.read(text, train_text, exclude, column)
     if not isinstance(model, Host):
-        model = load_host(os.fspath(model), host, dtype=dtype, trust_remote_code=trust_remote_code)
+        model = load_host(
+            os.fspath(model),
+            host,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            revision=revision,
+            adapter=adapter,
+        )
     if attached(model.model):
         raise HdccError(f"{model.name} already has meshes attached: evaluate the native model")
     name = name or model.name

@@ -49,6 +49,8 @@ class Study:
     host: str | None = None
     dtype: str | None = None
     trust_remote_code: bool = False
+    revision: str | None = None
+    adapter: PathLike | None = None
 
     def scan(self, length: int = 2, ranks: Sequence[int] = ()) -> dict[str, Any]:
         source, host = self._source(), self._host()
@@ -113,9 +115,14 @@ class Study:
         return sources([self.text], self.column, self.exclude, self.blend, self.quote_text)[0]
 
     def _host(self) -> Host:
-        trust = self.trust_remote_code
         return load_host(
-            self.model, self.host, dtype=self.dtype, fast=True, trust_remote_code=trust
+            self.model,
+            self.host,
+            dtype=self.dtype,
+            fast=True,
+            trust_remote_code=self.trust_remote_code,
+            revision=self.revision,
+            adapter=self.adapter,
         )
 
     def _passages(self, host: Host, source: Source, wanted_tokens: int) -> int:

@@ -17,8 +17,9 @@ CARRIED = "carried.safetensors"
 WEIGHTS = (
     *("model*.safetensors*", "pytorch_model*", "consolidated*", "tf_model*", "flax_model*"),
     *("rust_model*", "original", "metal", "coreml", "openvino", "onnx", CARRIED),
+    *("adapter_config.json", "adapter_model.*", "*adapters.safetensors"),
 )
-"""At a checkpoint's top level: the whole model's weights, in one format or another."""
+"""At a checkpoint's top level: the model's weights in any format, and an adapter for them."""
 EXPORTS = ("*.onnx", "*.onnx_data", "*.tflite", "*.mlmodel", "*.mlpackage", "*.gguf")
 """The whole model in an exported format, in any of the checkpoint's folders."""
 PRIVATE = (
@@ -40,14 +41,18 @@ def checkpoint_of(source: str | None) -> Path | None:
     return Path(source) if (Path(source) / "config.json").is_file() else cached_folder(source)
 
 
-def fetch_companions(source: str | None) -> None:
+def fetch_companions(source: str | None, commit: str | None = None) -> None:
     """Loading a model from the Hub fetches only what running it takes, and so not its licence."""
-    if source and not Path(source).exists() and (folder := cached_folder(source)):
+    if not source or Path(source).exists():
+        return
+    if not commit and (folder := cached_folder(source)):
+        commit = folder.name
+    if commit:
         anywhere = [*EXPORTS, *PRIVATE]
         names = [*WEIGHTS, *anywhere, *(f"*/{name}" for name in anywhere)]
         unwanted = [*names, *(f"{name}/*" for name in names)]
         with suppress(OSError):  # Offline, the checkpoint is what this machine has of it.
-            snapshot_download(source, revision=folder.name, ignore_patterns=unwanted)
+            snapshot_download(source, revision=commit, ignore_patterns=unwanted)
 
 
 def weight_files(checkpoint: Path) -> list[Path]:

@@ -48,9 +48,11 @@ class Host(Arrays, ModelTokenizer):
 
     def __init__(self, model: Any, tokenizer: Any, name: str | None, fast: bool = False) -> None:
         self.model, self.fast = model, fast
-        self.source = name or type(model).__name__
-        """The folder or the Hub name that the model came from. No result records it."""
-        self.name = public_name(self.source)
+        source = name or type(model).__name__
+        self.name = public_name(source)
+        self.revision = cached.name if (cached := cached_folder(source)) else None
+        self.adapter: str | None = None
+        """The name of the adapter that was merged into the weights."""
         self.blocks = self._find_stack(model).blocks
         self.depth = len(self.blocks)
         if self._setting(model, "num_kv_shared_layers"):
@@ -74,7 +76,8 @@ class Host(Arrays, ModelTokenizer):
 
     def describe(self) -> dict[str, Any]:
         return super().describe() | {
-            "revision": cached.name if (cached := cached_folder(self.source)) else None,
+            "revision": self.revision,
+            "adapter": self.adapter,
             "host": self.kind,
             "dtype": self.dtype,
             "fast": self.fast,

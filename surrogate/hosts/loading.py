@@ -1,18 +1,23 @@
 """Loading an original model in a host."""
 
 import re
-from contextlib import suppress
+import weakref
+from contextlib import ExitStack, suppress
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-from ...compiler.model.checkpoint import SETTINGS, find_checkpoint, read_json
-from ...compiler.model.native import NativeModel, compilable_checkpoint
+from ...compiler.model.checkpoint import CONFIG, MLX_WEIGHTS, Checkpoint, open_checkpoint, read_json
+from ...compiler.model.native import NativeModel
+from ...compiler.names import public_name, short_name
 from ...runtime.errors import HdccError
-from ...runtime.files import MANIFEST
-from .frameworks import framework_named, framework_of
+from ...runtime.files import MANIFEST, PathLike
+from ..work_folder import scratch
+from .checkpoints import fetch_companions
+from .frameworks import choose_host, framework_named, framework_of
 from .interface import STORED, Host
 from .refusals import not_causal, refusing, unopened
+from .staging import stage
 
 CAUSAL_CLASS = re.compile(
     r".*(CausalLM|LMHead|ForConditionalGeneration|ForMultimodalLM|Text2Text).*"
@@ -27,38 +32,61 @@ def load_host(
     dtype: str | None = None,
     fast: bool = False,
     trust_remote_code: bool = False,
+    revision: str | None = None,
+    adapter: PathLike | None = None,
 ) -> Host:
     """Load a model from a folder or by its Hugging Face name.
 
     With no `dtype`, a small model runs in float32 and a large one as it is stored. `fast` keeps
     the residual in float32, and takes products in bfloat16 where the hardware gains by it.
-    `trust_remote_code` lets a checkpoint run the Python files that come with it.
+    `trust_remote_code` lets a checkpoint run the Python files that come with it. `revision` and
+    `adapter` are as for `compile_model`, and an adapter in the model's own folder is merged too.
     """
     if dtype not in (None, STORED, *DTYPES):
         raise HdccError(f"there is no dtype {dtype!r}: choose from {', '.join(DTYPES)}")
     _check_folder(model)
-    _check_head(model)
-    implementation = framework_named(host_for(model, host)).Host
-    with refusing(partial(unopened, model, "cannot load the model")):
-        return implementation.load(model, dtype, fast, trust_remote_code)
+    choose_host(host)  # A missing host is named before any weights are fetched.
+    checkpoint = open_checkpoint(model, revision, adapter, _check_head)
+    implementation = framework_named(host_for(checkpoint, host)).Host
+    stray = set(checkpoint.folder.glob(MLX_WEIGHTS)) - {*checkpoint.weights}
+    staged = checkpoint.adapter or (stray and implementation.kind == "mlx")
+    source = str(checkpoint.folder) if revision else model
+    with ExitStack() as stack, refusing(partial(unopened, model, "cannot load the model")):
+        if revision or staged:
+            fetch_companions(checkpoint.name, checkpoint.revision)
+        if staged:
+            folder = stack.enter_context(scratch()) / (short_name(model) or "model")
+            folder.mkdir()
+            stage(checkpoint, folder, exact=implementation.kind == "transformers")
+            source = str(folder)
+        loaded = implementation.load(source, dtype, fast, trust_remote_code)
+        # Saving and offloading read the folder again, so it lasts as long as the model.
+        weakref.finalize(loaded.model, stack.pop_all().close)
+    if staged:
+        loaded.name = loaded.model._hdcc_name = public_name(model)
+    loaded.revision = checkpoint.revision
+    loaded.adapter = public_name(str(checkpoint.adapter)) if checkpoint.adapter else None
+    return loaded
 
 
-def host_for(model: str, host: str | None) -> str | None:
+def host_for(checkpoint: Checkpoint, host: str | None) -> str | None:
     """The host that must run this checkpoint, or None if any may.
 
     transformers fails on the forms that are MLX's own, or reads them as another model.
     """
-    if not _needs_mlx(model):
+    if not _needs_mlx(checkpoint):
         return host
     if host == "transformers":
-        raise HdccError(f"MLX saved {model} in a form of its own, which transformers cannot read")
+        raise HdccError(
+            f"MLX saved {checkpoint.name} in a form of its own, which transformers cannot read"
+        )
     return host or "mlx"
 
 
-def _needs_mlx(model: str) -> bool:
+def _needs_mlx(checkpoint: Checkpoint) -> bool:
     with suppress(HdccError):  # a host may know a model that the compiler does not
-        settings = read_json(find_checkpoint(model, SETTINGS) / "config.json")
-        return "quantization" in settings or NativeModel(compilable_checkpoint(model)).needs_mlx
+        settings = read_json(checkpoint.folder / CONFIG)
+        return "quantization" in settings or NativeModel(checkpoint).needs_mlx
     return False
 
 
@@ -67,15 +95,15 @@ def host_of(model: Any, tokenizer: Any, name: str | None = None) -> Host:
     return framework_of(model).Host(model, tokenizer, name)
 
 
-def _check_head(model: str) -> None:
+def _check_head(checkpoint: Checkpoint) -> None:
     """Either framework would give any checkpoint a causal model's head, and drop its own."""
-    settings = read_json(find_checkpoint(model, SETTINGS) / "config.json")
+    settings = read_json(checkpoint.folder / CONFIG)
     declared = str((settings.get("architectures") or [""])[0])
     # A model with its own code may give its causal class any name, as ChatGLMModel has.
     own_name = "AutoModelForCausalLM" in (settings.get("auto_map") or {}) and "For" not in declared
     causal = not declared or own_name or CAUSAL_CLASS.fullmatch(declared)
     if not causal or settings.get("is_encoder_decoder"):
-        raise not_causal(model, f"is a {declared or 'pair of an encoder and a decoder'}")
+        raise not_causal(checkpoint.name, f"is a {declared or 'pair of an encoder and a decoder'}")
 
 
 def _check_folder(model: str) -> None:

@@ -138,6 +138,8 @@ def command(
         column=inputs.column,
         blend=inputs.blend,
         trust_remote_code=inputs.trust_remote_code,
+        revision=inputs.revision,
+        adapter=inputs.adapter,
     )
     fitting.keep_freed_memory()
     if only_estimate:

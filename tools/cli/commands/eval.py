@@ -108,6 +108,8 @@ def command(
     engine: EngineOption = "fast",
     threads: ThreadsOption = None,
     seed: shared.SeedOption = 0,
+    revision: shared.RevisionOption = None,
+    adapter: shared.AdapterOption = None,
     host: shared.HostOption = None,
     dtype: shared.DtypeOption = None,
     trust_remote_code: shared.TrustOption = False,
@@ -153,6 +155,8 @@ def command(
         host=host,
         dtype=dtype,
         trust_remote_code=trust_remote_code,
+        revision=revision,
+        adapter=adapter,
     )
     (print_json if as_json else print_evaluation)(report)
     write_page(report)

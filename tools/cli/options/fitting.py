@@ -42,6 +42,8 @@ class Inputs:
     """The model, and the text to fit on."""
 
     model: shared.ModelArgument
+    revision: shared.RevisionOption = None
+    adapter: shared.AdapterOption = None
     text: shared.TextOption = None
     column: shared.ColumnOption = None
     blend: Annotated[

@@ -29,6 +29,16 @@ TrustOption = Annotated[
     bool,
     typer.Option("--trust-remote-code", help="Let MODEL run the Python files that come with it."),
 ]
+RevisionOption = Annotated[
+    str | None,
+    typer.Option("--revision", help="The branch, tag or commit of a model on the Hub."),
+]
+AdapterOption = Annotated[
+    str | None,
+    typer.Option(
+        "--adapter", metavar="DIR", help="A LoRA adapter to merge: its folder, or its Hub name."
+    ),
+]
 TokensOption = Annotated[
     int, typer.Option("--tokens", min=2, help="How many tokens a passage has.")
 ]
