@@ -13,7 +13,7 @@ from ...runtime.errors import HdccError
 from ..graph.ops import Singles
 from .adapter_config import read_adapter_config
 from .checkpoint import ADAPTER_WEIGHTS
-from .tensors import Shape, Tensors
+from .tensors import Shape, Tensors, bands
 
 ROLES = {
     "lora_A.weight": "A", "lora_B.weight": "B", "lora_B.bias": "B bias",
@@ -222,9 +222,8 @@ class Adapted:
     def _norms_of_columns(self, module: str) -> Singles:
         """peft's DoRA gives an embedding a magnitude for each channel, over all tokens."""
         if module not in self._column_norms:
-            count = self.shapes[f"{module}.weight"][0]
-            bands = (slice(at, min(at + BAND_ROWS, count)) for at in range(0, count, BAND_ROWS))
-            squares = sum(np.square(self._updated(module, band)).sum(0) for band in bands)
+            parts = bands(self.shapes[f"{module}.weight"][0], BAND_ROWS)
+            squares = sum(np.square(self._updated(module, rows)).sum(0) for rows in parts)
             self._column_norms[module] = np.sqrt(squares)
         return self._column_norms[module]
 

@@ -40,15 +40,17 @@ def read_companions(checkpoint: Checkpoint, vocabulary: int) -> Companions:
     if text:
         tokens = PackedTokens.of(text.tokenizer.to_str(), token_bytes(text.tokenizer, vocabulary))
         ends = filter(None, (text.special_tokens.get("eos_token"), _end_of_turn(text)))
-        stops += map(text.tokenizer.token_to_id, ends)
+        stops += [n for n in map(text.tokenizer.token_to_id, ends) if n is not None]
         record["special_tokens"] = text.special_tokens
         record["chat_template"] = text.templates.get("default")
         if "tool_use" in text.templates:
             record["tool_template"] = text.templates["tool_use"]
         if text.split_special_tokens:
             record["split_special_tokens"] = True
-    record["stop_tokens"] = sorted({n for n in stops if n is not None and 0 <= n < vocabulary})
-    return Companions({"licence": licence_in(checkpoint.folder)} | record, tokens, passed_over)
+    record["stop_tokens"] = sorted({n for n in stops if 0 <= n < vocabulary})
+    licences = (_licence(folder) for folder in (checkpoint.folder, checkpoint.adapter) if folder)
+    record["licence"] = ", ".join(dict.fromkeys(filter(None, licences))) or None
+    return Companions(record, tokens, passed_over)
 
 
 def _generation_settings(checkpoint: Checkpoint, config: dict[str, Any]) -> dict[str, Any]:
@@ -115,7 +117,7 @@ def _end_of_turn(text: Tokenization) -> str | None:
     return None
 
 
-def licence_in(folder: Path) -> str | None:
+def _licence(folder: Path) -> str | None:
     """The name in the model card. A folder that hdcc saved keeps that card under another name."""
     import yaml
     from huggingface_hub import metadata_load

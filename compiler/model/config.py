@@ -14,6 +14,11 @@ from .mlx import Quantisation, read_quantisation
 from .settings import Settings, asking_transformers, matches
 
 MAX_BLOCKS, MAX_HEAD_WIDTH = 512, 1024
+LIMITS = {
+    "num_hidden_layers": MAX_BLOCKS, "n_layer": MAX_BLOCKS, "head_dim": MAX_HEAD_WIDTH,
+    "hidden_size": MAX_WIDTH, "num_attention_heads": MAX_WIDTH, "n_head": MAX_WIDTH,
+}  # fmt: skip
+"""These are checked first, since lists of their lengths are made, or sizes divided by them."""
 
 BOOKKEEPING = (
     "_*", "architectures", "model_type", "*dtype", "use_cache", "task*", "*_token_id",
@@ -77,11 +82,9 @@ def _text_settings(whole: Settings) -> tuple[Settings, list[str]]:
 
 def _completed(kind: str, written: Settings, folder: Path) -> tuple[Settings, set[str]]:
     """The settings as the family's class has them, and the keys that the class declares."""
-    for key in "num_hidden_layers", "n_layer":
-        if written.take(key, 1) > MAX_BLOCKS:
-            raise written.refusal(key, f"the limit is {MAX_BLOCKS}")
-    for key in "num_attention_heads", "n_head":  # The classes divide by these.
-        written.take(key, 1)
+    for key, most in LIMITS.items():
+        if written.take(key, 1) > most:
+            raise written.refusal(key, f"the limit is {most}")
     for key, only in READ_BY_EVERY_FAMILY.items():
         if written.take(key, only) != only:
             raise written.refusal(key, "hdcc does not implement it")

@@ -190,6 +190,8 @@ def _plain_block(names: str, a: Architecture, attention_bias: bool, *layouts: An
 
 def _gpt2(settings: Settings) -> Family:
     width, heads, context = map(settings.need, ("n_embd", "n_head", "n_positions"))
+    if width % heads:
+        raise settings.refusal("n_head", f"it must divide n_embd, which is {width}")
     scale = (width // heads) ** -0.5 if settings.need("scale_attn_weights", bool) else 1.0
     fading = settings.take("scale_attn_by_inverse_layer_idx", False)
     architecture = Architecture(

@@ -27,12 +27,11 @@ from .config import read_config
 from .decoder import Part, Parts
 from .families import UNREAD, Family, Stored
 from .hub import commit_of
-from .tensors import Tensors
+from .tensors import Tensors, bands
 
 Ids = NDArray[np.int64]
 
 SLICE_ROWS = 8192
-SAMPLED_ROWS = 4
 
 
 def compilable_checkpoint(
@@ -105,12 +104,14 @@ class NativeModel:
 
     @cached_property
     def checksum(self) -> str:
-        """Tells two fine-tunes apart. It covers any adapter, and the first rows of each tensor."""
+        """Tells two fine-tunes apart, however each is stored. It covers every weight."""
         digest, shapes = hashlib.sha256(), self.base.shapes
         repeated = f"{self._family.head}.weight" if self.tied else None
         for name in sorted(shapes.keys() - {repeated}):
-            rows = slice(0, min(SAMPLED_ROWS, shapes[name][0])) if shapes[name] else None
-            digest.update(self.base.read(name, rows).tobytes())
+            for rows in bands(shapes[name][0], SLICE_ROWS) if shapes[name] else ():
+                # Summing each row's bits first is many times faster than hashing them.
+                bits = self.base.read(name, rows).view(np.uint32)
+                digest.update(bits.sum(-1, np.uint32).tobytes())
         if isinstance(self.tensors, Adapted):
             digest.update(self.tensors.checksum().encode())
         return digest.hexdigest()[:16]
@@ -155,8 +156,7 @@ class NativeModel:
     @property
     def slices(self) -> list[slice]:
         """The ranges of tokens in which the embedding and the head are read."""
-        size = self.architecture.vocabulary
-        return [slice(at, min(at + SLICE_ROWS, size)) for at in range(0, size, SLICE_ROWS)]
+        return bands(self.architecture.vocabulary, SLICE_ROWS)
 
     def embedding(self, rows: slice) -> Singles:
         return self.tensors.read(self._embedding, rows)

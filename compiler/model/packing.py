@@ -47,6 +47,7 @@ class Packer:
             **native.source,
             "passed_over": native.passed_over + companions.passed_over,
             **companions.record,
+            "tokenizer": bool(companions.tokens.tokenizer),
             "blocks": native.depth,
             "width": native.architecture.width,
             "windows": [[mesh.first, mesh.last] for mesh in native.placements],

@@ -171,6 +171,19 @@ def test_a_tuned_model_is_told_from_its_base_and_from_another_tuning(base, adapt
     assert records[1]["adapter"] == {"name": "./adapter", "revision": None, "base": "./base"}
 
 
+def test_one_changed_weight_changes_the_checksum(base):
+    before, tensors = NativeModel(base).checksum, load_file(path := base / "model.safetensors")
+    tensors["model.embed_tokens.weight"][-1, -1] += 0.01
+    save_file(tensors, path)
+    assert NativeModel(base).checksum != before
+
+
+def test_the_licences_of_the_base_and_of_the_adapter_are_both_kept(base, adapter):
+    (base / "README.md").write_text("---\nlicense: mit\n---\n")
+    (adapter / "README.md").write_text("---\nlicense: cc-by-nc-4.0\n---\n")
+    assert packer_of(compilable_checkpoint(adapter)).about["licence"] == "mit, cc-by-nc-4.0"
+
+
 def test_an_adapters_own_template_and_tokenizer_win(adapter):
     (adapter / "chat_template.jinja").write_text("own")
     assert packer_of(compilable_checkpoint(adapter)).text.template == "own"

@@ -192,6 +192,8 @@ def _summarise_model(output: Path, report: dict[str, Any]) -> None:
     if adapter := report.get("adapter"):
         say(f"  the adapter {adapter['name']} is merged into {adapter['base']}")
     say(*(f"  left out: {what}" for what in report.get("left_out", ())))
+    if not report["tokenizer"]:
+        say("  the checkpoint has no tokenizer, so the model takes only token ids")
     if settings := report["passed_over"]:
         say(f"  settings passed over: {', '.join(settings)}")
     if bits := report.get("checkpoint_bits"):
