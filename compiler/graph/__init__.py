@@ -1,1 +1,1 @@
-"""The operations that meshes are written in, run on arrays or traced into the IR."""
+"""The operations that meshes and models are written in, run on arrays or traced into the IR."""

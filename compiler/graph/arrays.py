@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from .delta_rule import associated
+from .delta_rule import gated_delta_rule
 from .ops import CLIP, EPSILON, NORMALISED_CLIP, Array
 
 DECAY_BLOCK = 64
@@ -98,7 +98,7 @@ class ArrayOps:
         lost, written = (self.xp.clip(shares, 0.0, 1.0) for shares in (forgets, writes))
         given, rows = [queries, keys, values, 1 - lost, written], keys.shape[-1] // key_heads
         like, state = partial(self._like, values), self._recall(values, rows)
-        results, state = associated(self.xp, like, given, key_heads, state)
+        results, state = gated_delta_rule(self.xp, like, given, key_heads, state)
         self._remember(state, rows)
         return results
 

@@ -78,8 +78,8 @@ class BlockArrays:
         )
         heads = x.reshape(*x.shape[:2], -1, group)
         a, b, rest = np.split(heads, [pairs, 2 * pairs], axis=3)
-        turned = a * cosine - b * sine, b * cosine + a * sine, rest
-        return np.concatenate(turned, axis=3).reshape(x.shape)
+        rotated = a * cosine - b * sine, b * cosine + a * sine, rest
+        return np.concatenate(rotated, axis=3).reshape(x.shape)
 
     def attend(
         self, queries: Array, keys: Array, values: Array, heads: int, scale: float, window: int
@@ -92,7 +92,7 @@ class BlockArrays:
 
 
 def by_head(head_width: int, queries: Array, keys: Array, *more: Array) -> Iterator[list[Array]]:
-    """For each sequence, each as [head of keys, query of that head, token, channel]."""
+    """Yield each sequence's arrays as [head of keys, query of that head, token, channel]."""
     shape = keys.shape[1], keys.shape[2] // head_width, -1, head_width
     for own in zip(queries, keys, *more, strict=True):
         yield [np.ascontiguousarray(x.reshape(shape).transpose(1, 2, 0, 3)) for x in own]
@@ -103,7 +103,7 @@ def by_token(heads: Array) -> Array:
 
 
 def attention_weights(q: Array, k: Array, scale: float, window: int) -> Array:
-    """They are not yet divided by their sums."""
+    """The numerators of the softmax."""
     scores = (q * scale) @ np.ascontiguousarray(k.swapaxes(2, 3))
     scores += _mask(q.shape[2], window)
     scores -= scores.max(axis=3, keepdims=True)

@@ -11,7 +11,7 @@ from .delta_rule import delta_rule_gradients
 from .ops import Array
 
 NUDGE = 2.0**-7
-"""An activation's slope is taken across twice this."""
+"""An activation's slope is a central difference, with this step to each side."""
 
 
 @dataclass(eq=False)
@@ -21,7 +21,7 @@ class Taped:
 
 
 Back = Callable[[Array], Sequence[Array]]
-"""From the gradient of an operation's result, those of its arguments."""
+"""Takes the gradient of an operation's result, and gives those of its arguments."""
 
 
 class BlockGradients:

@@ -17,9 +17,9 @@ PRODUCT_BITS = 57
 """What a projection's results are proven to stay within. Later operations add at most 3 bits."""
 MOST_ROTATED_BITS = 52
 SOFTPLUS_REACH = 20
-"""Past this, its curve is under a Q24 step. More would be left as a leak in a slow head."""
+"""Past this, softplus is within a Q24 step of ReLU. A larger gap would make a slow head forget."""
 MOST_SOFTPLUS = 8192
-"""It is held to this, so that the proof has room for whatever multiplies it."""
+"""Softplus is clipped to this, so that the range proof has room for whatever multiplies it."""
 
 
 def _lost_for_each_rate(x: Array) -> Array:
@@ -161,7 +161,7 @@ class BlockTracer:
         return self.add(self.rescale(held, ones * MOST_SOFTPLUS / CLIP), corner)
 
     def _spline(self, x: Traced, function: Callable[[Array], Array]) -> Traced:
-        """In pieces of length 1."""
+        """Approximate a function by cubics, each over an interval of length 1."""
         below = fitted_curve(lambda size: function(-size), PIECES)
         tables = {"below": below, "above": fitted_curve(function, PIECES)}
         return self._apply(Opcode.SPLINE, x, tables=tables, shift=FRACTION_BITS)

@@ -42,12 +42,12 @@ ACTIVATIONS = {
     "quick_gelu": Activation(lambda x: sigmoid(1.702 * x), 8),
     "relu": Activation(lambda x: (x > 0).astype(x.dtype), 1),
 }
-"""By the names that a checkpoint's settings use."""
+"""These are keyed by the names that a checkpoint's settings use."""
 
 
 class Rotary(NamedTuple):
     frequencies: Array
-    """Radians a token, for each pair of a head's channels that turns."""
+    """RoPE's radians a token, for each pair of a head's channels that it rotates."""
     amplitude: float = 1.0
 
 
@@ -74,7 +74,7 @@ class BlockOps(Protocol):
         """`gain * x + offset`, with an entry of each for each channel."""
 
     def rms_norm(self, x: Value, group: int, epsilon: float, centred: bool) -> Value:
-        """Each `group` of channels, less its mean if `centred`, over its root mean square."""
+        """RMSNorm of each `group` of channels, or LayerNorm if `centred`, with no gain."""
 
     def activate(self, x: Value, activation: Activation, times: Value | None = None) -> Value:
         """The activation of `x`, and times another value if one is given."""
@@ -106,9 +106,9 @@ class BlockOps(Protocol):
         """For each token of `like`, the row of `table` at its position."""
 
     def rope(self, x: Value, group: int, rotary: Rotary) -> Value:
-        """Rotary positions, in each head of `group` channels. Channel i pairs with i + pairs."""
+        """RoPE, in each head of `group` channels. Channel i pairs with i + pairs."""
 
     def attend(
         self, queries: Value, keys: Value, values: Value, heads: int, scale: float, window: int
     ) -> Value:
-        """Causal attention, to the last `window` tokens, or with 0 to all. Heads may share keys."""
+        """Causal softmax attention to the last `window` tokens, or to all if that is 0."""

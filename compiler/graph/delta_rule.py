@@ -16,10 +16,10 @@ FADED = 1e-10
 """Less than this is dropped, since subnormal numbers are slow."""
 
 Like = Callable[[Array], Array]
-"""From NumPy to the arrays in use."""
+"""Converts a NumPy array to the kind of array in use."""
 
 
-def associated(
+def gated_delta_rule(
     xp: Any, like: Like, given: list[Array], key_heads: int, state: Array
 ) -> tuple[Array, Array]:
     """The results, and the state after them. `xp` is `numpy`, `torch` or `mlx.core`.
@@ -43,7 +43,10 @@ def associated(
 
 
 def delta_rule_gradients(given: list[Array], key_heads: int, gradient: Array) -> list[Array]:
-    """Of one sequence from its start, in NumPy. That of the shares kept is by their logarithms."""
+    """The gradient of each of `given`, for one sequence from its start, in NumPy.
+
+    That of the shares kept is taken with respect to their logarithms.
+    """
     shared = given[3].shape[-1] // key_heads
     (q, q_lengths), (k, k_lengths) = (_unit(_by_head(x, key_heads, 1)) for x in given[:2])
     v, kept, written, g = (_by_head(x, key_heads, shared) for x in (*given[2:], gradient))
@@ -63,7 +66,7 @@ def delta_rule_gradients(given: list[Array], key_heads: int, gradient: Array) ->
 
 
 def _by_head(x: Array, key_heads: int, shared: int) -> Array:
-    """As [..., head of keys, head that shares it, token, channel]."""
+    """Reshape to [..., head of keys, head that shares it, token, channel]."""
     return x.reshape(*x.shape[:-1], key_heads, shared, -1).swapaxes(-4, -3).swapaxes(-3, -2)
 
 
@@ -87,7 +90,7 @@ def _fading(xp: Any, like: Like, kept: Array) -> Array:
 
 
 def _inverse(like: Like, lower: Array) -> Array:
-    """Of the identity plus what `lower` has below its diagonal, in blocks that double."""
+    """Invert the identity plus what `lower` has below its diagonal, in blocks that double."""
     places = np.arange(lower.shape[-1])
     inverse = like(np.eye(len(places)))
     for level in range((len(places) - 1).bit_length()):

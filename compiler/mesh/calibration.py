@@ -16,7 +16,7 @@ from .floating import Floats
 MAX_TOKENS = 4096
 """At most so many tokens of the given inputs are used."""
 MIN_TOKENS = 16
-"""With fewer, nothing is calibrated."""
+"""With fewer tokens, nothing is calibrated."""
 
 
 @dataclass(eq=False)
@@ -27,7 +27,7 @@ class Affine:
     weight: Floats
     seen: Floats | None
     ordinary: NDArray[np.bool_] | None = None
-    """Which of the rows `seen` are neither a first token nor huge."""
+    """Which of the rows `seen` are neither a first token nor massive."""
     influence: Floats | None = None
     """How much each output matters, where the next affine map takes them as they are."""
 
@@ -50,7 +50,7 @@ class Affine:
 
     @cached_property
     def peaks(self) -> Floats:
-        """Each channel's greatest distance from its centre, huge tokens included."""
+        """Each channel's greatest distance from its centre, massive tokens included."""
         return self.spread if self.seen is None else np.abs(self.seen - self.centre).max(axis=0)
 
 

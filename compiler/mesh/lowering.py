@@ -27,7 +27,7 @@ class _Tracer:
         self._quantised = quantised
 
     def _shared(self, operation: Operation) -> int:
-        """Maps that read one value in the same way share its operand."""
+        """Maps that read one value in the same way share its quantised activations."""
         identity = operation.code, operation.arguments, operation.parameters
         for index, other in enumerate(self.operations):
             if (other.code, other.arguments, other.parameters) == identity and all(
@@ -48,9 +48,9 @@ class _Tracer:
                 total = self._listing.like_first(Opcode.FIRST, total, first)
             for term in part.terms:
                 source = x if term.columns is None else self._listing.gather(x, term.columns)
-                operand = self._shared(replace(term.narrow, arguments=(source,)))
+                narrowed = self._shared(replace(term.narrow, arguments=(source,)))
                 for projection in term.projections:
-                    total = self._listing.append(replace(projection, arguments=(operand, total)))
+                    total = self._listing.append(replace(projection, arguments=(narrowed, total)))
             results.append(total)
         order = np.argsort(np.concatenate([part.rows for part in parts]))
         return self._listing.gather(self.concatenate(results), order)

@@ -140,7 +140,7 @@ class SavedMesh(NamedTuple):
 
 
 def saved_meshes(manifest: dict[str, Any], folder: Path) -> list[SavedMesh]:
-    """Those that a saved model's manifest lists."""
+    """The meshes that a saved model's manifest lists."""
     try:
         if manifest["format"] != MANIFEST_FORMAT:
             found = manifest["format"]

@@ -17,7 +17,7 @@ from .floating import FloatProgram, Floats
 
 PROBE_TOKENS = 32
 EXPECT_TOLERANCE = 0.005
-"""Of the update: room for float32 code, and far below what another reading of the formula costs."""
+"""As a share of the update. It allows for float32, and not for another reading of the formula."""
 
 
 @dataclass(frozen=True)

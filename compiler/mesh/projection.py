@@ -1,6 +1,6 @@
 """Quantises one affine map into `narrow` and `project` operations.
 
-The bulk of a matrix can be 8 bits only if a few columns (huge input channels) and rows (outputs
+The bulk of a matrix can be 8 bits only if a few columns (massive input channels) and rows (outputs
 that are amplified later) go round it, on side paths with more bits.
 """
 
@@ -41,8 +41,8 @@ class Precision:
     """Whether a token far outside the calibrated range takes 16-bit activations."""
     grid_gains: tuple[int, ...] | None = None
     """Set if the weights were trained onto a grid, which these gains and whole rows define."""
-    feedback: bool = False
-    """Whether weights of under 8 bits make up for the errors of those before them."""
+    gptq: bool = False
+    """Whether weights of under 8 bits are rounded by GPTQ."""
 
 
 @dataclass(frozen=True)
@@ -96,11 +96,8 @@ def _balancing_gains(affine: Affine, widths: Widths) -> NDArray[np.int64]:
 
     The side with fewer bits gets less of it.
     """
-    share = (
-        0.5
-        if affine.seen is None
-        else np.clip(0.5 + (widths.activations - widths.weights) / 12, 0, 1)
-    )
+    fewer_bits = 0 if affine.seen is None else widths.activations - widths.weights
+    share = np.clip(0.5 + fewer_bits / 12, 0, 1)
     wanted = share * np.log2(affine.column_sizes) - (1 - share) * np.log2(affine.spread)
     gains = np.rint(wanted - np.median(wanted)).astype(np.int64)
     lowest = max(gains.min(), -MAX_GAIN // 2)
@@ -143,13 +140,10 @@ def _term(
     projections = []
     for remaining in reversed(range(passes)):
         if widths.weights < 8 and passes == 1 and not on_grid:
-            feedback = (
-                _feedback(affine, columns, np.ldexp(1.0 * live, gains))
-                if bulk and bulk.feedback
-                else []
-            )
+            use_gptq = bulk is not None and bulk.gptq
+            factors = _gptq_factors(affine, columns, live * 2.0**gains) if use_gptq else []
             bits = np.full(len(rows), widths.weights)
-            matrix = quantise_matrix(left.astype(np.float32), bits, EVEN_LEVELS, feedback)
+            matrix = quantise_matrix(left.astype(np.float32), bits, EVEN_LEVELS, factors)
             integers, _, multipliers, exponents = matrix
             integers = integers * live
         else:
@@ -164,7 +158,7 @@ def _term(
     return Term(None if everything else columns, narrow, projections, weight @ centre)
 
 
-def _feedback(affine: Affine, columns: Indices, gains: Floats) -> list[Singles]:
+def _gptq_factors(affine: Affine, columns: Indices, gains: Floats) -> list[Singles]:
     """GPTQ's factors. Massive tokens count in full, as they do in the drift."""
     if affine.seen is None:
         return []

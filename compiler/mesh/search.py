@@ -74,7 +74,7 @@ def check_widths(weight_bits: int | None, operand_bits: int | None) -> None:
     if weight_bits is not None and weight_bits not in range(2, 17):
         raise HdccError(f"--weight-bits is 2 to 16, not {weight_bits}")
     if operand_bits not in (None, 8, 16):
-        raise HdccError(f"--operand-bits is 8 or 16, not {operand_bits}")
+        raise HdccError(f"--activations-bits is 8 or 16, not {operand_bits}")
 
 
 def _options(affine: Affine, demands: Demands) -> list[Precision]:
@@ -87,9 +87,9 @@ def _options(affine: Affine, demands: Demands) -> list[Precision]:
     side = Widths(demands.weight_bits or 16, demands.operand_bits or 16)
     bulk = Widths(demands.weight_bits or trained or 8, demands.operand_bits or 8)
     widest = Precision(side, side, grid_gains=grid if side.weights == trained else None)
-    wide_operand = Precision(Widths(bulk.weights, side.activations), side, grid_gains=grid)
+    wide_activations = Precision(Widths(bulk.weights, side.activations), side, grid_gains=grid)
     if affine.seen is None:
-        return [wide_operand if trained else widest]
+        return [wide_activations if trained else widest]
 
     outliers = [n for n in (0, 4, 16, 64) if n <= columns // 4]
     wide_rows = [
@@ -98,7 +98,7 @@ def _options(affine: Affine, demands: Demands) -> list[Precision]:
     escape = demands.operand_bits is None
     options = [Precision(bulk, side, n, m, escape, grid) for n, m in product(outliers, wide_rows)]
     if bulk.weights < 8 or trained:
-        options.append(wide_operand)
+        options.append(wide_activations)
     if demands.weight_bits and not demands.operand_bits:
         options.append(Precision(side, side, outliers[-1], wide_rows[-1], grid_gains=grid))
     options = sorted(dict.fromkeys([*options, widest]), key=lambda option: _cost(affine, option))
@@ -142,7 +142,7 @@ class PrecisionSearch:
             drift = measure_drift(program, self._sample)
             least = min(least, drift.worst)
             if best is None and drift.worst <= demands.max_drift:
-                # From here on it is only for safety, which may cost a little, and must pay.
+                # The limit is met. A later choice may be a little larger, if it drifts much less.
                 size = len(program.data)
                 most_bytes = min(most_bytes, size + max(SAFETY_BYTES, size // 50))
                 least_share = share_at_8_bits(program) - 0.1
@@ -198,10 +198,10 @@ class PrecisionSearch:
 
     def _build(self, choice: Choice) -> Program:
         mesh = self._mesh
-        feedback = not mesh.precision.get("on_grid")  # It adds to the drift of such a mesh.
+        gptq = not mesh.precision.get("on_grid")  # GPTQ adds to the drift of such a mesh.
         for key in choice.items() - self._quantised.keys():
             self._quantised[key] = quantise(
-                self._sample.affines[key[0]], replace(key[1], feedback=feedback)
+                self._sample.affines[key[0]], replace(key[1], gptq=gptq)
             )
         operations = lower(mesh, {key[0]: self._quantised[key] for key in choice.items()})
         for input_bits in INPUT_BITS:
@@ -215,12 +215,12 @@ class PrecisionSearch:
 
 
 def share_at_8_bits(program: Program) -> float:
-    """The share of the program's multiply-adds that have 8-bit operands."""
+    """The share of the program's multiply-adds that have 8-bit activations."""
     operations, work = program.artifact.operations, {8: 0, 16: 0}
     for op in operations:
         if op.code is Opcode.PROJECT:
-            operand = operations[op.arguments[0]]
-            work[operand.parameters["bits"]] += op.width * operand.width
+            activations = operations[op.arguments[0]]
+            work[activations.parameters["bits"]] += op.width * activations.width
     return work[8] / max(1, work[8] + work[16])
 
 

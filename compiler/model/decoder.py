@@ -12,16 +12,16 @@ from ..graph.ops import Array, Value
 
 
 class Attention(NamedTuple):
-    """Of one block."""
+    """The settings of one block's attention."""
 
     scale: float
     window: int
-    """0 for all the tokens so far."""
+    """The sliding window, or 0 for all the tokens so far."""
     rotary: Rotary | None
 
 
 class DeltaNet(NamedTuple):
-    """Of a block that has the gated delta rule in the place of attention."""
+    """The settings of a block that has the gated delta rule in the place of attention."""
 
     heads: int
     key_heads: int
@@ -54,7 +54,7 @@ class Architecture:
     centred: bool = False
     """Whether a norm takes the mean out, as LayerNorm does."""
     norm_offset: float = 0.0
-    """Added to every norm's stored weights, but for that of an association's result."""
+    """Added to every norm's stored weights, but for the norm after the gated delta rule."""
     attention_gated: bool = False
     """Whether attention's result is multiplied by a gate, which follows the values."""
     parallel: bool = False
@@ -68,7 +68,7 @@ class Part(NamedTuple):
 
 
 Parts = Mapping[str, Part]
-"""By what they do. A part that a family lacks is left out."""
+"""A block's parts, by what they do. A part that a family lacks is left out."""
 AFFINE_MAPS = ("qkv", "out", "encoder", "decoder", "up", "down")
 """The parts of a block that are quantised as matrices, in the order in which it applies them."""
 

@@ -12,39 +12,39 @@ from ..openings import Openings, mixed
 from ..progress import track
 from .native import Ids
 
-OPENINGS = 96
+PROMPTS = 96
 
 
 def openings_as_tokens(
-    text: Text | None, openings: Openings, vocabulary: int, seed: int
+    text: Text | None, prompts: Openings, vocabulary: int, seed: int
 ) -> list[list[int]]:
-    """A broad mix, each as a text or a chat begins. With no tokenizer, they are drawn at random."""
-    drawn = np.random.default_rng(seed).integers(vocabulary, size=(OPENINGS, 8)).tolist()
+    """A broad mix of prompts, as tokens. With no tokenizer, they are drawn at random."""
+    drawn = np.random.default_rng(seed).integers(vocabulary, size=(PROMPTS, 8)).tolist()
     if text is None:
         return list(drawn)
-    chosen = mixed(openings, OPENINGS, seed, chat=text.template is not None)
+    chosen = mixed(prompts, PROMPTS, seed, chat=text.template is not None)
     requests = [[{"role": "user", "content": own}] for kind, own in chosen if kind == "chat"]
     try:
         chats = iter(text.encode_chats(requests) if requests else ())
     except HdccError:  # A template that refuses these does not keep the model from compiling.
         chats = (text.encode(request[0]["content"]) for request in requests)
-    spelled = [next(chats) if kind == "chat" else text.encode(own) for kind, own in chosen]
-    known = [[token for token in tokens if token < vocabulary] for tokens in spelled]
+    encoded = [next(chats) if kind == "chat" else text.encode(own) for kind, own in chosen]
+    known = [[token for token in tokens if token < vocabulary] for tokens in encoded]
     return [tokens or otherwise for tokens, otherwise in zip(known, drawn, strict=True)]
 
 
-def laid_end_to_end(openings: list[list[int]], count: int, length: int) -> Ids:
+def laid_end_to_end(prompts: list[list[int]], count: int, length: int) -> Ids:
     """`count` rows, each of which begins as a text does."""
-    following, rows = cycle(openings), [list[int]() for _ in range(count)]
+    following, rows = cycle(prompts), [list[int]() for _ in range(count)]
     for row in rows:
         while len(row) < length:
             row += next(following)
     return np.array([row[:length] for row in rows])
 
 
-def written_by(model: Model, openings: list[list[int]], count: int, length: int, seed: int) -> Ids:
-    """All rows advance together. Where the model ends a text, the next opening follows."""
-    following: Iterator[list[int]] = cycle(openings)
+def written_by(model: Model, prompts: list[list[int]], count: int, length: int, seed: int) -> Ids:
+    """All rows advance together. Where the model ends a text, the next prompt follows."""
+    following: Iterator[list[int]] = cycle(prompts)
     due = [deque(next(following)) for _ in range(count)]
     streams, stops = [model.stream() for _ in due], set(model.text.stop_tokens)
     columns = [[row.popleft() for row in due]]

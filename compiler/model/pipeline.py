@@ -29,7 +29,7 @@ from .quantiser import quantise_model
 from .widening import Widening
 
 DEFAULT_MAX_KL = 0.005
-"""At 8 bits: about where agreement falls to 95%. Each bit fewer has four times the error."""
+"""At 8 bits, agreement falls to 95% at about this KL. Each bit fewer has four times the error."""
 PASSAGE_TOKENS = 128
 DRAFT_PASSAGES, PROBE_PASSAGES = 6, 8
 CALIBRATION_PASSAGES, GPTQ_PASSAGES = 8, 24
@@ -113,7 +113,7 @@ def _place_meshes(
 
 
 def _compiled(mesh: Placement) -> Program:
-    """With its window in its header, whatever it was saved with."""
+    """The mesh as a program whose header has its window, whatever it was saved with."""
     program = mesh.program
     if isinstance(program, FloatProgram):
         program = load_mesh(compile_mesh(program.mesh).data)

@@ -30,14 +30,14 @@ class Reference:
         self._held: dict[int, Singles] = {}
 
     def _logs(self, row: int) -> Singles:
-        """Those of only a few passages are held at a time."""
+        """A passage's log-probabilities. Those of only a few passages are held at a time."""
         if row not in self._held:
             some = self._native.logits_from(self._last[row : row + self._together])
             self._held = dict(enumerate(map(_to_log_probabilities, some), row))
         return self._held[row]
 
     def by_passage(self, model: Model) -> NDArray[np.float64]:
-        """[passage, the KL and the agreement], as means over every position."""
+        """A row for each passage, with its mean KL and its mean agreement."""
         found = []
         for row, ids in enumerate(track(self.ids, "Measuring")):
             wanted, logits = self._logs(row), model(ids)

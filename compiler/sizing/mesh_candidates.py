@@ -24,9 +24,9 @@ from .sensitivity import RowSensitivities, kl_of, less_means
 
 LONGEST_WINDOW = 3
 RANK_SHARES = 1 / 16, 1 / 8, 1 / 4, 1 / 2
-"""Of the model's width."""
+"""The ranks to try, as shares of the model's width."""
 GATE_SHARES = 7 / 8, 3 / 4, 5 / 8, 1 / 2, 1 / 4
-"""Of an MLP's neurons."""
+"""The numbers of gates to try, as shares of an MLP's neurons."""
 LEAST_LEFT = 0.4
 """No mesh is expected to leave less than this share of the KL of adding the mean update."""
 
@@ -52,7 +52,7 @@ def mesh_candidates(
 
 
 def _sizes(shares: Sequence[float], whole: int) -> list[int]:
-    """None of them is padded when it is rotated, unless it is the whole."""
+    """Round the shares up to sizes that a Hadamard rotation need not pad."""
     unit = 1 << LEAST_LEVELS
     return sorted({min(whole, unit * int(np.ceil(share * whole / unit))) for share in shares})
 
@@ -82,10 +82,8 @@ class _MeshTrials:
         hidden = len(found["neurons"])
         for count in _sizes(GATE_SHARES, hidden):
             if count < hidden and (kl := found["dropped"][count]) < worth * (1 - count / hidden):
-                neurons, costs = (
-                    self._sensitivities.neurons(place.first, count),
-                    self._sensitivities.costs(up),
-                )
+                neurons = self._sensitivities.neurons(place.first, count)
+                costs = self._sensitivities.costs(up)
                 parts = with_neurons(self._native.block(place.first), neurons)
                 own = {up: costs[rows_of(neurons, len(costs), hidden)]}
                 own[down] = self._sensitivities.costs(down) * (1 + count / hidden) / 2
@@ -100,24 +98,18 @@ class _MeshTrials:
             Map(name, mesh.first): np.full(rows, gained / rows, np.float32)
             for name, (rows, _) in shapes.items()
         }
-        return self._candidate(
-            mesh, kl, with_mesh(self._native.block(mesh.first), mesh, maps), costs
-        )
+        parts = with_mesh(self._native.block(mesh.first), mesh, maps)
+        return self._candidate(mesh, kl, parts, costs)
 
     def _candidate(
         self, mesh: PlannedMesh, kl: float, parts: decoder.Parts, costs: Mapping[Map, Singles]
     ) -> MeshCandidate:
-        blocks = range(mesh.first, mesh.last + 1)
-        return MeshCandidate(
-            mesh, float(kl), costs, self._overheads.change(self._native, blocks, parts)
-        )
+        overheads = self._overheads.change(self._native, range(mesh.first, mesh.last + 1), parts)
+        return MeshCandidate(mesh, float(kl), costs, overheads)
 
     def _ends(self, window: PlannedMesh) -> tuple[Singles, Singles]:
-        """Its update, and the gradient of that."""
-        given, made = (
-            self._sensitivities.input(window.first),
-            self._sensitivities.input(window.last + 1),
-        )
+        """A window's update, and the probe's gradient there."""
+        given, made = map(self._sensitivities.input, (window.first, window.last + 1))
         return made - given, self._sensitivities.gradient(window.last)
 
     def _skipped(self, place: PlannedMesh) -> Arrays:
@@ -137,10 +129,8 @@ class _MeshTrials:
             update, gradient = made.value, np.asarray(made.gradient)
         seen = seen_by_mesh(a, self._native.block(place.first), x)
         some, others = slice(len(x) // 3, None), slice(len(x) // 3)
-        error, metric = (
-            less_means(update),
-            self._sensitivities.weighting(place.replaced[-1]).output_hessian,
-        )
+        error = less_means(update)
+        metric = self._sensitivities.weighting(place.replaced[-1]).output_hessian
         firsts = kl_of(gradient[:, :1], error[:, :1]) / x.shape[1]
         scale = (kl_of(gradient, error) - firsts) / (
             kl_of(gradient[others, 1:], error[others, 1:]) + 1e-30

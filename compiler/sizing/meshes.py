@@ -33,7 +33,7 @@ class PlannedMesh(NamedTuple):
 
     @property
     def halves(self) -> range:
-        """Those that it replaces, where block n has the halves 2n and 2n + 1."""
+        """The half-blocks that it replaces, where block n has the halves 2n and 2n + 1."""
         start, stop = 2 * self.first, 2 * self.last + 2
         return range(start + (self.replaces == "mlp"), stop - (self.replaces == "attention"))
 
@@ -84,7 +84,7 @@ def with_neurons(parts: Parts, neurons: Array) -> Parts:
 
 
 def rows_of(neurons: Array, rows: int, hidden: int) -> Array:
-    """Of an MLP's first matrix, which has two rows for each neuron if it is gated."""
+    """These neurons' rows in an MLP's first matrix, which has two for each if it is gated."""
     return np.concatenate([neurons + start for start in range(0, rows, hidden)])
 
 
@@ -105,8 +105,8 @@ def fitted_maps(
 ) -> Iterator[Parts]:
     """For each rank, the encoder and the decoder that best give `update` from `seen`.
 
-    Both are [passages, tokens, channels]. Errors are judged by `metric`, which holds the second
-    moments of the update's gradients. The first token is left to a bias of its own.
+    Both are [passages, tokens, channels]. Errors are judged by `metric`, which is the Hessian
+    of the update. The first token is left to a bias of its own.
     """
     usual = ordinary_tokens(seen) & ordinary_tokens(update)
     usual = usual if usual.any() else ordinary_tokens(seen)
@@ -120,7 +120,7 @@ def fitted_maps(
     standard = ArrayOps().zero_first((seen - centre) / spread)
     present, wanted = rows(standard), rows(update)
     judged = wanted if metric is None else wanted @ _root(metric)
-    moments = present.T @ present
+    hessian = present.T @ present
 
     linear, explained = _directions(present, judged, len(present))
     left = judged - present @ explained
@@ -132,7 +132,7 @@ def fitted_maps(
         counts = [own.stop - own.start for own in memory_channels(rank)]
         taken = zip([*remembered, linear], [*counts, rank - sum(counts)], strict=True)
         encoder = np.vstack([directions[:count] for directions, count in taken])
-        variances = np.einsum("rc,rc->r", encoder @ moments, encoder) / len(present)
+        variances = np.einsum("rc,rc->r", encoder @ hessian, encoder) / len(present)
         encoder /= np.sqrt(np.maximum(variances, 1e-30))[:, None]
         features = BlockArrays().remember(standard @ encoder.T)
         sizes: Singles = np.sqrt(squared_norms(rows(features).T))
@@ -151,10 +151,10 @@ def _root(metric: Singles) -> Singles:
 
 def _regressed(given: Singles, wanted: Singles, tokens: int) -> tuple[Singles, Singles]:
     """Ridge regression, for rows that are worth so many independent tokens; and the products."""
-    moments, crossed = given.T @ given, given.T @ wanted
-    added = damping(len(moments), tokens) * moments.diagonal().mean()
-    moments[np.diag_indices_from(moments)] += added + 1e-20
-    return np.asarray(np.linalg.solve(moments, crossed), np.float32), crossed
+    hessian, crossed = given.T @ given, given.T @ wanted
+    added = damping(len(hessian), tokens) * hessian.diagonal().mean()
+    hessian[np.diag_indices_from(hessian)] += added + 1e-20
+    return np.asarray(np.linalg.solve(hessian, crossed), np.float32), crossed
 
 
 def _directions(given: Singles, wanted: Singles, tokens: int) -> tuple[Singles, Singles]:

@@ -20,18 +20,19 @@ from ..quantise.hadamard import Rotation, padded_width
 
 AN_OPERATION = OPERATION.size + ALIGNMENT
 BIAS, STEP, INDEX = 4, 2, 2
-"""For each row."""
+"""The bytes of each of these, for one row."""
 PROBES_RECORD, A_LINE_OF_RECORD = 1024, 48
 
 
 @dataclass(frozen=True)
 class Overheads:
     shapes: dict[Map, tuple[int, int]]
-    """Of each matrix, once it is rotated."""
+    """The shape of each matrix, once it is rotated."""
     fixed: int
     slice: int
-    """For each slice of the vocabulary."""
+    """The bytes that each slice of the vocabulary adds."""
     firsts: Collection[Map] = ()
+    """The maps in which the first token has a bias of its own."""
     blocks: Sequence[int] = ()
     """Each block's part of `fixed`."""
     gathered: Collection[str] = ()
@@ -62,7 +63,7 @@ class Overheads:
         return cls(shapes, fixed, a_slice, (), blocks, ("qkv", "up") if a.gated else ("qkv",))
 
     def change(self, native: NativeModel, blocks: range, parts: Parts) -> "Overheads":
-        """Of one stage with these parts, in the place of some blocks. Its `fixed` is the gain."""
+        """For one stage with these parts in the place of some blocks. Its `fixed` is the growth."""
         size, own = _measured(native, blocks[0], parts)
         shapes = {Map(name, blocks[0]): shape for name, shape in own.items()}
         gain = size + 2 * A_LINE_OF_RECORD - sum(self.blocks[index] for index in blocks)
@@ -79,7 +80,7 @@ class Overheads:
         return replace(self, fixed=self.fixed + added, firsts={*self.firsts, *firsts})
 
     def of_pieces(self, which: Map, count: int) -> int:
-        """What a block's matrix gains if its rows have so many different numbers of bits."""
+        """The bytes added to a block's matrix whose rows have so many different widths."""
         each = (5 if which in self.firsts else 3) * AN_OPERATION + A_LINE_OF_RECORD
         gathering = 0 if which.name in self.gathered else INDEX * self.shapes[which][0]
         return 0 if count == 1 else count * each + gathering

@@ -28,7 +28,7 @@ from .sizes import in_megabytes, parse_size
 
 PASSAGE_TOKENS = 192
 FITTED_TOKENS, PROBED_TOKENS, VALIDATION_TOKENS = 24_576, 6_144, 6_144
-"""At an effort of 1. The last is for a gate, and a size needs a quarter of it."""
+"""These are for an effort of 1. A gate validates on the last number, and a size on a quarter."""
 PREDICTING_TOKENS, PREDICTED_SHARE = 2_048, 0.8
 """Sensitivities from so many tokens find this share of the KL that a report would measure."""
 LEAST_PASSAGES, MOST_EFFORT = 4, 64
@@ -163,7 +163,7 @@ class Sizer:
         return DiskCache(storage).made_from(self.native.checkpoint.identity(), self.packer.about)
 
     def _passages(self, cache: DiskCache, text: OwnText | None) -> tuple[Ids, Ids]:
-        """Those to fit on, in a random order, and those to validate on."""
+        """The passages to fit on, in a random order, and those to validate on."""
         own = [text.fitted] if text else []
         count = self.written_beside(text) if text else self.fitted
         if wanted := count + (0 if text else self.validated):
@@ -206,7 +206,7 @@ def _precision(plan: Allocation, overheads: Overheads) -> dict[str, Any]:
     }
 
     def mean(blocks: Collection[int | None]) -> float:
-        """For each weight of the native model."""
+        """The bits spent on these blocks, for each weight that they have natively."""
         spent, native = (
             sum(count for which, count in counts.items() if which.block in blocks)
             for counts in (planes, weights)

@@ -31,12 +31,12 @@ PRICES, HALVINGS = (-40.0, 10.0), 20
 @dataclass(frozen=True)
 class Allocation:
     bits: Mapping[Map, Bits]
-    """Of each row."""
+    """The bits of each row of each matrix."""
     widths: Mapping[Map, int]
     size: int
     """The file will be no larger."""
     kl: float
-    """As the sensitivities predict it, from the weights alone."""
+    """The KL that the sensitivities predict, from the weights alone."""
     price: float
     meshes: Sequence[PlannedMesh] = ()
 
@@ -46,9 +46,9 @@ class MeshCandidate(NamedTuple):
 
     mesh: PlannedMesh
     kl: float
-    """Before it is rounded."""
+    """The KL that it adds, before it is quantised."""
     costs: Mapping[Map, Singles]
-    """Of its own matrices' rows."""
+    """The sensitivities of its own matrices' rows."""
     overheads: Overheads
 
 
@@ -64,10 +64,8 @@ class Planner:
         self._matrices = [_Matrix(which, own, overheads) for which, own in costs.items()]
         self._candidates = {candidate.mesh: candidate for candidate in candidates}
         self._mesh_matrices = {
-            mesh: [
-                _Matrix(which, own, candidate.overheads) for which, own in candidate.costs.items()
-            ]
-            for mesh, candidate in self._candidates.items()
+            mesh: [_Matrix(which, own, its_overheads) for which, own in its_costs.items()]
+            for mesh, _, its_costs, its_overheads in candidates
         }
 
     def with_candidates(self, candidates: Sequence[MeshCandidate]) -> "Planner":
@@ -89,13 +87,13 @@ class Planner:
         return self._where(lambda plan: plan.kl > kl)[0]
 
     def worth(self, price: float) -> dict[Map, float]:
-        """Of each matrix: its KL and the price of its bytes, together."""
+        """Each matrix's KL, plus the price of its bytes."""
         return {m.which: m.worth(m.bits_at(price), price) for m in self._matrices}
 
     def _where(
         self, holds: Callable[[Allocation], bool], meshes: Sequence[PlannedMesh] | None = None
     ) -> tuple[Allocation, Allocation]:
-        """The plans on each side of the price from which something holds."""
+        """Bisect for the price from which `holds` is true. Gives the plan on each side of it."""
         low, high = PRICES
         below, above = self._at(0, meshes or ()), self._at(10**high, meshes)
         if holds(below):
@@ -108,7 +106,7 @@ class Planner:
         return below, above
 
     def _at(self, price: float, meshes: Sequence[PlannedMesh] | None) -> Allocation:
-        """With these meshes, or with the best."""
+        """The best plan at a price: with these meshes, or with the best if they are None."""
         if meshes is None:
             meshes = self._meshes_at(price) if self._candidates else ()
         return self._plan({m.which: m.bits_at(price) for m in self._with(meshes)}, price, meshes)
@@ -122,9 +120,8 @@ class Planner:
         self, bits: Mapping[Map, Bits], price: float, meshes: Sequence[PlannedMesh]
     ) -> Allocation:
         matrices, candidates = self._with(meshes), [self._candidates[mesh] for mesh in meshes]
-        kl = sum(m.kl_with(bits[m.which]) for m in matrices) + sum(
-            candidate.kl for candidate in candidates
-        )
+        kl = sum(m.kl_with(bits[m.which]) for m in matrices)
+        kl += sum(candidate.kl for candidate in candidates)
         size = self.overheads.fixed + sum(candidate.overheads.fixed for candidate in candidates)
         size += sum(m.bytes_with(bits[m.which]) for m in matrices)
         return Allocation(bits, {m.which: 8 * m.plane for m in matrices}, size, kl, price, meshes)
@@ -144,10 +141,10 @@ class Planner:
         return min(smaller, self._plan(bits, smaller.price, smaller.meshes), key=lambda p: p.kl)
 
     def _meshes_at(self, price: float) -> tuple[PlannedMesh, ...]:
-        """Those that gain the most together, with no two in one place."""
+        """The meshes that gain the most together, with no two in one place."""
         worth = self.worth(price)
         best: dict[int, tuple[float, tuple[PlannedMesh, ...]]] = {0: (0.0, ())}
-        """By how many halves of blocks they lie within."""
+        """The greatest gain, with its meshes, within each number of half-blocks from the start."""
         for mesh in sorted(self._candidates, key=lambda mesh: mesh.halves.stop):
             candidate, stop = self._candidates[mesh], mesh.halves.stop
             own = sum(m.worth(m.bits_at(price), price) for m in self._mesh_matrices[mesh])

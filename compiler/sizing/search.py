@@ -24,7 +24,7 @@ USUAL_TRIES, MOST_FAILURES = 4, 6
 CLOSE_ENOUGH = 0.85
 """The search for the smallest ends at a model whose error is this share of what the gate allows."""
 USUAL_SHARE = 0.4
-"""Of the validation KL, that which the sensitivities predict."""
+"""The share of the validation KL that the sensitivities usually predict."""
 MISSES_A_ROOT = 0.68
 """The usual share of next tokens that differ, over the root of the KL."""
 
@@ -40,7 +40,7 @@ class Tried:
     stages: QuantisedModel
     distance: Distance
     cautious: Distance
-    """Worse by two standard errors, over the passages."""
+    """The distance made worse by two standard errors, over the passages."""
 
     def passes(self, gate: Gate) -> bool:
         return self.cautious.kl <= gate.kl and self.cautious.agreement >= gate.agreement
@@ -85,7 +85,7 @@ class PlanSearch:
         """
         allocations, planner = [plain], self._planner
         if self._meshes and plain.price:
-            worth = planner.worth(plain.price)  # Meshes only lower the price, and so this.
+            worth = planner.worth(plain.price)  # An upper bound: meshes only lower the price.
             candidates = mesh_candidates(
                 worth, self._packer.native, self._sensitivities, planner.overheads
             )
@@ -98,10 +98,8 @@ class PlanSearch:
         self._note(f"Quantising: to {size} with {meshes}, on {len(self._fitted)} passages")
         native, known = self._packer.native, self._sensitivities
         fitters = [MeshFitter(mesh, native.architecture, known) for mesh in allocation.meshes]
-        cache = known.cache.made_from(
-            self._fitted, allocation.meshes, list(allocation.bits.values())
-        )
         plan = Plan(allocation.bits, sensitivities=known, meshes=fitters)
+        cache = known.cache.made_from(self._fitted, allocation.meshes, [*allocation.bits.values()])
         stages = quantise_model(native, plan, self._fitted, cache)
         found = self.reference.by_passage(self._packer.run(stages))
         means, margins = found.mean(axis=0), 2 * found.std(axis=0) / math.sqrt(len(found) - 1 or 1)

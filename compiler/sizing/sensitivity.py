@@ -36,9 +36,9 @@ LEAST_FIRST_WEIGHT = 3.0
 MOST_WEIGHT = 1e4
 """No token counts for more than so many others. A norm gives a row of zeros a vast gradient."""
 UNSEEN_SHARE = 0.1
-"""Of the vocabulary's cost, this much is spread evenly, for the tokens that the text lacks."""
+"""This share of the vocabulary's cost is spread evenly, for the tokens that the text lacks."""
 TOKENS_A_ROW = 4
-"""With this many for each row of a matrix, half of the correlation of two rows is believed."""
+"""With so many tokens for each row of a matrix, half of a correlation between rows is believed."""
 MOST_JOINT_ROWS = 8192
 SMOOTHING = 0.75
 """The bits are not yet known, so this is the quantiser's value for the usual ones."""
@@ -72,12 +72,12 @@ class RowSensitivities:
         return np.asarray(self.cache[f"input {index}"]["x"])
 
     def gradient(self, index: int) -> Singles:
-        """Of a block's output."""
+        """The probe's gradient at a block's output."""
         return np.asarray(self.cache[f"gradient {index}"]["gradient"])
 
     def block(self, index: int) -> Arrays:
-        """Its `neurons`, from the most useful; the KL of all those from each on being `dropped`;
-        and the KL of leaving it `unattended`, with the mean in the place of its attention."""
+        """`neurons` lists the MLP's, most useful first. `dropped[n]` is the KL of keeping only n.
+        `unattended` is the KL of replacing the block's attention by its mean."""
         return self.cache[f"halves {index}"]
 
     def neurons(self, index: int, count: int) -> Array:
@@ -204,18 +204,15 @@ def less_means(values: Singles) -> Singles:
 
 
 def _by_use(gradient: Singles, hidden: Singles) -> Arrays:
-    """A neuron that seldom fires may seem idle by chance, so its size counts too."""
+    """Rank neurons. One that seldom fires may seem idle by chance, so its size counts too."""
     gradient, hidden = (own.reshape(-1, own.shape[2]) for own in (gradient, hidden))
     effects = gradient * hidden
-    uses = squared_norms(effects.T) + squared_norms(gradient.T) * (
-        squared_norms(hidden.T) / len(hidden)
-    )
+    if_independent = squared_norms(gradient.T) * (squared_norms(hidden.T) / len(hidden))
+    uses = squared_norms(effects.T) + if_independent
     neurons = np.argsort(uses, kind="stable")
     together = np.cumsum(effects.take(neurons, axis=1), axis=1)
-    return {
-        "neurons": neurons[::-1],
-        "dropped": squared_norms(together.T)[::-1] / (2 * len(hidden)),
-    }
+    dropped = squared_norms(together.T) / (2 * len(hidden))
+    return {"neurons": neurons[::-1], "dropped": dropped[::-1]}
 
 
 def _left_by_gptq(hessians: Sequence[Array]) -> float:
@@ -236,17 +233,17 @@ def _probe(logits: Singles, random: np.random.Generator) -> tuple[Array, Array]:
 
 
 def _output_hessian(gradients: Singles, together: int) -> tuple[Array, Array]:
-    """Their second moments, and the share of each row's cost that the others cannot make up for.
+    """The gradients' second hessian, and the share of each row's cost that YAQA leaves.
 
     Rows are far more alike within a run of `together` than across runs, and are believed more.
     """
-    moments, runs = gradients.T @ gradients, np.arange(gradients.shape[1]) // together
+    hessian, runs = gradients.T @ gradients, np.arange(gradients.shape[1]) // together
     across, within = (
         len(gradients) / (len(gradients) + TOKENS_A_ROW * n) for n in (len(runs), together)
     )
-    own = moments.diagonal() + np.float32(1e-30)
-    moments *= np.where(runs[:, None] == runs, np.float32(within), np.float32(across))
-    moments[np.diag_indices_from(moments)] = own
+    own = hessian.diagonal() + np.float32(1e-30)
+    hessian *= np.where(runs[:, None] == runs, np.float32(within), np.float32(across))
+    hessian[np.diag_indices_from(hessian)] = own
     roots = np.sqrt(own)
-    correlations = moments / roots / roots[:, None] + np.eye(len(own), dtype=np.float32) / 8
-    return moments, (9 / 8 * np.linalg.inv(correlations).diagonal()) ** -0.5
+    correlations = hessian / roots / roots[:, None] + np.eye(len(own), dtype=np.float32) / 8
+    return hessian, (9 / 8 * np.linalg.inv(correlations).diagonal()) ** -0.5
