@@ -143,7 +143,7 @@ class RowSensitivities:
         rows = gradients.reshape(len(ordinary), -1)[ordinary]
         rows *= np.sqrt(squared_norms(inputs.rows)[ordinary])[:, None]
         effects, hessian = np.einsum("tr,tr->r", rows, rows) / len(rows), None
-        if which.name != "up" and len(weight) <= MOST_JOINT_ROWS:  # Neurons are uncorrelated.
+        if has_output_hessian(which, len(weight)):
             together = self._native.architecture.head_width if which.name == "qkv" else 1
             hessian, shares = _output_hessian(evened(rows), together)
             effects *= shares
@@ -188,6 +188,11 @@ class RowSensitivities:
         self.cache[f"{which} costs"] = {"costs": effects * np.concatenate(variances) * (left / 2)}
         self.cache[f"{which} inputs"] = {"hessian": hessian}
         self.cache[f"{which} rotation"] = vars(rotation)
+
+
+def has_output_hessian(which: Map, rows: int) -> bool:
+    """Whether a map is rounded by YAQA. An MLP's neurons are too little correlated to gain."""
+    return which.block is not None and which.name != "up" and rows <= MOST_JOINT_ROWS
 
 
 def kl_of(gradient: Singles, error: Singles) -> float:
