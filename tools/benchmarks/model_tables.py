@@ -50,11 +50,11 @@ def ranges(results: Results) -> Rows:
     quick = {part: own["ratio"] for part, own in kls.items() if not part.endswith("full-effort")}
     yield "hdcc over llama.cpp", HEADLINE, "other models"
     yield "KL at the same size", *_headline_and_others(quick, ".2f")
-    for label, (case, phase, file) in COMPARISONS.items():
+    for label in "prefill", "decode, 8 bits", "16 streams":
+        case, phase, file = COMPARISONS[label]
         timed = results.of("speed", f"*/{case}/threads-2")
         ratios = {part: speed_ratio(own, phase, file) for part, own in timed.items()}
-        if case != "long":
-            yield f"speed: {label}", *_headline_and_others(ratios, ".1f")
+        yield f"speed on two threads: {label}", *_headline_and_others(ratios, ".1f")
 
 
 def _headline_and_others(ratios: dict[str, float], style: str) -> tuple[str, str]:
