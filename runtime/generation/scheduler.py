@@ -77,7 +77,18 @@ class Scheduler:
         self._full = False
         """Whether memory ran short. Then no job starts until one has finished."""
         self._empty = model.stream()
+        self._stream_bytes = self._page_bytes = 0
+        if cache_bytes is not None:
+            self._measure_sizes()
         self._logits = np.empty((max_running, model.vocabulary), np.float32)
+
+    def _measure_sizes(self) -> None:
+        """Those of an empty stream, which a snapshot is no larger than, and of a page."""
+        size_of, trial = self.model.engine.size_of, self._empty.copy()
+        self._stream_bytes = size_of([trial.cache])
+        trial([0])
+        page = size_of([trial.cache]) - self._stream_bytes
+        self._page_bytes = max(page, PAGE_TOKENS * self.model.bytes_per_token)
 
     @property
     def waiting(self) -> int:
@@ -98,7 +109,8 @@ class Scheduler:
 
     def check_fits(self, request: Request) -> None:
         """Refuses a prompt that is over the budget by itself. Any thread may call this."""
-        if self.cache_bytes is not None and self._bytes(len(request.prompt)) > self.cache_bytes:
+        size = self._bytes(len(request.prompt)) + self._most_beside_pages
+        if self.cache_bytes is not None and size > self.cache_bytes:
             raise self._over_budget(len(request.prompt))
 
     def submit(
@@ -154,7 +166,7 @@ class Scheduler:
                 source = found or source
             owed = self._bytes(len(known) + 1) - self._bytes(shared - shared % PAGE_TOKENS)
             stream = source if job.lent else source.copy()
-            if not self._make_room(owed) and self._running:
+            if not self._make_room(owed + self._most_beside_pages) and self._running:
                 return
             self._start(job, stream)
 
@@ -188,7 +200,12 @@ class Scheduler:
         self._running.append(job)
 
     def _bytes(self, tokens: int) -> int:
-        return -(-tokens // PAGE_TOKENS) * PAGE_TOKENS * self.model.bytes_per_token
+        return -(-tokens // PAGE_TOKENS) * self._page_bytes
+
+    @property
+    def _most_beside_pages(self) -> int:
+        """A stream's own state, and its two snapshots."""
+        return self._stream_bytes * (3 if self.model.needs_snapshots else 1)
 
     def _over_budget(self, tokens: int) -> ContextError:
         return ContextError(
@@ -202,10 +219,13 @@ class Scheduler:
             return True
         for job in self._running:
             more += self._bytes(len(job.generation.sequence)) - self._bytes(job.stream.position)
-            more += self._bytes(job.shares_last_page)
-        while more and self.cache_size() + more > self.cache_bytes:
-            if not self._finished.evict():
-                return False
+            more += self._stream_bytes * (
+                (job.snapshot_at is not None) + (job.stream.unsettled > 0)
+            )
+        copied = self._page_bytes * sum(job.shares_last_page for job in self._running)
+        while (more or copied) and (size := self.cache_size() + more) + copied > self.cache_bytes:
+            if not self._finished.evict():  # A lone stream now shares no page.
+                return len(self._running) == 1 and size <= self.cache_bytes
         return True
 
     def _put_back(self, why: Exception, steps: Steps) -> None:

@@ -36,7 +36,7 @@ def drawn_request(model, draw):
 def test_a_reply_is_that_of_the_request_alone(talker_path, seed):
     draw, source = random.Random(seed), hybrid_model() if seed % 3 == 0 else talker_path
     alone, model = load(source, threads=1), load(source, threads=2, isa=draw.choice(kernel_sets()))
-    budget = draw.choice([8, 20, 1000]) * 64 * model.bytes_per_token
+    budget = draw.choice([8, 20, 1000]) * 64 * model.bytes_per_token + 4096
     scheduler = Scheduler(model, draw.choice([1, 5, 64]), budget)
     asked, steps = {}, {}
     while len(asked) < 30 or scheduler.busy:
@@ -63,6 +63,7 @@ def test_a_reply_is_that_of_the_request_alone(talker_path, seed):
 
 def test_a_common_prefix_is_read_once_and_held_once(talker, read):
     scheduler, page = Scheduler(talker), 64 * talker.bytes_per_token
+    read.clear()
     replies = [
         scheduler.submit(Request.of(talker, [*SYSTEM, 4 + n, 5], 3, stop=())) for n in range(64)
     ]
@@ -85,6 +86,7 @@ def test_a_later_turn_reads_only_what_is_new(talker, read):
 
 def test_a_long_prompt_keeps_neither_a_reply_nor_a_short_prompt_waiting(talker, read):
     scheduler = Scheduler(talker)
+    read.clear()
     writing = scheduler.submit(Request.of(talker, [5], 50, stop=()))
     scheduler.step()
     long = scheduler.submit(Request.of(talker, SYSTEM * 2, 1, stop=()))
@@ -104,6 +106,13 @@ def test_what_cannot_fit_the_budget_fails_alone(talker):
     finished(scheduler)
     assert growing.finish_reason == "error" and "budget" in str(growing.error)
     assert small.tokens == list(talker.generate([20], 100, stop=()))
+
+
+def test_a_budget_of_one_page_serves_request_after_request(talker):
+    scheduler = Scheduler(talker, cache_bytes=100 * talker.bytes_per_token)
+    replies = [scheduler.submit(Request.of(talker, SYSTEM[:25], 9, stop=())) for _ in range(3)]
+    finished(scheduler)
+    assert [reply.finish_reason for reply in replies] == ["length"] * 3
 
 
 def test_a_cancelled_reply_leaves_at_once_whether_it_runs_or_waits(talker):
