@@ -7,9 +7,9 @@ from contextlib import suppress
 from fnmatch import fnmatch
 from pathlib import Path
 
-from huggingface_hub import snapshot_download
-
+from ...compiler.model.hub import open_repository
 from ...compiler.names import cached_folder
+from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, PathLike
 
 CARRIED = "carried.safetensors"
@@ -51,8 +51,9 @@ def fetch_companions(source: str | None, commit: str | None = None) -> None:
         anywhere = [*EXPORTS, *PRIVATE]
         names = [*WEIGHTS, *anywhere, *(f"*/{name}" for name in anywhere)]
         unwanted = [*names, *(f"{name}/*" for name in names)]
-        with suppress(OSError):  # Offline, the checkpoint is what this machine has of it.
-            snapshot_download(source, revision=commit, ignore_patterns=unwanted)
+        with suppress(HdccError):  # Offline, the checkpoint is what this machine has of it.
+            repository = open_repository(source, commit)
+            repository.fetch(name for name in repository.files if not matches(name, unwanted))
 
 
 def weight_files(checkpoint: Path) -> list[Path]:

@@ -50,9 +50,11 @@ def load_host(
     implementation = framework_named(host_for(checkpoint, host)).Host
     stray = set(checkpoint.folder.glob(MLX_WEIGHTS)) - {*checkpoint.weights}
     staged = checkpoint.adapter or (stray and implementation.kind == "mlx")
-    source = str(checkpoint.folder) if revision else model
+    # Given a name, mlx-lm would fetch files by rules of its own.
+    by_folder = revision or staged or implementation.kind == "mlx"
+    source = str(checkpoint.folder) if by_folder else model
     with ExitStack() as stack, refusing(partial(unopened, model, "cannot load the model")):
-        if revision or staged:
+        if by_folder:
             fetch_companions(checkpoint.name, checkpoint.revision)
         if staged:
             folder = stack.enter_context(scratch()) / (short_name(model) or "model")
