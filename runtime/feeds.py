@@ -108,7 +108,7 @@ def _in_units(name: str, value: float, least: int = 0, most: int = MAX_SETTING) 
 def _biases(given: Mapping[int, float]) -> tuple[tuple[int, int], ...]:
     if not isinstance(given, Mapping):
         raise HdccError(f"logit bias maps token ids to numbers, and is no {type(given).__name__}")
-    pairs = []
+    pairs: list[tuple[int, int]] = []
     for token, bias in given.items():
         if not (isinstance(token, Integral) and 0 <= token < 1 << 32):
             raise HdccError(f"logit bias is for token ids, not {token!r}")

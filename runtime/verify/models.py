@@ -2,23 +2,22 @@
 
 import hashlib
 import math
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import InputError
-from ..feeds import as_tokens
+from ..feeds import LogProbabilities, Sampling, as_tokens
 from ..loading import load
 from ..model import Model
 from ..rows import Rows
 from .differences import KNOWN_ANSWER_TOKENS, describe_difference, first_difference
 
 SAMPLED_TOKENS = 8
-SAMPLINGS: Sequence[dict[str, Any]] = (
-    {"temperature": 1.0},
-    {"temperature": 0.7, "top_k": 40, "top_p": 0.9},
+SAMPLINGS = (
+    Sampling.of(1.0),
+    Sampling.of(0.7, top_k=40, top_p=0.9),
+    Sampling.of(1.0, min_p=0.05, repetition_penalty=1.3, frequency_penalty=0.5, logit_bias={0: 2}),
 )
 
 
@@ -41,9 +40,13 @@ class LiteralRun:
         self._logits, self._saved = stream(self._ids), stream.save()
         self._sampled = self._sample(literal)
 
-    def _sample(self, model: Model) -> list[int]:
-        rows = enumerate(self._logits[:SAMPLED_TOKENS], 1)
-        return [model.sample(row, at, **sampling) for at, row in rows for sampling in SAMPLINGS]
+    def _sample(self, model: Model) -> list[tuple[int, LogProbabilities]]:
+        sampled = []
+        for at, row in enumerate(self._logits[:SAMPLED_TOKENS], 1):
+            for sampling in SAMPLINGS:
+                token = model.engine.sample(row, sampling, at, self._ids[:at])
+                sampled.append((token, model.engine.log_probabilities(row, token, 3)))
+        return sampled
 
     def differs(self, model: Model) -> str | None:
         """Where a model first does: in a logit, in its saved stream, or in a sampled token."""
