@@ -8,6 +8,7 @@
 
 #include <stdatomic.h>
 #ifdef __linux__
+#include <pthread.h>
 #include <sys/mman.h>
 #endif
 
@@ -37,11 +38,13 @@ struct slab {
 };
 
 static slab *slabs_with_room;
-static atomic_flag slabs_locked = ATOMIC_FLAG_INIT;
+static pthread_mutex_t slabs_lock = PTHREAD_MUTEX_INITIALIZER;
 
-static void lock_slabs(void) {
-  for (unsigned spins = 0; atomic_flag_test_and_set(&slabs_locked);) hdcc_relax(&spins);
-}
+static void lock_slabs(void) { pthread_mutex_lock(&slabs_lock); }
+static void unlock_slabs(void) { pthread_mutex_unlock(&slabs_lock); }
+
+/* A fork waits for the lock, or its child could inherit it from a thread that no longer exists. */
+static void guard_forks(void) { pthread_atfork(lock_slabs, unlock_slabs, unlock_slabs); }
 
 static bool is_full(const slab *s) { return s->taken + 1 == (uint64_t)1 << s->count; }
 
@@ -76,11 +79,13 @@ static slab *map_slab(size_t stride) {
 }
 
 static block_header *take_from_slab(size_t stride) {
+  static pthread_once_t guarded = PTHREAD_ONCE_INIT;
+  pthread_once(&guarded, guard_forks);
   lock_slabs();
   slab *s = slabs_with_room;
   while (s && s->stride != stride) s = s->next;
   if (!s) {
-    atomic_flag_clear(&slabs_locked);
+    unlock_slabs();
     if (!(s = map_slab(stride))) return NULL;
     lock_slabs();
     list_slab(s);
@@ -88,7 +93,7 @@ static block_header *take_from_slab(size_t stride) {
   const size_t index = (size_t)__builtin_ctzll(~s->taken);
   s->taken |= (uint64_t)1 << index;
   if (is_full(s)) unlist_slab(s);
-  atomic_flag_clear(&slabs_locked);
+  unlock_slabs();
   block_header *header = (block_header *)(s->first + index * stride);
   *header = (block_header){1, (s->size + s->count - 1) / s->count, s, NULL};
   return header;
@@ -101,7 +106,7 @@ static void return_to_slab(const block_header *header) {
   if (is_full(s)) list_slab(s);
   const bool empty = !(s->taken &= ~((uint64_t)1 << index));
   if (empty) unlist_slab(s);
-  atomic_flag_clear(&slabs_locked);
+  unlock_slabs();
   if (empty) munmap(s, s->size);
 }
 #endif
