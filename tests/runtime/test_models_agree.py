@@ -196,9 +196,9 @@ def test_each_width_of_weights_agrees_as_a_tied_head_in_whole_and_narrow_panels(
     head.matrix(a, 299, bits)
     head.operations[-3].parameters.update(bits=8, escape=62)
     data = encode_model([entry.stage(Role.ENTRY), head.stage(Role.HEAD)], 299, 200, {})
-    ids = np.arange(298, 0, -3)
+    ids = np.arange(298, 0, -2)
     expected = load(data, "literal")(ids)
     for isa, threads in itertools.product(kernel_sets(), (1, 3)):
         stream = load(data, isa=isa, threads=threads).stream()
-        found = [stream(part) for part in np.split(ids, np.cumsum([2, *range(1, 14)]))]
+        found = [stream(part) for part in np.split(ids, np.cumsum([2, *range(1, 10), 13, 16, 17]))]
         assert np.concatenate(found).tobytes() == expected.tobytes(), isa

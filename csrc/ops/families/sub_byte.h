@@ -2,12 +2,12 @@
  * fetching the weights, widen them in registers. More share a panel that is widened just once. */
 
 /* Up to GROUP_ROWS tokens share the widening in registers; a set with the 7-bit product gains
- * more from its short runs. With wide vectors, even three groups are faster than a panel. */
+ * more from its short runs. With wide vectors, even four groups are faster than a panel. */
 enum {
   GROUP_ROWS = BLOCK_ROWS < 4 ? 1
   : HAS_7_BIT_DOT             ? 2
                               : 4,
-  FEW_ROWS = LANES > 8 ? 3 * GROUP_ROWS : GROUP_ROWS
+  FEW_ROWS = LANES > 8 ? 4 * GROUP_ROWS : GROUP_ROWS
 };
 
 typedef int8_t byte_lanes __attribute__((vector_size(4 * LANES)));
