@@ -8,7 +8,7 @@ from pathlib import Path
 LOCAL = "./"
 """Starts the recorded name of a model that came from a folder."""
 CREDENTIALS = re.compile(r"(?<=://).*@|^[^/]*:[^/]*@|\?.*=.*")
-"""The parts of a URL that may hold one: a user and password, and a query."""
+"""The parts of a URL that may hold a credential: its user and password, and its query."""
 
 
 def public_name(source: str) -> str:

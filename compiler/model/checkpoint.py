@@ -1,7 +1,7 @@
 """Which files make up a model: its settings, its weights, its tokenizer and any adapter."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -66,12 +66,6 @@ class Checkpoint:
             for pattern in CONFIG, ADAPTER_CONFIG, *ADAPTER_WEIGHTS, *COMPANIONS:
                 paths.update(filter(Path.is_file, folder.glob(pattern)))
         return [[p.name, p.stat().st_size, p.stat().st_mtime_ns] for p in sorted(paths)]
-
-    def __truediv__(self, name: str) -> Path:
-        return self.folder / name
-
-    def iterdir(self) -> Iterator[Path]:
-        return self.folder.iterdir()
 
 
 def open_checkpoint(

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
+from ...runtime.loading import GGUF
 
 NO_GGUF = (
     "hdcc does not read GGUF, whose weights are rounded already. Give the original model's folder "
@@ -64,10 +65,7 @@ def open_repository(model: PathLike, revision: str | None = None) -> Repository:
 
 
 def is_gguf(path: Path) -> bool:
-    if not path.is_file():
-        return path.suffix.lower() == ".gguf"
-    with path.open("rb") as file:
-        return file.read(4) == b"GGUF"
+    return GGUF.recognises(path) if path.is_file() else path.suffix.lower() == ".gguf"
 
 
 def commit_of(folder: Path) -> str | None:

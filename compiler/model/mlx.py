@@ -39,7 +39,7 @@ class Scheme(NamedTuple):
         """A row's numbers follow each other from its lowest bit, so 8 of them fill `bits` bytes."""
         eights = np.zeros((words.nbytes // self.bits, 8), np.uint8)
         eights[:, : self.bits] = words.view(np.uint8).reshape(-1, self.bits)
-        for count in 4, 2, 1:  # Each lane parts into two, until every number has a byte.
+        for count in 4, 2, 1:  # Each pass splits every lane in two, until each number has a byte.
             lanes, used = eights.view(f"<u{2 * count}"), count * self.bits
             upper = lanes >> used
             upper <<= 8 * count

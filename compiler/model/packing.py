@@ -31,7 +31,7 @@ OPEN_FILES = Path("/proc/self/fd")
 class Packer:
     native: NativeModel
     about: dict[str, Any]
-    """What the record says, whatever the stages are."""
+    """The entries of the record that do not depend on how the model is quantised."""
     tokens: PackedTokens
     scratch: PathLike | None
     """The folder for temporary files, or None for the system's."""

@@ -12,7 +12,7 @@ FALLBACK = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 
 def token_bytes(tokenizer: Tokenizer, vocabulary: int) -> list[bytes]:
-    """Each as it reads between two words, since a decoder may trim the ends of a text.
+    """The bytes of each token, decoded between two words, since a decoder may trim a text's ends.
 
     A row of the model that the tokenizer has no token for has no bytes.
     """
@@ -38,7 +38,7 @@ def token_bytes(tokenizer: Tokenizer, vocabulary: int) -> list[bytes]:
 
 
 def _parts_of_characters(name: str) -> Iterator[bytes]:
-    """What a name may stand for, where the decoder gives no whole characters."""
+    """The bytes that a token's name may stand for, as a byte fallback or in a byte-level BPE."""
     if fallback := FALLBACK.fullmatch(name):
         yield bytes.fromhex(fallback[1])
     if BYTE_OF.keys() >= set(name):

@@ -8,9 +8,10 @@ import peft
 import pytest
 import torch
 import transformers
+from hdcc.compiler import compile_within
 from hdcc.compiler.model.native import NativeModel, compilable_checkpoint
 from hdcc.compiler.model.packing import Packer
-from hdcc.runtime import HdccError
+from hdcc.runtime import HdccError, load
 from mlx.utils import tree_flatten
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import load_model, quantize_model, save_config, save_model
@@ -21,6 +22,7 @@ from ...checkpoints import (
     byte_tokenizer,
     edit_settings,
     floating,
+    kl,
     logits_of,
     saved,
     tiny_model,
@@ -241,3 +243,11 @@ def test_an_adapter_with_no_weights_is_refused(adapter):
     path.unlink()
     with pytest.raises(HdccError, match=r"no adapter_model\.safetensors"):
         NativeModel(adapter)
+
+
+def test_a_model_made_to_a_size_has_its_adapter(tmp_path):
+    base = saved(tiny_model(depth=1, context=24), tmp_path / "base")
+    model = tuned(base, ALL)
+    adapter, expected = saved(model, tmp_path / "adapter"), logits_of(model, IDS)
+    compiled = load(compile_within(base, "1MB", effort=0.01, meshes=False, adapter=adapter).data)
+    assert kl(expected, compiled(IDS)) < 5e-3 < 0.1 < kl(expected, floating(base, IDS))

@@ -94,13 +94,8 @@ def command(
         with _transformers_without_torch():
             if output is None and _is_there(target):
                 _refuse_another_model(target, source, revision, adapter)
-            compiled = compile_model(
-                source,
-                of_model.pop("mesh") or (),
-                scratch=beside,
-                **{k: v for k, v in of_model.items() if v is not None},
-                **widths,
-            )
+            meshes = of_model.pop("mesh") or ()
+            compiled = compile_model(source, meshes, scratch=beside, **of_model, **widths)
     else:
         if bad := [pair for pair in key or () if "=" not in pair]:
             raise HdccError(f"--key takes hdcc's name and then the file's, as b=bias; not {bad[0]}")
