@@ -7,8 +7,8 @@ A reply depends only on the model, the request and its seed. So any replica may 
 and a client that retries after a replica has died gets the reply that it would have had.
 
 Ray starts on this machine, unless RAY_ADDRESS names a cluster. There every node needs the model at
-the same path, and `--host 0.0.0.0` needs a key in HDCC_API_KEY. That key does not guard Ray's own
-ports, so keep those on a network that you trust.
+the same path, and `--host 0.0.0.0` needs a key in HDCC_API_KEY. Ray opens ports of its own, some
+on every interface, which that key does not guard: run it only on a network that you trust.
 """
 
 import argparse

@@ -25,9 +25,9 @@ To call one or more of them, reply in exactly this format, with no other text:
 
 If no function is needed, or its result has already been given to you, answer in plain text."""
 EXAMPLE = {"name": "function_name", "arguments": {"parameter_name": "value"}}
-RESULT = "<tool_response>\n{result}\n</tool_response>"
-AFTER_RESULTS = "\nAnswer from this result in plain text, unless you need a different call."
-"""Without this, a small model makes the same call again."""
+RESULT = "The function returned: {result}"
+AFTER_RESULTS = "\nIf you need no other function, now answer me in plain text."
+"""Without this, a small model makes the same call again. Given results in tags, it copies them."""
 
 
 def normalised(given: Messages) -> list[Message]:

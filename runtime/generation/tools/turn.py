@@ -108,11 +108,11 @@ def _chosen(offered: dict[str, Tool], choice: str | Mapping[str, Any]) -> dict[s
 
 def _encode(model: "Model", messages: list[Message], options: Mapping[str, Any]) -> list[int]:
     try:
-        return model.text.encode_chat(messages, limit=model.context, **options)
+        return model.encode_chat(messages, **options)
     except HdccError as error:
         if isinstance(error, ContextError) or all(each["role"] != "system" for each in messages):
             raise
-    return model.text.encode_chat(without_system_role(messages), limit=model.context, **options)
+    return model.encode_chat(without_system_role(messages), **options)
 
 
 def _reasoning(
