@@ -31,7 +31,8 @@ class Tool:
         schema = {**self.parameters, "type": "object"}
         if listed is None or COMPOSING_KEYWORDS & schema.keys():
             return schema
-        unlisted = {key: {} for key in self.parameters.get("required", ()) if key not in listed}
+        required = self.parameters.get("required", ())
+        unlisted: Schema = {key: {} for key in required if key not in listed}
         return {"additionalProperties": False, **schema, "properties": {**listed, **unlisted}}
 
 

@@ -76,7 +76,7 @@ class CallFormat:
 # fmt: off
 CALL_FORMATS = (
     CallFormat(
-        "qwen-xml", "<function=",
+        "qwen-xml", "<parameter=",
         call=(Maybe("<tool_call>", "\n"), "<function=", Slot.NAME, ">", "\n", Slot.PARAMETERS,
               "</function>", "\n", "</tool_call>"),
         between=("\n",), padded=True, ends_reasoning=True,

@@ -59,7 +59,7 @@ class ReplyParser:
         self._reader.characters += text
         next(self._reading, None)
         events, self._events = self._events, []
-        return _joined(events)
+        return _joined(events) if len(events) > 1 else events
 
     def finish(self) -> list[Event]:
         self._reader.ended = True
@@ -107,8 +107,10 @@ class ReplyParser:
                     self._add_content(space)
                     start = reader.position
                 start = yield from self._read_calls(start)
-            else:
+            elif openers:
                 reader.position += 1
+            else:
+                reader.position = len(reader.characters)
             if text := reader.since(start):
                 self._add_content(text)
                 openers = self._markers if self._shape.answer is None else []
