@@ -13,6 +13,7 @@ on every interface, which that key does not guard: run it only on a network that
 
 import argparse
 import os
+from contextlib import suppress
 from pathlib import Path
 
 import ray
@@ -56,4 +57,5 @@ class Replica:
 os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
 ray.init(include_dashboard=False)
 serve.start(http_options={"host": options.host, "port": options.port})
-serve.run(Replica.bind(), blocking=True)
+with suppress(KeyboardInterrupt):
+    serve.run(Replica.bind(), blocking=True)
