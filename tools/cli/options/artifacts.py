@@ -8,7 +8,6 @@ import typer
 
 from ....runtime import HdccError
 from ....runtime.files import artifacts_in
-from ....runtime.files import check_folder as check_folder
 from ..terminal import print_json, say
 
 ArtifactArgument = Annotated[
