@@ -42,7 +42,7 @@ endif()
 install(FILES hdcc.h TYPE INCLUDE)
 
 set(package ${CMAKE_INSTALL_LIBDIR}/cmake/hdcc)
-write_basic_package_version_file(hdcc-config-version.cmake COMPATIBILITY SameMinorVersion)
+write_basic_package_version_file(hdcc-config-version.cmake COMPATIBILITY SameMajorVersion)
 install(EXPORT hdcc NAMESPACE hdcc:: FILE hdcc-targets.cmake DESTINATION ${package})
 install(FILES hdcc-config.cmake ${PROJECT_BINARY_DIR}/hdcc-config-version.cmake
         DESTINATION ${package})

@@ -1,6 +1,6 @@
 cmake_minimum_required(VERSION 3.18)
 project(examples C CXX)
-find_package(hdcc 0.1 REQUIRED)
+find_package(hdcc 0.2 REQUIRED)
 
 add_executable(stream stream.c)
 target_link_libraries(stream hdcc::static)
