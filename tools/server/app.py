@@ -26,6 +26,7 @@ from .apis.responses import ResponsesBody
 from .errors import ApiError, Json, as_api_error
 from .exchange import Endpoint, Service, TokenCountEndpoint
 from .guard import LOCAL_ORIGIN, SiteGuard, check_key
+from .memory import forget_words
 from .wire import error_response, json_response
 from .worker import Worker
 
@@ -59,7 +60,7 @@ def create_app(
         raise HdccError("an API key is one or more ASCII characters, with no spaces")
     if hosts and api_key is None:
         raise HdccError("a server that answers to other names than localhost needs an API key")
-    _ = model.text.tokenizer  # A model with none is refused now, and not at each request.
+    forget_words(model)  # This also refuses a model with no tokenizer.
     worker = Worker(partial(Scheduler, model, max_running, cache_bytes))
     name = name or str(model.name or "model")
     service = Service(model, name, worker, max_running + max_waiting, api_key)

@@ -6,16 +6,18 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 
 from ...runtime.generation import Generation, Request, Scheduler, Step
 from .errors import ApiError, as_api_error
+from .memory import release_freed_memory
 from .metrics import Totals
 
 PAUSE_PER_STREAM = 0.004
 LONGEST_PAUSE = 0.1
 """Seconds between deliveries. A write costs the server and its client more than a token costs a
 small model, so the more streams there are, the more tokens go into each write."""
+IDLE_SECONDS = 0.25
 MEASURE_SECONDS = 0.5
 """While replies are written, the cache's size in the metrics is at most about so old."""
 
@@ -77,13 +79,20 @@ class Worker:
                 if self._scheduler.busy and self._inbox.empty():
                     self._deliver(self._scheduler.step())
                 else:
-                    self._inbox.get()()
+                    self._next_order()()
             except Exception as error:
                 # The scheduler reports a request's own error as a step. After any other, its
                 # state is unknown, so a new one takes over.
                 self._fail_all(as_api_error(error))
                 self._scheduler = self._new_scheduler()
                 self.totals.running = self.totals.waiting = self.totals.cache_bytes = 0
+
+    def _next_order(self) -> Callable[[], None]:
+        try:
+            return self._inbox.get(timeout=IDLE_SECONDS)
+        except Empty:
+            release_freed_memory()
+            return self._inbox.get()
 
     def _start(self, ticket: Ticket) -> None:
         try:
