@@ -65,7 +65,10 @@ class Endpoint:
                 answer = self.answer(await read_body(request), _impatient(send), held)
                 await _unless_disconnected(answer, receive)
         except Exception as error:
-            await error_response(as_api_error(error), scope)(scope, receive, send)
+            response = error_response(as_api_error(error), scope)
+            # The traceback is in a cycle with the task, and would keep the body until a collection.
+            error.__traceback__ = None
+            await response(scope, receive, send)
 
     async def answer(self, data: bytes, send: Send, held: ExitStack) -> None:
         service = self.service
@@ -101,8 +104,11 @@ class TokenCountEndpoint(Endpoint):
 
 
 async def _unless_disconnected(work: Coroutine[Any, Any, None], receive: Receive) -> None:
-    """Once the body is read, the only message that can still arrive is the disconnect."""
-    working, watching = asyncio.create_task(work), asyncio.ensure_future(receive())
+    async def disconnect() -> None:
+        while (await receive())["type"] != "http.disconnect":
+            pass
+
+    working, watching = asyncio.create_task(work), asyncio.create_task(disconnect())
     watching.add_done_callback(lambda _: working.cancel())
     try:
         await working

@@ -35,11 +35,24 @@ async def read_body(request: Request) -> bytes:
 def parse_json(body: bytes) -> object:
     """The parser refuses NaN, lone surrogates, and nesting more than 200 deep."""
     try:
-        return from_json(
+        parsed = from_json(
             body.removeprefix(codecs.BOM_UTF8), allow_inf_nan=False, cache_strings=False
         )
     except ValueError as error:
         raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if body.count(b"{") + body.count(b"[") > limits.JSON_CONTAINERS:
+        _check_containers(parsed)
+    return parsed
+
+
+def _check_containers(parsed: object) -> None:
+    found = [parsed]
+    for value in found:
+        if isinstance(value, dict | list):
+            inside = value.values() if isinstance(value, dict) else value
+            found += [each for each in inside if type(each) in (dict, list)]
+        if len(found) > limits.JSON_CONTAINERS:
+            raise ApiError(400, f"a body has at most {limits.JSON_CONTAINERS} objects and arrays")
 
 
 def json_response(content: Json) -> Response:

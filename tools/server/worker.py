@@ -4,7 +4,8 @@ import asyncio
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 
@@ -13,7 +14,7 @@ from .errors import ApiError, as_api_error
 from .memory import release_freed_memory
 from .metrics import Totals
 
-PAUSE_PER_STREAM = 0.004
+PAUSE_PER_STREAM = 0.006
 LONGEST_PAUSE = 0.1
 """Seconds between deliveries. A write costs the server and its client more than a token costs a
 small model, so the more streams there are, the more tokens go into each write."""
@@ -30,7 +31,7 @@ class Ticket:
         self.generations: list[Generation] = []
         self.steps: list[deque[Step]] = [deque() for _ in requests]
         self.error: ApiError | None = None
-        self.ready = asyncio.Event()
+        self.loop, self.ready = asyncio.get_running_loop(), asyncio.Event()
         self.has_text = False
 
 
@@ -57,7 +58,6 @@ class Worker:
     def submit(self, ticket: Ticket) -> None:
         if self.closing:
             raise _shutting_down()
-        self._loop = asyncio.get_running_loop()
         if self._thread is None:
             self._thread = threading.Thread(target=self._run, name="hdcc-scheduler", daemon=True)
             self._thread.start()
@@ -102,7 +102,7 @@ class Worker:
                 self._owners[generation] = ticket, steps
         except Exception as error:
             ticket.error = as_api_error(error)
-            self._wake([ticket])
+            _wake([ticket])
         self._count_replies()
 
     def _cancel(self, ticket: Ticket) -> None:
@@ -135,8 +135,7 @@ class Worker:
         self._count_replies()
         if due or now - self._measured_at >= MEASURE_SECONDS:
             self.totals.cache_bytes, self._measured_at = self._scheduler.cache_size(), now
-        if due:
-            self._wake(list(due))
+        _wake(due)
 
     def _count_replies(self) -> None:
         self.totals.running = self._scheduler.running
@@ -148,18 +147,24 @@ class Worker:
         self._undelivered.clear()
         for ticket in tickets:
             ticket.error = error
-        self._wake(tickets)
+        _wake(tickets)
 
     def _finish(self) -> None:
         self._finished = True
         self._fail_all(_shutting_down())
 
-    def _wake(self, tickets: Sequence[Ticket]) -> None:
-        def wake() -> None:
-            for ticket in tickets:
+
+def _wake(tickets: Collection[Ticket]) -> None:
+    """One call into the event loop serves all of its tickets."""
+
+    def wake(loop: asyncio.AbstractEventLoop) -> None:
+        for ticket in tickets:
+            if ticket.loop is loop:
                 ticket.ready.set()
 
-        self._loop.call_soon_threadsafe(wake)
+    for loop in {ticket.loop for ticket in tickets}:
+        with suppress(RuntimeError):  # The loop has closed, so nobody is waiting.
+            loop.call_soon_threadsafe(wake, loop)
 
 
 def _shutting_down() -> ApiError:

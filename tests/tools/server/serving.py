@@ -79,6 +79,13 @@ def wait_until(condition):
         time.sleep(0.01)
 
 
+def brief_reasoning(model):
+    """Settings under which any weights write about ten a's, close the reasoning, and go on."""
+    token = model.text.tokenizer.token_to_id
+    biases = {str(token("a")): 100, str(token("</think>")): 80}
+    return {"logit_bias": biases, "frequency_penalty": 2.0}
+
+
 def events_of(response):
     lines = [line[6:] for line in response.text.splitlines() if line.startswith("data: ")]
     return [line if line == "[DONE]" else json.loads(line) for line in lines]

@@ -6,7 +6,7 @@ import pytest
 from hdcc.runtime import load
 from hdcc.runtime.generation import replay
 
-from .serving import BODIES, CHAT, CONTEXT, HELLO, WEATHER, events_of
+from .serving import BODIES, CHAT, CONTEXT, HELLO, WEATHER, brief_reasoning, events_of
 
 TOOLS = [{"type": "function", "function": {"name": "weather", "parameters": WEATHER}}]
 LETTERS = {"regex": "[a-f]{60}"}
@@ -43,11 +43,11 @@ def test_a_reply_is_the_one_that_python_writes(server, model):
     ids=lambda setting: next(iter(setting)),
 )
 def test_each_setting_reaches_the_sampler_from_each_api(server, model, path, setting):
-    limit = {"max_output_tokens" if "responses" in path else "max_tokens": 40}
+    limit = {"max_output_tokens" if "responses" in path else "max_tokens": 60, "ignore_eos": True}
     receipt = server.post(path, seed=3, receipt=True, **limit, **setting).json()["receipt"]
-    prompt, plain = receipt["request"]["prompt"], {"temperature": 1.0, "seed": 3}
-    assert receipt["tokens"] == list(model.generate(prompt, 40, **plain | setting))
-    assert receipt["tokens"] != list(model.generate(prompt, 40, **plain))
+    prompt, plain = receipt["request"]["prompt"], {"temperature": 1.0, "seed": 3, "stop": []}
+    assert receipt["tokens"] == list(model.generate(prompt, 60, **plain | setting))
+    assert receipt["tokens"] != list(model.generate(prompt, 60, **plain))
 
 
 def test_settings_that_are_left_out_are_the_authors(serve, served_file):
@@ -146,11 +146,10 @@ def prompt_of(server, **options):
 
 
 def test_reasoning_has_its_own_field(thinker, model):
-    closing = {str(model.text.tokenizer.token_to_id("</think>")): 3}
-    options = {"max_tokens": 99, "seed": 2, "reasoning_effort": "low", "logit_bias": closing}
+    options = {"max_tokens": 30, "seed": 2, "reasoning_effort": "low", **brief_reasoning(model)}
     answer = thinker.chat(**options)
     message, details = answer.choices[0].message, answer.usage.completion_tokens_details
-    assert message.content and "</think>" not in message.reasoning_content
+    assert message.content and set(message.reasoning_content) == {"a"}
     assert 0 < details.reasoning_tokens < answer.usage.completion_tokens
     deltas = [chunk.choices[0].delta for chunk in thinker.chat(stream=True, **options)]
     assert "".join(getattr(d, "reasoning_content", "") for d in deltas) == message.reasoning_content

@@ -42,6 +42,10 @@ def test_log_probabilities_are_the_models(server, model):
 
 
 def test_a_stop_token_ends_the_reply(server):
-    tokens = server.post(COMPLETIONS, seed=1, receipt=True).json()["receipt"]["tokens"]
-    answer = server.post(COMPLETIONS, seed=1, receipt=True, stop_token_ids=[tokens[3]]).json()
+    tokens = server.post(COMPLETIONS, seed=1, receipt=True, ignore_eos=True).json()["receipt"][
+        "tokens"
+    ]
+    answer = server.post(
+        COMPLETIONS, seed=1, receipt=True, ignore_eos=True, stop_token_ids=[tokens[3]]
+    ).json()
     assert answer["receipt"]["tokens"] == tokens[: tokens.index(tokens[3])]

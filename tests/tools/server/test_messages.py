@@ -47,10 +47,11 @@ def test_a_forced_call_has_its_input(server):
 
 
 def test_a_call_that_is_cut_short_still_has_an_object(server):
-    forced = {"type": "tool", "name": "weather"}
-    message = server.post(MESSAGES, max_tokens=58, tools=TOOLS, tool_choice=forced).json()
+    options = {"tools": TOOLS, "tool_choice": {"type": "tool", "name": "weather"}, "seed": 1}
+    whole = server.post(MESSAGES, max_tokens=300, receipt=True, **options).json()["receipt"]["text"]
+    message = server.post(MESSAGES, max_tokens=whole.index("celsius") + 3, **options).json()
     assert message["stop_reason"] == "max_tokens"
-    assert "celsius" not in message["content"][0]["input"]
+    assert list(message["content"][0]["input"]) == ["city"]
 
 
 def test_a_history_gives_the_prompt_that_it_does_as_a_chat(server):
@@ -80,11 +81,12 @@ def test_a_last_assistant_message_is_continued(server, model):
     assert model.decode(prompt_of(server, MESSAGES, messages=begun)).endswith("assistant\nWell")
 
 
-def test_thinking_is_a_block_of_its_own_that_ends_at_its_budget(thinker):
+def test_thinking_is_a_block_of_its_own_that_ends_at_its_budget(thinker, model):
     thinking = {"type": "enabled", "budget_tokens": 10}
-    message = both_ways(thinker, max_tokens=30, thinking=thinking)
+    only_a = {"logit_bias": {model.text.tokenizer.token_to_id("a"): 100}}
+    message = both_ways(thinker, only_a, max_tokens=30, thinking=thinking)
     assert [block.type for block in message.content] == ["thinking", "text"]
-    assert 0 < len(message.content[0].thinking) <= 10
+    assert message.content[0].thinking == "a" * 10
 
 
 def test_an_output_format_is_followed(server):

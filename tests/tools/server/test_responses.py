@@ -4,7 +4,7 @@ from typing import Literal
 import pydantic
 import pytest
 
-from .serving import BODIES, CHAT, HELLO, RESPONSES, WEATHER
+from .serving import BODIES, CHAT, HELLO, RESPONSES, WEATHER, brief_reasoning
 
 TOOLS = [{"type": "function", "name": "weather", "parameters": WEATHER, "strict": True}]
 
@@ -72,9 +72,10 @@ def test_a_call_and_its_output_give_the_prompt_that_they_do_as_a_chat(server):
 
 @pytest.mark.parametrize("summary", [None, "auto"])
 def test_reasoning_is_an_item_that_can_be_sent_back(thinker, model, summary):
-    closing = {"logit_bias": {model.text.tokenizer.token_to_id("</think>"): 3}}
     reasoning = {"effort": "low", "summary": summary}
-    whole, events = both_ways(thinker, closing, max_output_tokens=99, reasoning=reasoning)
+    whole, events = both_ways(
+        thinker, brief_reasoning(model), max_output_tokens=30, reasoning=reasoning
+    )
     assert [item.type for item in whole.output] == ["reasoning", "message"]
     (part,) = whole.output[0].summary if summary else whole.output[0].content
     assert part.text == joined(events, "reasoning_summary_text" if summary else "reasoning_text")

@@ -22,6 +22,7 @@ from ..reply import Choice, Reply, Update
 from ..wire import to_json
 
 T = TypeVar("T")
+Neutral = Mapping[str, Sequence[object]]
 SAMPLING_FIELDS = {"temperature", "top_k", "top_p", "min_p", "logit_bias"}
 SAMPLING_FIELDS |= {"repetition_penalty", "presence_penalty", "frequency_penalty"}
 
@@ -37,7 +38,7 @@ class Shape(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
     inert: ClassVar[set[str]] = set()
     """Fields that change no reply, whatever their value."""
-    neutral: ClassVar[Mapping[str, Sequence[object]]] = {}
+    neutral: ClassVar[Neutral] = {}
     """Fields that are not supported, each with the values that ask for nothing."""
 
     @model_validator(mode="before")
@@ -69,6 +70,11 @@ def _as_list(value: object) -> object:
 def as_parts(value: object) -> object:
     """Content is a list of typed parts, for which a string is short."""
     return [{"type": "text", "text": value}] if isinstance(value, str) else value
+
+
+def as_typed(value: object) -> object:
+    """A string is short for an object with only a type."""
+    return {"type": value} if isinstance(value, str) else value
 
 
 Items = Annotated[list[T], Field(fail_fast=True)]
@@ -112,6 +118,12 @@ def tool(name: str, description: str | None, parameters: Json | None, strict: bo
 
 def tool_call(call_id: str, name: str, arguments: str | Json) -> Json:
     return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def chat_message(role: str, content: str, reasoning: str | None, calls: list[Json]) -> Json:
+    """A message as chat templates take it, with no field that is empty but its content."""
+    optional = {"reasoning_content": reasoning, "tool_calls": calls}
+    return {"role": role, "content": content} | {k: v for k, v in optional.items() if v}
 
 
 class Writer(ABC):
@@ -162,6 +174,8 @@ class Body(Shape, ABC):
     @classmethod
     def _token_ids_as_numbers(cls, given: object) -> object:
         if isinstance(given, dict) and isinstance(biases := given.get("logit_bias"), dict):
+            if len(biases) > limits.BIASES:
+                raise invalid(f"it has at most {limits.BIASES} tokens", "logit_bias")
             if not all(key.isascii() and key.isdigit() and len(key) < 10 for key in biases):
                 raise invalid("each key must be a token id", "logit_bias")
             given["logit_bias"] = {int(key): bias for key, bias in biases.items()}

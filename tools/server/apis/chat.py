@@ -13,7 +13,19 @@ from .. import limits
 from ..errors import Json, refusal
 from ..job import Conversation, Job
 from ..reply import Change, Choice, Part, Reply, Update
-from .base import Count, Effort, Items, Schema, Shape, Texts, TopLogprobs, joined, tool_call
+from .base import (
+    Count,
+    Effort,
+    Items,
+    Schema,
+    Shape,
+    Texts,
+    TopLogprobs,
+    as_typed,
+    chat_message,
+    joined,
+    tool_call,
+)
 from .openai import ChoicesBody, ChoicesWriter, Format, Function, token_scores
 
 
@@ -44,15 +56,10 @@ class Message(Shape):
         if self.content is None and self.role != "assistant":
             raise refusal("messages", f"a {self.role} message needs content")
         calls = [tool_call(c.id, c.function.name, c.function.arguments) for c in self.tool_calls]
-        optional = {
-            "name": self.name,
-            "reasoning_content": self.reasoning_content or self.reasoning,
-            "tool_calls": calls,
-            "tool_call_id": self.tool_call_id,
-        }
         role = "system" if self.role == "developer" else self.role
-        message = {"role": role, "content": joined(self.content or [])}
-        return message | {key: value for key, value in optional.items() if value}
+        reasoning = self.reasoning_content or self.reasoning
+        message = chat_message(role, joined(self.content or []), reasoning, calls)
+        return message | self.model_dump(include={"name", "tool_call_id"}, exclude_none=True)
 
 
 class Tool(Shape):
@@ -71,10 +78,6 @@ class ToolChoice(Shape):
         if self.function is None:
             raise refusal("tool_choice", "it must name a function")
         return {"name": self.function.name}
-
-
-def as_typed(value: object) -> object:
-    return {"type": value} if isinstance(value, str) else value
 
 
 class ChatBody(ChoicesBody):

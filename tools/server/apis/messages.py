@@ -27,6 +27,7 @@ from .base import (
     Texts,
     Writer,
     as_parts,
+    chat_message,
     joined,
     tool,
     tool_call,
@@ -84,11 +85,7 @@ def _for_template(role: str, blocks: list[Block]) -> list[Json]:
     results = [block.for_template() for block in blocks if isinstance(block, ToolResultBlock)]
     if results if role == "assistant" else calls or thoughts:
         raise refusal("messages", f"a block there does not belong in the {role}'s turn")
-    message: Json = {"role": role, "content": joined(texts)}
-    if thoughts:
-        message["reasoning_content"] = "\n".join(thoughts)
-    if calls:
-        message["tool_calls"] = calls
+    message = chat_message(role, joined(texts), "\n".join(thoughts), calls)
     return [*results, message] if texts or not results else results
 
 

@@ -5,7 +5,7 @@
 
 from abc import abstractmethod
 from collections.abc import Iterator, Sequence
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field
 
@@ -15,13 +15,13 @@ from .. import limits
 from ..errors import ApiError, Json, refusal
 from ..reply import Choice, Reply, new_id
 from ..wire import data_event
-from .base import Body, Schema, Shape, Stops, Writer, tool
+from .base import Body, Neutral, Schema, Shape, Stops, Writer, tool
 
 
 class OpenAIBody(Body):
     inert = {"user", "metadata", "safety_identifier", "service_tier", "cache_prompt"}
     inert |= {"prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"}
-    neutral = {"store": [False]}
+    neutral: ClassVar[Neutral] = {"store": [False]}
 
 
 class StreamOptions(Shape):
@@ -54,7 +54,7 @@ class NamedSchema(Shape):
     inert = {"strict"}
     name: str = "reply"
     description: str | None = None
-    definition: Schema | None = Field(None, alias="schema")
+    definition: Schema | None = Field(default=None, alias="schema")
 
 
 class Format(NamedSchema):

@@ -3,6 +3,7 @@
 # pydantic copies a mutable default for each instance.
 # ruff: noqa: RUF012
 
+from itertools import groupby
 from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field
@@ -11,8 +12,19 @@ from .. import limits
 from ..errors import Json, refusal
 from ..job import Conversation, Job
 from ..reply import Reply
-from .base import Count, Effort, Items, Schema, Shape, Texts, TopLogprobs, joined, tool_call
-from .chat import as_typed
+from .base import (
+    Count,
+    Effort,
+    Items,
+    Schema,
+    Shape,
+    Texts,
+    TopLogprobs,
+    as_typed,
+    chat_message,
+    joined,
+    tool_call,
+)
 from .openai import Format, Function, OpenAIBody
 from .responses_output import ResponseWriter
 
@@ -68,32 +80,34 @@ AnyItem = Annotated[
 
 def _for_template(instructions: str | None, items: list[AnyItem]) -> list[Json]:
     """Chat templates want one system message, and an assistant's turn as one message."""
-    messages: list[Json] = [{"role": "system", "content": instructions}] if instructions else []
-
-    def current(role: str) -> Json:
-        if not messages or messages[-1]["role"] != role:
-            messages.append({"role": role, "content": ""})
-        return messages[-1]
-
-    def extend(role: str, key: str, text: str) -> None:
-        message = current(role)
-        message[key] = f"{message[key]}\n\n{text}" if message.get(key) else text
-
-    for item in items:
-        if isinstance(item, CallOutputItem):
-            output = joined(item.output)
-            messages.append({"role": "tool", "content": output, "tool_call_id": item.call_id})
-        elif isinstance(item, CallItem):
-            call = tool_call(item.call_id, item.name, item.arguments)
-            current("assistant").setdefault("tool_calls", []).append(call)
-        elif isinstance(item, ReasoningItem):
-            extend("assistant", "reasoning_content", joined(item.content or item.summary))
-        elif item.role == "user":
-            messages.append({"role": "user", "content": joined(item.content)})
+    if instructions:
+        first = MessageItem.model_validate(
+            {"type": "message", "role": "system", "content": instructions}
+        )
+        items = [first, *items]
+    messages = []
+    for role, group in groupby(items, _role):
+        run = list(group)
+        if role in ("system", "assistant"):
+            messages.append(_merged(role, run))
         else:
-            role = "assistant" if item.role == "assistant" else "system"
-            extend(role, "content", joined(item.content))
+            messages += [_merged(role, [item]) for item in run]
     return messages
+
+
+def _role(item: AnyItem) -> str:
+    if isinstance(item, MessageItem):
+        return "system" if item.role == "developer" else item.role
+    return "tool" if isinstance(item, CallOutputItem) else "assistant"
+
+
+def _merged(role: str, items: list[AnyItem]) -> Json:
+    if isinstance(first := items[0], CallOutputItem):
+        return {"role": role, "content": joined(first.output), "tool_call_id": first.call_id}
+    texts = [joined(item.content) for item in items if isinstance(item, MessageItem)]
+    thoughts = [joined(i.content or i.summary) for i in items if isinstance(i, ReasoningItem)]
+    calls = [tool_call(i.call_id, i.name, i.arguments) for i in items if isinstance(i, CallItem)]
+    return chat_message(role, "\n\n".join(texts), "\n\n".join(thoughts), calls)
 
 
 class Tool(Function):
@@ -136,7 +150,7 @@ class ResponsesBody(OpenAIBody):
     include: Items[Literal["message.output_text.logprobs", "reasoning.encrypted_content"]] = []
     """Reasoning comes back as plain text, which a client can send again, so none is encrypted."""
     top_logprobs: TopLogprobs = 0
-    metadata: dict[str, str] = {}
+    metadata: Schema = {}
     previous_response_id: str | None = None
     chat_template_kwargs: Schema = {}
 
