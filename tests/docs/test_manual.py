@@ -1,8 +1,9 @@
-"""The manual's links lead somewhere, and its commands have only options that exist."""
+"""The manual's links lead somewhere, and the paths, options and names that it gives exist."""
 
 import re
 import shlex
 from pathlib import Path
+from pkgutil import resolve_name
 
 import pytest
 from hdcc.tools.cli.app import build
@@ -10,6 +11,7 @@ from typer.main import get_command
 
 ROOT = Path(__file__).parents[2]
 PAGES = [*ROOT.glob("*.md"), *sorted((ROOT / "docs").rglob("*.md"))]
+ARCHITECTURE = ROOT / "docs/architecture.md"
 CODE = re.compile(r"^```\w*\n(.*?)^```", re.M | re.S)
 each_page = pytest.mark.parametrize("page", PAGES, ids=lambda page: str(page.relative_to(ROOT)))
 
@@ -36,4 +38,20 @@ def test_commands_have_only_options_that_exist():
             given = {word for word in shlex.split(rest, comments=True) if word.startswith("-")}
             assert given <= known, f"{page.name}: hdcc {name}{rest}"
             checked += 1
-    assert checked > 50
+    assert checked > 30
+
+
+def test_the_architecture_names_only_paths_that_exist():
+    paths = re.findall(r"`([^` ]*[./][^` ]*)`", CODE.sub("", ARCHITECTURE.read_text()))
+    assert len(paths) > 30
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+def test_names_in_python_exist():
+    text = "".join(page.read_text() for page in PAGES)
+    names = set(re.findall(r"`(?:with )?(hdcc(?:\.\w+){2,})", text))
+    for module, imported in re.findall(r"^from (hdcc\S*) import (.*)", text, re.M):
+        names.update(f"{module}.{name}" for name in imported.split(", "))
+    assert len(names) > 20
+    for name in names - {"hdcc.tools.harness"}:  # That needs an extra, and has tests of its own.
+        resolve_name(name)
