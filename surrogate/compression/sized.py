@@ -19,7 +19,7 @@ from ..fitting import Source
 from ..fitting.texts import VALIDATION_SHARE
 from ..hosts import CheckpointTokenizer, Host, ModelTokenizer, Tokens
 from ..hosts.interface import SMALL_MODEL
-from ..hosts.manifest import Manifest
+from ..patching.manifest import Manifest
 from ..phrases import Report
 from ..text.corpus import SHORT_HASH, split_articles
 from ..text.overlap import Seen

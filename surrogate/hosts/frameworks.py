@@ -12,7 +12,7 @@ from ...runtime.errors import HdccError
 from ...runtime.extras import missing
 from . import interface
 from .interface import Sampling
-from .manifest import Manifest
+from .manifest import HostManifest
 from .runs import BlockProbe, Run
 from .structure import CONTEXT_SETTINGS, Stack, Tap, Values
 
@@ -62,7 +62,7 @@ class Framework(Protocol):
     def source_of(self, model: Any, tokenizer: Any) -> str | None:
         """The folder or Hub name that the model was loaded from."""
 
-    def manifest_of(self, model: Any) -> Manifest:
+    def manifest_of(self, model: Any) -> HostManifest:
         """What `load` will need to know."""
 
     def save(self, model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> None:
@@ -72,11 +72,11 @@ class Framework(Protocol):
         """Make the model's own way of saving itself, if it has one, call `fill_folder`."""
 
     def load(
-        self, folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[str, Any]
+        self, folder: Path, manifest: HostManifest, runs: Sequence[Run], options: dict[str, Any]
     ) -> Any:
         """Open a saved model, without ever making the weights of its replaced blocks."""
 
-    def reopen(self, folder: Path, manifest: Manifest, runs: Sequence[Run], model: Any) -> Any:
+    def reopen(self, folder: Path, manifest: HostManifest, runs: Sequence[Run], model: Any) -> Any:
         """`load` what `model` was just saved as, in little memory."""
 
     def placed(self, load: Callable[..., Any]) -> Any:

@@ -2,7 +2,7 @@
 
 from ..hosts import attached
 from .folder import load_model, load_tokenizer, save_model
-from .inventory import record_files, written_files
+from .manifest import record_files, written_files
 from .swap import attach, check_saveable, fingerprint, patched
 
 __all__ = [

@@ -14,10 +14,10 @@ from numpy.typing import NDArray
 
 from ...compiler.mesh.placement import PROBE_TOKENS
 from ..hosts import framework_of
-from ..hosts.manifest import LogitSample
 from ..hosts.refusals import refusing
 from ..hosts.runs import ProbeDone, Run, unsupported
 from ..hosts.structure import Tap, Values
+from .manifest import LogitSample
 
 SAMPLE_COLUMNS = 32
 TOLERANCE = 0.005

@@ -3,6 +3,7 @@
 import shutil
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,11 @@ from ...runtime.files import MANIFEST, WHOLE_MODEL, PathLike, check_folder
 from .. import work_folder
 from ..hosts import attached, choose_host, framework_named, framework_of, public_name
 from ..hosts.checkpoints import checkpoint_of, fetch_companions
-from ..hosts.manifest import read_manifest, write_meshes
 from ..hosts.refusals import refusing, unopened
 from ..hosts.runs import runs
 from .carrying import carry_companions
 from .checking import difference_from, ordinary_tokens, sample_logits
-from .inventory import record_files, written_files
+from .manifest import Manifest, read_manifest, record_files, write_meshes, written_files
 from .readme import README, write_readme
 from .redaction import redact
 
@@ -68,7 +68,8 @@ def fill_folder(
     if skipped := [placement for placement in placements if placement.program is None]:
         raise HdccError(f"a model cannot be saved while {skipped[0]} are skipped")
     name = framework.name_of(model) or placements[0].program.model
-    manifest = framework.manifest_of(model)._replace(model=name and public_name(name))
+    manifest = Manifest(**vars(framework.manifest_of(model)))
+    manifest = replace(manifest, model=name and public_name(name))
     if (folder / MANIFEST).exists() and any((folder / own).exists() for own in OF_COMPRESS):
         raise HdccError(f"cannot save to {shown}: it holds a result of compress")
     folder.mkdir(parents=True, exist_ok=True)
@@ -85,8 +86,8 @@ def fill_folder(
     with refusing(unwritten):
         if check:
             tokens = ordinary_tokens(model, framework.SAMPLE_TOKENS)
-            manifest = manifest._replace(sample=sample_logits(model, tokens))
-        manifest = manifest._replace(meshes=write_meshes(folder, placements))
+            manifest = replace(manifest, sample=sample_logits(model, tokens))
+        manifest = replace(manifest, meshes=write_meshes(folder, placements))
         manifest.write(folder)
         write()
         current = {folder / mesh.file for mesh in manifest.meshes}

@@ -10,9 +10,9 @@ from typing import Any
 from ...runtime.errors import HdccError
 from ..hosts import ModelTokenizer, choose_host, context_of, framework_named, framework_of
 from ..hosts.interface import Sampling
-from ..hosts.manifest import read_manifest
 from ..hosts.refusals import refusing
 from .folder import load_model, load_tokenizer
+from .manifest import read_manifest
 
 COLDEST = 1e-6
 """Below this temperature the likeliest token is taken, since dividing by it can overflow."""

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from ...compiler.names import is_local, short_name
 from ..hosts.checkpoints import CARRIED
-from ..hosts.manifest import Manifest
+from .manifest import Manifest
 
 README, ORIGINAL_README = "README.md", "README.original.md"
 

@@ -13,14 +13,14 @@ from mlx.utils import tree_flatten
 from mlx_lm import utils
 
 from ....runtime.errors import HdccError
-from ..manifest import Manifest
+from ..manifest import HostManifest
 from ..refusals import untrusted
 from ..runs import Run
 from .model import swap
 from .settings import translated
 
 
-def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[str, Any]) -> Any:
+def load(folder: Path, manifest: HostManifest, runs: Sequence[Run], options: dict[str, Any]) -> Any:
     config = utils.load_config(folder)
     if manifest.host != "mlx":
         if manifest.own_code:
@@ -48,7 +48,7 @@ def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[st
     return model
 
 
-def reopen(folder: Path, manifest: Manifest, runs: Sequence[Run], model: Any) -> Any:
+def reopen(folder: Path, manifest: HostManifest, runs: Sequence[Run], model: Any) -> Any:
     """Each weight that was read back equal is then shared with `model`, to spare the memory."""
     reopened = load(folder, manifest, runs, {"lazy": True, "trust_remote_code": True})
     own: Any = tree_flatten(model.parameters())

@@ -15,7 +15,7 @@ from mlx_lm import utils
 
 from ....compiler.model.checkpoint import DERIVED
 from ..checkpoints import CARRIED, checkpoint_of, matches, weight_files
-from ..manifest import Manifest
+from ..manifest import HostManifest
 from .settings import translated
 
 SAMPLE_TOKENS = 4
@@ -42,8 +42,8 @@ def source_of(model: Any, tokenizer: Any) -> str | None:
     return source if same else None
 
 
-def manifest_of(model: Any) -> Manifest:
-    return Manifest("mlx", own_code=not type(model).__module__.startswith("mlx_lm."))
+def manifest_of(model: Any) -> HostManifest:
+    return HostManifest("mlx", own_code=not type(model).__module__.startswith("mlx_lm."))
 
 
 def save(model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> None:

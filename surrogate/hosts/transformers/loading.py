@@ -10,7 +10,7 @@ from typing import Any
 import transformers
 
 from ....runtime.errors import HdccError
-from ..manifest import Manifest
+from ..manifest import HostManifest
 from ..refusals import untrusted
 from ..runs import Run
 from .classes import AUTO, own_class
@@ -19,7 +19,7 @@ from .offloading import placed
 from .saving import VARIANT
 
 
-def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[str, Any]) -> Any:
+def load(folder: Path, manifest: HostManifest, runs: Sequence[Run], options: dict[str, Any]) -> Any:
     if manifest.host != "transformers":
         raise HdccError(f"transformers cannot open {folder}, which was saved from {manifest.host}")
     if not sys.stderr.isatty():
@@ -58,7 +58,7 @@ def load(folder: Path, manifest: Manifest, runs: Sequence[Run], options: dict[st
     return model
 
 
-def reopen(folder: Path, manifest: Manifest, runs: Sequence[Run], model: Any) -> Any:
+def reopen(folder: Path, manifest: HostManifest, runs: Sequence[Run], model: Any) -> Any:
     """What does not fit beside `model` stays on disk."""
     same = {"trust_remote_code": True, "attn_implementation": model.config._attn_implementation}
     reload = partial(load, folder, manifest, runs)

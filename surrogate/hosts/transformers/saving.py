@@ -15,7 +15,7 @@ from ....compiler.model.checkpoint import DERIVED
 from ....runtime.errors import HdccError
 from ....runtime.files import MANIFEST, PathLike
 from ..checkpoints import CARRIED, matches, weight_files
-from ..manifest import Manifest
+from ..manifest import HostManifest
 from .block import run_of
 from .classes import has_own_code
 from .structure import find_stack, override_method
@@ -42,9 +42,9 @@ def source_of(model: Any, tokenizer: Any) -> str | None:
     return str(model.name_or_path) or None
 
 
-def manifest_of(model: Any) -> Manifest:
+def manifest_of(model: Any) -> HostManifest:
     stand_in = next(block.mesh for block in find_stack(model).blocks if run_of(block))
-    return Manifest("transformers", extras=stand_in.extras, own_code=has_own_code(model))
+    return HostManifest("transformers", extras=stand_in.extras, own_code=has_own_code(model))
 
 
 def save(model: Any, folder: Path, tokenizer: Any, checkpoint: Path | None) -> None:
