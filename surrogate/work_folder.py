@@ -3,17 +3,16 @@
 import fcntl
 import os
 import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
 
+from ..compiler.scratch import LOCK
 from ..runtime.errors import HdccError
 from .notes import note
 
-SUFFIX, LOCK = ".partial", "hdcc.lock"
-SCRATCH = "hdcc-scratch-"
+SUFFIX = ".partial"
 IGNORE_ALL = "# Unfinished work of hdcc. It holds the text that was given: do not publish it.\n*\n"
 
 
@@ -56,22 +55,6 @@ def emptied(folder: Path) -> Iterator[Path]:
         yield folder
     finally:
         shutil.rmtree(folder, ignore_errors=True)
-
-
-@contextmanager
-def scratch() -> Iterator[Path]:
-    """A private temporary folder. Any that a killed run left behind is removed first."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{SCRATCH}*/{LOCK}"):
-        with suppress(OSError), lock.open("rb") as file:  # Its run is alive, or another user's.
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(lock.parent)
-    with (
-        tempfile.TemporaryDirectory(prefix=SCRATCH) as name,
-        Path(name, "new.lock").open("xb") as file,
-    ):
-        fcntl.flock(file, fcntl.LOCK_EX)
-        Path(file.name).rename(Path(name, LOCK))  # No other run sees it before it is locked.
-        yield Path(name)
 
 
 def _lock(folder: Path, output: Path) -> BinaryIO:

@@ -27,9 +27,10 @@ from rich.filesize import decimal
 from ...compiler.graph.ops import Array
 from ...compiler.openings import FITTING
 from ...compiler.progress import track
+from ...compiler.scratch import scratch_folder
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike, replacing
-from .. import sharding, work_folder
+from .. import sharding
 from ..hosts import Host, Pass, Window
 from ..text.passages import Passages
 from ..text.written import Written, not_finite, write
@@ -315,5 +316,5 @@ def _advanced(run: Pass, states: Array, start: int, stop: int, upstream: Sequenc
 @contextmanager
 def opened_store(host: Host, cache: PathLike | None) -> Iterator[Store]:
     """The user's cache, or a folder that lasts as long as the block."""
-    with work_folder.scratch() as scratch:
+    with scratch_folder() as scratch:
         yield Store(host, cache or scratch)

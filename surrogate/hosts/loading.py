@@ -10,9 +10,9 @@ from typing import Any
 from ...compiler.model.checkpoint import CONFIG, MLX_WEIGHTS, Checkpoint, open_checkpoint, read_json
 from ...compiler.model.native import NativeModel
 from ...compiler.names import public_name, short_name
+from ...compiler.scratch import scratch_folder
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST, PathLike
-from ..work_folder import scratch
 from .checkpoints import fetch_companions
 from .frameworks import choose_host, framework_named, framework_of
 from .interface import STORED, Host
@@ -57,7 +57,7 @@ def load_host(
         if by_folder:
             fetch_companions(checkpoint.name, checkpoint.revision)
         if staged:
-            folder = stack.enter_context(scratch()) / (short_name(model) or "model")
+            folder = stack.enter_context(scratch_folder()) / (short_name(model) or "model")
             folder.mkdir()
             stage(checkpoint, folder, exact=implementation.kind == "transformers")
             source = str(folder)

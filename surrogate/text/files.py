@@ -11,9 +11,9 @@ from typing import NamedTuple
 import chardet
 from xopen import xopen
 
+from ...compiler.scratch import LOCK
 from ...runtime.errors import HdccError
 from ...runtime.files import MANIFEST
-from ..work_folder import LOCK
 
 PACKED = (".gz", ".bz2", ".xz", ".zst")
 HIDDEN, BROKEN = "hidden files or folders", "broken links or special files"

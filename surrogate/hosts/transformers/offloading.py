@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from accelerate.utils import convert_file_size_to_int, get_max_memory
 
+from ....compiler.scratch import scratch_folder
 from ....runtime.errors import HdccError
-from ...work_folder import scratch
 from ..memory import free_within_limits
 
 LIMIT = "HDCC_MAX_MEMORY"
@@ -27,7 +27,7 @@ def placed(load: Callable[..., Any], size: int | None = None) -> Any:
     if size is not None and not torch.cuda.is_available() and size <= room.get(_main(room), 0):
         return load()
     with ExitStack() as stack:
-        spill = stack.enter_context(scratch())  # It holds the weights that change while loading.
+        spill = stack.enter_context(scratch_folder())  # For weights that change while loading.
         model = load(device_map="auto", max_memory=room, offload_folder=str(spill))
         weakref.finalize(model, stack.pop_all().close)
     return model
