@@ -1,7 +1,6 @@
 """Passages that the model writes itself: a broad mix of kinds, none of it the user's text."""
 
 import math
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import cycle
@@ -11,6 +10,7 @@ from numpy.typing import NDArray
 
 from ...compiler.openings import SHARES, Openings, mixed
 from ...compiler.progress import track
+from ...compiler.writing import Rows, write_rows
 from ...runtime.errors import HdccError
 from ..hosts import ChatRefused, Host
 from ..notes import note
@@ -110,32 +110,29 @@ class _Writer:
         return True
 
     def pieces(self, kinds: Sequence[str], length: int) -> NDArray[np.int64]:
-        """All rows advance together. A row takes its prompt's tokens, and then sampled ones."""
-        due = [deque(self._start(kind)) for kind in kinds]
-        step, columns = self._host.decoder(), [np.array([row.popleft() for row in due])]
-        while len(columns) < length:
-            logits = step(columns[-1][:, None])[:, : self._known]
+        step = self._host.decoder()
+
+        def next_tokens(rows: Rows, position: int, due: list[int]) -> list[int]:
+            logits = step(np.array([[row[position - 1]] for row in rows]))[:, : self._known]
             if not np.isfinite(logits.max(-1)).all():
                 raise not_finite(self._host, "its logits")
-            sampled = sample(logits, self._random)
-            for kind, row, token in zip(kinds, due, sampled.tolist(), strict=True):
-                if not row:
-                    row.extend(self._restart(kind) if token in self._ends else [token])
-            columns.append(np.array([row.popleft() for row in due]))
-        return np.stack(columns, axis=1).astype(np.int64)
+            return list(sample(logits, self._random)[due].tolist())
+
+        def restart(row: int, _: int) -> list[int]:
+            """What closes a text, and opens the next."""
+            prompt = next(self._next[kinds[row]])
+            if kinds[row] == "chat":
+                return self._tokens(self._chat(prompt, REPLY, prompt).partition(REPLY)[2])
+            return self._tokens(f"\n\n{prompt}")
+
+        prompts = [self._start(kind) for kind in kinds]
+        return write_rows(prompts, length, next_tokens, self._ends, restart, progress=False)
 
     def _start(self, kind: str) -> list[int]:
         prompt = next(self._next[kind])
         if kind == "chat":
             return self._tokens(self._chat(prompt))
         return [*self._host.start_tokens, *self._tokens(prompt)]
-
-    def _restart(self, kind: str) -> list[int]:
-        """What closes a text, and opens the next."""
-        prompt = next(self._next[kind])
-        if kind == "chat":
-            return self._tokens(self._chat(prompt, REPLY, prompt).partition(REPLY)[2])
-        return self._tokens(f"\n\n{prompt}")
 
     def _chat(self, *turns: str) -> str:
         return self._host.render_chat(_messages(*turns), reply=True)
