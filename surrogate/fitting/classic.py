@@ -9,9 +9,10 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.graph.arrays import ArrayOps
 from ...compiler.mesh.features import CLASSIC
+from ...compiler.mesh.regression import principal, ridge_solve
 from ...compiler.progress import track
 from .endpoints import endpoint_error
-from .gram import Floats, Gram, floored, principal, ridge_solve
+from .gram import Floats, Gram, floored, partitioned
 from .store import Activations
 from .window_stats import with_weights
 
@@ -64,6 +65,7 @@ def fit_classic(
         return Gram.of(phi, np.ones_like(phi[..., :1]), update / blank.scale @ reader.T - offset)
 
     gram = Gram.merge(gram_of(*pair) for pair in train.stream()).matrix
+    products = partitioned(gram, len(gram) - rank)
     fixed = {
         "E": encoder,
         "c": centre,
@@ -71,7 +73,7 @@ def fit_classic(
         "b": updates.mean,
     }
     meshes = [
-        with_weights(blank, features, C=ridge_solve(gram, len(gram) - rank, ridge), **fixed)
+        with_weights(blank, features, C=ridge_solve(*products, ridge).T, **fixed)
         for ridge in track(ridges, f"Fitting {features} {rank}")
     ]
     errors = [endpoint_error(mesh, validation) for mesh in meshes]

@@ -1,8 +1,9 @@
 """A published training-free replacement for blocks, from its paper's description."""
 
+from ...compiler.mesh.regression import ridge_solve
 from ..evaluation import Replacement
 from ..hosts import Host, Window
-from .gram import Gram, ridge_solve
+from .gram import Gram, partitioned
 from .store import Activations
 
 RIDGE = 1e-6
@@ -15,5 +16,5 @@ def ghosted_moments(train: Activations) -> Gram:
 
 def ghosted_layers(host: Host, window: Window, gram: Gram) -> Replacement:
     """Ghosted Layers (arXiv 2605.15491): `x + xM`, by least squares."""
-    matrix = host.array(ridge_solve(gram.matrix, host.width, RIDGE).T)
+    matrix = host.array(ridge_solve(*partitioned(gram.matrix, host.width), RIDGE))
     return Replacement(window, lambda x: x + x @ matrix)

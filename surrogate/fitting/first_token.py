@@ -14,8 +14,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler import Mesh
+from ...compiler.mesh.regression import ReducedRank
 from ..hosts import Window
-from .gram import Floats, Gram, floored, principal, ridge_solve
+from .gram import Floats, Gram, floored, partitioned
 from .mix import Mix
 from .outputs import summed_kl
 from .store import States, Store
@@ -109,8 +110,7 @@ class _Regression:
         variances = self._covariance.diagonal()
         self.varies = bool(np.ptp(u, axis=0).any() and np.ptp(update, axis=0).any())
         self._ridge = RIDGE * np.median(floored(np.abs(variances[:d]), 1e-6))
-        full = ridge_solve(self._covariance, d, self._ridge)
-        self._readers = principal(full @ self._covariance[:d, :d] @ full.T)[1].T @ full
+        self._readers = ReducedRank.solve(*partitioned(self._covariance, d), self._ridge).readers
 
     def weights(self, rank: int) -> dict[str, Floats]:
         """`P` is rounded first, and the rest is fitted to that: a huge input would make even a

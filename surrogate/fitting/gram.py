@@ -9,6 +9,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...compiler.mesh.regression import principal
+
 Floats = NDArray[np.float64]
 
 
@@ -49,12 +51,6 @@ class Gram:
         return self.matrix / self.weight - np.outer(self.mean, self.mean)
 
 
-def principal(matrix: Floats) -> tuple[Floats, Floats]:
-    """A positive semi-definite matrix's eigenvalues, largest first, and its vectors as columns."""
-    values, vectors = np.linalg.eigh(matrix)
-    return np.maximum(values[::-1], 0), vectors[:, ::-1].copy()
-
-
 def power(matrix: Floats, exponent: float, damping: float) -> Floats:
     """`matrix ** exponent`, after adding `damping` times the mean eigenvalue to each."""
     values, vectors = principal(matrix)
@@ -67,7 +63,8 @@ def floored(sizes: Floats, share: float) -> Floats:
     return np.maximum(sizes, share * sizes.mean() or 1.0)
 
 
-def ridge_solve(gram: Floats, inputs: int, ridge: float | Floats) -> Floats:
-    """Regress the other columns on the first `inputs`: the result is [outputs, inputs]."""
-    penalised = gram[:inputs, :inputs] + np.eye(inputs) * ridge
-    return np.asarray(np.linalg.solve(penalised, gram[:inputs, inputs:]).T, np.float64)
+def partitioned(matrix: Floats, inputs: int) -> tuple[Floats, Floats]:
+    """What a regression on the first `inputs` columns needs: their products with themselves, and
+    with the other columns.
+    """
+    return matrix[:inputs, :inputs], matrix[:inputs, inputs:]

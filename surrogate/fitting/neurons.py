@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 
 from ...compiler import Mesh
 from ...compiler.graph.arrays import ArrayOps
-from ...compiler.graph.ops import Array
+from ...compiler.graph.ops import Array, Singles
 from ...compiler.mesh.features import encoded, gates_of
+from ...compiler.mesh.fisher import by_saliency
 from ...compiler.progress import track
 from ..hosts import Host, has_neurons, watching_neurons
 from .gram import Floats, floored
@@ -25,8 +26,6 @@ TOKENS_PER_CHANNEL, MOST_TOKENS = 48, 1 << 16
 COPY_RIDGE, CHOICE_RIDGE = 0.01, 0.1
 SHORTLISTS = (2, 1.5, 1.25, 1)
 """Neurons still in the running after each round of the choice, for each gate."""
-
-Singles = NDArray[np.float32]
 
 
 @dataclass(frozen=True)
@@ -122,20 +121,22 @@ class _Candidates:
     def best_alone(self, gates: Singles, values: Singles, count: int) -> NDArray[np.intp]:
         """The neurons whose part that is not linear would each remove the most error."""
         squares, linear, helpful = self._feature_sums(gates, values, pairs=False)
-        squares = squares - (linear @ self.inverse * linear).sum(1)
-        gains = np.square(helpful).sum(1) / floored(np.abs(squares), 1e-4)
-        return np.argsort(-gains, kind="stable")[:count]
+        squares = floored(np.abs(squares - (linear @ self.inverse * linear).sum(1)), 1e-4)
+        return by_saliency(squares, helpful / squares[:, None])[:count]
 
     def best_together(self, gates: Singles, values: Singles, count: int) -> NDArray[np.intp]:
-        """Round by round, drops the neurons that a regression on all of them would miss least."""
+        """Round by round, drops the neurons that a regression on all of them would miss least.
+
+        The others make up for part of a neuron, as in Optimal Brain Surgeon.
+        """
         gram, linear, helpful = self._feature_sums(gates, values, pairs=True)
         gram = gram - linear @ self.inverse @ linear.T
         sizes = np.sqrt(floored(np.abs(gram.diagonal()), 1e-4))[:, None]
         likeness, pulls, kept = gram / sizes / sizes.T, helpful / sizes, np.arange(len(gates))
         for share in SHORTLISTS[1:]:
             inverse = np.linalg.inv(likeness[np.ix_(kept, kept)] + CHOICE_RIDGE * np.eye(len(kept)))
-            losses = np.square(inverse @ pulls[kept]).sum(1) / inverse.diagonal()
-            kept = kept[np.argsort(-losses, kind="stable")[: round(share * count)]]
+            order = by_saliency(1 / inverse.diagonal(), inverse @ pulls[kept])
+            kept = kept[order[: round(share * count)]]
         return kept
 
     def _feature_sums(self, gates: Singles, values: Singles, pairs: bool) -> list[Singles]:

@@ -17,7 +17,7 @@ from .descent import Schedule, descend
 from .gradient_check import GradientError, check_gradient
 from .learner import Latent, Learner
 from .mix import CHUNK_TOKENS, Numbers
-from .sensitivity import Shortlist, later_log_probabilities
+from .sensitivity import Shortlist, later_logits
 from .store import Activations, Store
 
 BATCH_TOKENS = 512
@@ -124,7 +124,8 @@ def train_on_outputs(
     def loss(batch: _Batch, latent: Latent, rounding: bool = True) -> Array:
         vocabulary = shortlist.for_batch(batch.tokens)
         final, error = joint.forward(latent, batch, rounding)
-        native, got = (later_log_probabilities(host, f, vocabulary) for f in (batch.final, final))
+        logits = (later_logits(host, states, vocabulary) for states in (batch.final, final))
+        native, got = map(host.log_softmax, logits)
         return LOSS_SCALE * (host.divergence(native, got).mean() + training.endpoint_weight * error)
 
     def step_loss(step: int, latent: Latent) -> Array:

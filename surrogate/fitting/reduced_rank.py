@@ -6,7 +6,8 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
-from .gram import Floats, Gram, floored, principal, ridge_solve
+from ...compiler.mesh.regression import ReducedRank
+from .gram import Floats, Gram, floored, partitioned
 from .store import Activations
 from .window_stats import WindowStats, token_sizes, with_weights
 
@@ -56,15 +57,12 @@ class Regression:
         spreads = np.maximum(
             floored(np.sqrt(np.abs(covariance.diagonal()[:d])), 1e-2), LEAST_SPREAD
         )
-        ridge = spreads**2 * 0.25 * d / gram.weight
-        full = metric @ ridge_solve(covariance, d, ridge)
-        variances, directions = principal(full @ covariance[:d, :d] @ full.T)
+        inputs, crossed = partitioned(covariance, d)
+        best = ReducedRank.solve(inputs, crossed @ metric, spreads**2 * 0.25 * d / gram.weight)
         # The two factors share each direction's size, which leaves coordinates near 1.
-        sizes = floored(variances**0.25, 0.05) / 0.7
-        encoder, decoder = (
-            (directions / sizes).T @ full,
-            np.linalg.solve(metric, directions * sizes).astype(float),
-        )
+        sizes = floored(best.gains**0.25, 0.05) / 0.7
+        encoder = best.readers / sizes[:, None]
+        decoder = np.linalg.solve(metric, best.directions * sizes).astype(float)
         return cls(gram.mean[:d], gram.mean[d:], spreads, metric, encoder, decoder)
 
     def mesh(self, blank: Mesh, stats: WindowStats, rank: int) -> Mesh:

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler.graph.ops import Array
+from ...compiler.mesh.fisher import fisher_probe
 from ...compiler.progress import track
 from ..hosts import Host, Pass
 from .gram import Floats, Gram, floored, power
@@ -35,23 +36,20 @@ class Shortlist:
         return self._host.array(both[:SHORTLIST])
 
 
-def later_log_probabilities(host: Host, final: Array, vocabulary: Array | None) -> Array:
-    """The log-probabilities of every position but the first, [positions, vocabulary]."""
-    return host.log_softmax(host.logits(final[:, 1:].reshape(-1, host.width), vocabulary))
+def later_logits(host: Host, final: Array, vocabulary: Array | None) -> Array:
+    """The logits of every position but the first, [positions, vocabulary]."""
+    return host.logits(final[:, 1:].reshape(-1, host.width), vocabulary)
 
 
 def fisher_matrix(host: Host, train: Activations, tokens: int, seed: int) -> Gram:
-    """The Fisher matrix of the blocks after the window: the Gram matrix of gradients at `y`.
-
-    Random signs times `sqrt(p)` have the covariance of a sampled label, without its heavy tail.
-    """
+    """The Fisher matrix of the blocks after the window: the Gram matrix of gradients at `y`."""
     shortlist, random = Shortlist(host, train.passages), np.random.default_rng([seed, 1])
     batches = train.passages.batches(TOKENS_AT_ONCE, [seed, 1])[: max(1, tokens // TOKENS_AT_ONCE)]
 
     def probe(run: Pass, vocabulary: Array | None, at: Latent) -> Array:
-        logs = later_log_probabilities(host, run.run(at["y"], train.window[1] + 1), vocabulary)
-        signs = host.array(random.integers(2, size=logs.shape, dtype=np.int8) * 2 - 1)
-        return (host.xp.exp(host.constant(logs) / 2) * signs * logs).sum()
+        logits = later_logits(host, run.run(at["y"], train.window[1] + 1), vocabulary)
+        probes = [fisher_probe(row, random)[0] for row in host.numpy(logits)]
+        return (host.array(probes) * logits).sum()
 
     def gram_of(batch: Numbers) -> Gram:
         ids = train.passages.rows(batch)[:, :TOKENS_AT_ONCE]
