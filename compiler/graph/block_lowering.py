@@ -45,6 +45,18 @@ class LoweredMap(NamedTuple):
     """The first token's, if it has one of its own."""
 
 
+class KeySmoothing(NamedTuple):
+    """Attention is given `(keys - centre) * key_gains` and `queries * query_gains`.
+
+    No gain is over 1, which keeps the range proof as it was. A key's gain times its query's is the
+    same in every channel, and attention's scale makes up for it.
+    """
+
+    centre: Array
+    key_gains: Array | None = None
+    query_gains: Array | None = None
+
+
 class Traced(NamedTuple):
     """An operation's value, with a rescaling yet to be applied, or folded into the next."""
 
@@ -63,14 +75,11 @@ class BlockTracer:
         width: int,
         maps: Mapping[str, LoweredMap],
         activation_bits: int | None,
-        key_centre: Array | None = None,
+        smoothing: KeySmoothing | None = None,
     ) -> None:
-        """With no `activation_bits`, activations have 8 bits, and a massive token has 16.
-
-        `key_centre` is taken from every key that enters the KV cache.
-        """
+        """With no `activation_bits`, activations have 8 bits, and a massive token has 16."""
         self.listing, self._maps, self._activation_bits = Listing(width), maps, activation_bits
-        self._key_centre, self.input = key_centre, Traced(0)
+        self._smoothing, self.input = smoothing, Traced(0)
 
     def settled(self, x: Traced) -> int:
         at = x.at if x.order is None else self.listing.gather(x.at, x.order)
@@ -215,8 +224,12 @@ class BlockTracer:
     def attend(
         self, queries: Traced, keys: Traced, values: Traced, heads: int, scale: float, window: int
     ) -> Traced:
-        if self._key_centre is not None:
-            keys = Traced(self.settled(keys), offset=-self._key_centre)
+        if self._smoothing is not None:
+            centre, key_gains, query_gains = self._smoothing
+            centred = self.settled(Traced(self.settled(keys), offset=-centre))
+            queries, keys = Traced(self.settled(queries), query_gains), Traced(centred, key_gains)
+            if key_gains is not None and query_gains is not None:
+                scale /= key_gains[0] * query_gains[0]
         factor = round(scale / math.log(2) * 2**FRACTION_BITS)
         return self._apply(
             Opcode.ATTEND, queries, keys, values, heads=heads, window=window, factor=factor

@@ -32,13 +32,13 @@ class BlockQuantiser(BlockArrays):
         self._plan, self._index, self._parts = plan, index, parts
         self._targets, self._weightings = targets, weightings
         self.maps: dict[str, QuantisedAffine] = {}
-        self.keys: Singles | None = None
-        """What attention was given, if the block has any."""
+        self.attended: tuple[Singles, Singles] | None = None
+        """The queries and the keys, if the block has attention."""
 
     def attend(
         self, queries: Array, keys: Array, values: Array, heads: int, scale: float, window: int
     ) -> Array:
-        self.keys = keys
+        self.attended = queries, keys
         return super().attend(queries, keys, values, heads, scale, window)
 
     def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:

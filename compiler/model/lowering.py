@@ -7,7 +7,7 @@ import numpy as np
 
 from ...runtime.format.artifact import Artifact, encode
 from ...runtime.format.ir import Operation
-from ..graph.block_lowering import BlockTracer, LoweredMap, Traced
+from ..graph.block_lowering import BlockTracer, KeySmoothing, LoweredMap, Traced
 from ..graph.listing import projection
 from ..graph.ops import Array
 from ..quantise.affine import QuantisedAffine
@@ -40,9 +40,9 @@ class Lowering:
         index: int,
         parts: Parts,
         maps: Mapping[str, QuantisedAffine],
-        key_centre: Array | None,
+        smoothing: KeySmoothing | None,
     ) -> bytes:
-        tracer = self._tracer(parts, maps, key_centre)
+        tracer = self._tracer(parts, maps, smoothing)
         update = decoder.block(tracer, self.native.architecture, index, parts, tracer.input)
         return _program(tracer, update)
 
@@ -52,12 +52,13 @@ class Lowering:
         return _program(tracer, tracer.affine("head", x, weight, None))
 
     def _tracer(
-        self, parts: Parts, maps: Mapping[str, QuantisedAffine], key_centre: Array | None = None
+        self,
+        parts: Parts,
+        maps: Mapping[str, QuantisedAffine],
+        smoothing: KeySmoothing | None = None,
     ) -> BlockTracer:
         lowered = {name: _lowered(parts[name], quantised) for name, quantised in maps.items()}
-        return BlockTracer(
-            self.native.architecture.width, lowered, self.activation_bits, key_centre
-        )
+        return BlockTracer(self.native.architecture.width, lowered, self.activation_bits, smoothing)
 
 
 def projections(matrix: QuantisedMatrix) -> Iterator[tuple[Array, Operation]]:

@@ -20,7 +20,7 @@ from ..quantise.hadamard import Rotation
 from ..quantise.hessian import FirstToken, RotatedInputs, column_norms
 from .block_quantiser import BlockQuantiser
 from .decoder import Attention, Parts
-from .key_centre import key_centre
+from .key_smoothing import smooth_keys
 from .lowering import Lowering
 from .native import Ids, NativeModel
 from .plan import EMBEDDING, HEAD, Map, Plan, Weighting, slices_of
@@ -125,10 +125,10 @@ class _Walk:
         """Store the block's stage, and give its output."""
         quantiser = BlockQuantiser(self._plan, index, parts, targets, weightings)
         y = self._native.apply(index, x, quantiser, parts)
-        a, centre = self._native.architecture, None
-        if isinstance(attention := a.attention[index], Attention) and quantiser.keys is not None:
-            centre = key_centre(quantiser.keys, a.head_width, attention.rotary, a.context)
-        program = self._lowering.block(index, parts, quantiser.maps, centre)
+        a, smoothing = self._native.architecture, None
+        if isinstance(own := a.attention[index], Attention) and quantiser.attended:
+            smoothing = smooth_keys(*quantiser.attended, a.heads, own.scale, own.rotary, a.context)
+        program = self._lowering.block(index, parts, quantiser.maps, smoothing)
         self._cache.write(_name_of(index), program)
         for name, quantised in quantiser.maps.items():
             self._cache[f"{Map(name, index)} rotation"] = vars(quantised.rotation)

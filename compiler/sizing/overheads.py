@@ -8,6 +8,7 @@ import numpy as np
 
 from ...runtime.format.artifact import ALIGNMENT, OPERATION
 from ...runtime.format.model_file import STAGE, Role, Stage
+from ..graph.block_lowering import KeySmoothing
 from ..graph.ops import Array
 from ..model.decoder import AFFINE_MAPS, Parts
 from ..model.lowering import Lowering
@@ -98,8 +99,9 @@ def _measured(
 ) -> tuple[int, dict[str, tuple[int, int]]]:
     """A block's bytes but for its planes, and the shapes of its matrices."""
     maps = {name: _blank(parts[name].weight) for name in AFFINE_MAPS if name in parts}
-    key_centre = np.zeros(native.architecture.key_heads * native.architecture.head_width)
-    program = Lowering(native).block(index, parts, maps, key_centre)
+    a = native.architecture
+    keys, queries = np.ones(a.key_heads * a.head_width), np.ones(a.heads * a.head_width)
+    program = Lowering(native).block(index, parts, maps, KeySmoothing(keys, keys, queries))
     shapes = {name: own.matrix.integers.shape for name, own in maps.items()}
     planes = sum(rows * width // 8 for rows, width in shapes.values())
     lines = len(shapes) * (ALIGNMENT + A_LINE_OF_RECORD)

@@ -5,7 +5,7 @@ import pytest
 from hdcc.compiler import compile_model, compile_within
 from hdcc.compiler.graph.block_arrays import BlockArrays
 from hdcc.compiler.graph.block_ops import Rotary
-from hdcc.compiler.model.key_centre import key_centre
+from hdcc.compiler.model.key_smoothing import smooth_keys
 from hdcc.runtime import HdccError, load
 
 from ...checkpoints import VOCABULARY, kl, logits_of, saved, tiny_model
@@ -36,6 +36,18 @@ def test_keys_lose_nothing_to_a_large_bias_even_past_the_calibrated_length(famil
     assert kl(logits_of(model, IDS), load(compiled.data)(IDS)) < 0.01
 
 
+def test_keys_lose_nothing_to_a_large_query_channel(tmp_path):
+    """As in Pythia's last blocks, queries are largest where the keys hardly vary."""
+    model = tiny_model("qwen2", context=512)
+    attention = model.model.layers[0].self_attn
+    for head, pair in enumerate([[4, 10], [5, 11]]):  # heads that share keys are large alike
+        attention.q_proj.bias.data.view(2, 2, 12)[head, :, pair] = 30_000
+        attention.k_proj.weight.data.view(2, 12, -1)[head, pair] /= 30_000
+        attention.k_proj.bias.data.view(2, 12)[head, pair] = 0
+    compiled = compile_model(saved(model, tmp_path))
+    assert kl(logits_of(model, IDS), load(compiled.data)(IDS)) < 2e-3
+
+
 def test_a_model_made_to_a_size_has_centred_keys_too(tmp_path):
     model = with_key_biases("gpt2")
     compiled = compile_within(saved(model, tmp_path), "1MB", effort=0.02, meshes=False)
@@ -46,7 +58,7 @@ def test_centring_makes_no_key_larger_at_any_position_of_the_context():
     rotary, context = Rotary(np.geomspace(1, 1e-6, 24), amplitude=1.2), 4096
     bias = np.random.default_rng(0).normal(size=64).astype("f")
     keys = BlockArrays().rope(np.tile(bias, (1, context, 1)), 64, rotary)
-    centred = keys[0] - key_centre(keys[:, :32], 64, rotary, context)
+    centred = keys[0] - smooth_keys(keys[:, :32], keys[:, :32], 1, 1 / 8, rotary, context).centre
     before, after = (np.hypot(x[:, :24], x[:, 24:48]) for x in (keys[0], centred))
     assert (after <= 1.001 * before).all()
     assert (after[:, -4:] < 0.03 * before[:, -4:]).all()
