@@ -36,7 +36,7 @@ def quantise_matrix(
         best[bits == own] = codebook.steps(weight[bits == own], own)
     multipliers, exponents = as_steps(best, round_up=bool(bits.max() > 6))
     steps = np.ldexp(multipliers, exponents)
-    scaled = weight / steps[:, None].astype(np.float32)
+    scaled = np.asarray(weight / steps[:, None].astype(np.float32), np.float32)
     if not factors:
         return QuantisedMatrix(codebook.nearest(scaled, bits), bits, multipliers, exponents)
 
