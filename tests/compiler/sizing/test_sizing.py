@@ -12,6 +12,8 @@ from hdcc.runtime import HdccError, load
 from ...checkpoints import VOCABULARY, byte_tokenizer, kl, logits_of, saved, tiny_model
 
 IDS = np.random.default_rng(0).integers(VOCABULARY, size=48)
+PASSAGES = np.random.default_rng(0).integers(VOCABULARY, size=(16, 48))
+"""In a single one, Gemma's padding token, whose embedding is zero, would decide the KL."""
 ODD = {"hidden_size": 75, "num_attention_heads": 3, "num_key_value_heads": 1, "head_dim": 10}
 FAMILIES = {
     "llama": ODD | {"intermediate_size": 131, "tie_word_embeddings": True},
@@ -45,7 +47,8 @@ def test_no_size_is_passed_and_more_bytes_give_less_error(family, tmp_path):
     for size in overheads.uniform(2), overheads.uniform(5), 10**9:
         compiled = Sizer(folder, size, effort=0.05).run(tmp_path)
         assert 0.8 * min(size, overheads.uniform(8)) < len(compiled.data) <= size
-        kls.append(kl(logits_of(model, IDS), load(compiled.data)(IDS)))
+        found = load(compiled.data)
+        kls.append(np.mean([kl(logits_of(model, ids), found(ids)) for ids in PASSAGES]))
     assert kls[2] < min(kls[1] / 3, 2e-3)
     assert kls[1] < kls[0] / 10
 
