@@ -19,7 +19,7 @@ def test_every_table_is_on_a_page():
     marked = {
         found[1] for text in pages.rendered().values() for found in pages.MARKED.findall(text)
     }
-    assert marked >= pages.TABLES.keys() - {"headline", "ranges"}
+    assert marked >= pages.TABLES.keys()
 
 
 @pytest.mark.parametrize("benchmark", PLOTS)
