@@ -14,29 +14,39 @@ from .model import Model
 from .program import Program
 
 Source = PathLike | bytes
+Draft = Source | Model | bool
 MOST_DEFAULT_THREADS = 16
 GGUF = beginning_with("a GGUF file", b"GGUF")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 
 
 def load(
-    source: Source, engine: str = "fast", threads: int | None = None, isa: str | None = None
+    source: Source,
+    engine: str = "fast",
+    threads: int | None = None,
+    isa: str | None = None,
+    draft: Draft = True,
 ) -> Any:
     """Open an artifact, from its path, its bytes or a result folder: a `Program` or a `Model`.
 
     By default a mesh runs on one thread, and a whole model on the cores that the process may use.
     `isa` forces a kernel set, as $HDCC_ISA does.
+
+    A model guesses ahead as it writes, which changes no reply. `draft` names a smaller model with
+    the same tokens to guess with, or is False for no guessing.
     """
+    if not isinstance(draft, bool | Model):
+        draft = load_whole(draft, engine, threads, isa, draft=False)
     if isinstance(source, bytes | bytearray | memoryview):
         data = bytes(source)
-        return _open(data, data.startswith(START), engine, threads, isa)
+        return _open(data, data.startswith(START), engine, threads, isa, draft)
     path, *others = artifacts_in(source)
     if others:
         names = ", ".join(map(str, [path, *others]))
         raise HdccError(f"{source} has several meshes; name one of them: {names}")
     _refuse_other_inputs(path)
     try:
-        return _open(path, COMPILED_MODEL.recognises(path), engine, threads, isa)
+        return _open(path, COMPILED_MODEL.recognises(path), engine, threads, isa, draft)
     except ArtifactError as error:
         raise ArtifactError(f"{path}: {error}") from None
 
@@ -52,10 +62,14 @@ def load_mesh(
 
 
 def load_whole(
-    source: Source, engine: str = "fast", threads: int | None = None, isa: str | None = None
+    source: Source,
+    engine: str = "fast",
+    threads: int | None = None,
+    isa: str | None = None,
+    draft: Draft = True,
 ) -> Model:
     """As `load`, where only a whole model will do."""
-    if not isinstance(model := load(source, engine, threads, isa), Model):
+    if not isinstance(model := load(source, engine, threads, isa, draft), Model):
         name = "this" if isinstance(source, bytes) else source
         raise HdccError(f"{name} is a mesh: put it in a model with `hdcc compile MODEL --mesh`")
     return model
@@ -83,10 +97,17 @@ def _refuse_other_inputs(path: Path) -> None:
 
 
 def _open(
-    source: Path | bytes, whole: bool, engine: str, threads: int | None, isa: str | None
+    source: Path | bytes,
+    whole: bool,
+    engine: str,
+    threads: int | None,
+    isa: str | None,
+    draft: Model | bool,
 ) -> Program | Model:
     if whole:
-        return Model(source, engine, usable_cores() if threads is None else threads, isa)
+        return Model(source, engine, usable_cores() if threads is None else threads, isa, draft)
+    if isinstance(draft, Model):
+        raise HdccError("a draft is for a whole model, and this is a mesh")
     data = artifact.read(source) if isinstance(source, Path) else source
     return Program(data, engine, 1 if threads is None else threads, isa)
 

@@ -19,6 +19,8 @@ from .format.artifact import Artifact, decode
 from .format.model_file import COMPILED_MODEL, ModelFile, Reader
 from .generation import Generation, Request, Step
 from .generation.alone import check_not_cut, run_alone, tokens_before_stop
+from .generation.drafts import check_draft
+from .generation.speculation import PassCost
 from .model_stream import ModelStream, feed_streams
 from .program import Proof, check_choices, proofs_from
 
@@ -53,9 +55,16 @@ class ModelEngine(Protocol):
 class Model:
     """Immutable, and safe to share between threads. Make one with `load`."""
 
-    def __init__(self, source: Path | bytes, engine: str, threads: int, isa: str | None) -> None:
+    def __init__(
+        self,
+        source: Path | bytes,
+        engine: str,
+        threads: int,
+        isa: str | None,
+        draft: "Model | bool" = True,
+    ) -> None:
         check_choices(engine, threads)
-        self._choices, self.threads = (engine, threads, isa), threads
+        self._choices, self.threads = (engine, threads, isa, draft), threads
         read = self._reader(source)
         self._fast = fast = FastModel(source, threads, isa)
         digest = bytes(fast.info.digest)
@@ -69,6 +78,10 @@ class Model:
         self.provenance = self.file.record
         self.name = self.provenance.get("model")
         self.licence = self.provenance.get("licence")
+        self.draft = draft if isinstance(draft, Model) else None
+        if self.draft:
+            check_draft(self, self.draft)
+        self.speculates, self.pass_cost = bool(draft) and self.goes_back_freely, PassCost()
         self.engine: ModelEngine = fast
         if engine == "literal":
             from .literal.model import LiteralModel
@@ -165,7 +178,10 @@ class Model:
         `tokens`, and is left after what was written.
         """
         request = Request.of(self, tokens, count, **options)
-        generation, steps = run_alone(self, request, stream, with_text=bool(request.stop_strings))
+        # Guesses would take the caller's stream past the token that was last given.
+        generation, steps = run_alone(
+            self, request, stream, with_text=bool(request.stop_strings), speculate=stream is None
+        )
 
         def written() -> Iterator[int]:
             if request.stop_strings and not include_stop:
@@ -221,6 +237,13 @@ class Model:
     def meshes(self) -> list[tuple[int, int]]:
         """The first and last block of each window that a mesh stands for."""
         return [(first, last) for first, last in self.provenance.get("windows", ())]
+
+    @property
+    def goes_back_freely(self) -> bool:
+        """Whether a truncation reads nothing again. A recurrent state or a mesh's memory does."""
+        precision = self.provenance.get("precision")
+        planned = isinstance(precision, dict) and precision.get("meshes")
+        return not (self.needs_snapshots or self.meshes or planned)
 
     def stages(self) -> Iterator[Artifact]:
         return (decode(self.file.stage(index).data) for index in range(len(self.file.listed)))

@@ -14,16 +14,19 @@ if TYPE_CHECKING:
 
 
 def run_alone(
-    model: "Model", request: Request, stream: ModelStream | None = None, with_text: bool = True
+    model: "Model", request: Request, stream: ModelStream | None = None, **options: bool
 ) -> tuple[Generation, Iterator[Step]]:
-    """Nothing runs until the steps are asked for. An error is raised by the iterator."""
+    """Nothing runs until the steps are asked for. An error is raised by the iterator.
+
+    `options` are those of `Scheduler.submit`.
+    """
     scheduler = Scheduler(model, 1, None)
-    generation = scheduler.submit(request, stream, with_text)
+    generation = scheduler.submit(request, stream, **options)
 
     def steps() -> Iterator[Step]:
         while scheduler.busy:
             for _, step in scheduler.step():
-                if generation.error:
+                if step.finish and generation.error:
                     raise generation.error
                 yield step
 

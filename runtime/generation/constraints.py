@@ -102,6 +102,9 @@ class Constraint:
         self._check()
         return mask
 
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
     def take(self, token: int) -> bool:
         """Returns whether nothing can follow it."""
         self._matcher.consume_token(token)

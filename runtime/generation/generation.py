@@ -43,6 +43,8 @@ class Generation:
         self.cancelled = False
         self.cached_tokens = 0
         """How many of the prompt's tokens did not have to be read."""
+        self.guesses = self.guesses_held = 0
+        """Of speculative decoding: how many were checked, and how many of them were right."""
         self.shown_bytes = self.decoded_bytes = 0
         self._ids = request.prompt
         self._pieces: list[str] = []
@@ -66,6 +68,10 @@ class Generation:
     def sequence(self) -> Tokens:
         """The prompt, and the reply so far."""
         return self._ids[: len(self.request.prompt) + len(self.tokens)]
+
+    def forced_tokens(self) -> list[int]:
+        """Those that must come next, under a grammar."""
+        return self._constraint.forced() if self._constraint else []
 
     def cancel(self) -> None:
         """Ends it before the next pass. Any thread may call this."""

@@ -4,6 +4,7 @@ A position's logits depend only on the tokens up to it. So whatever is decided h
 replies share a pass or where a prompt is cut, changes the time and never a reply.
 """
 
+import time
 from collections import deque
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
@@ -11,11 +12,12 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import ContextError, HdccError
-from ..feeds import Feed
+from ..feeds import Feed, Logits
 from ..model_stream import ROUND_TOKENS, ModelStream, check_owner, common_prefix, feed_streams
 from .generation import Generation, Step
 from .prefix_cache import Prefix, PrefixCache
 from .request import Request
+from .speculation import MOST_GUESSES_IN_ALL, Guesser, choose_guesses
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -38,6 +40,7 @@ class Job:
     stream: ModelStream
     lent: bool
     """Whether the stream is the caller's, who keeps it."""
+    guesser: Guesser | None
     moves: int = 0
     """The stream's count after this job last moved it."""
     snapshot_at: int | None = None
@@ -80,7 +83,7 @@ class Scheduler:
         self._stream_bytes = self._page_bytes = 0
         if cache_bytes is not None:
             self._measure_sizes()
-        self._logits = np.empty((max_running, model.vocabulary), np.float32)
+        self._logits = np.empty((max_running + MOST_GUESSES_IN_ALL, model.vocabulary), np.float32)
 
     def _measure_sizes(self) -> None:
         """Those of an empty stream, which a snapshot is no larger than, and of a page."""
@@ -114,14 +117,19 @@ class Scheduler:
             raise self._over_budget(len(request.prompt))
 
     def submit(
-        self, request: Request, stream: ModelStream | None = None, with_text: bool = True
+        self,
+        request: Request,
+        stream: ModelStream | None = None,
+        with_text: bool = True,
+        speculate: bool = True,
     ) -> Generation:
         """A `stream` keeps what it has in common with the prompt, and is left after the reply."""
         self.check_fits(request)
         if stream:
             check_owner(self.model, stream)
         generation = Generation(self.model, request, with_text)
-        self._waiting.append(Job(generation, stream or self._empty, stream is not None))
+        guesser = Guesser(generation) if speculate and self.model.speculates else None
+        self._waiting.append(Job(generation, stream or self._empty, stream is not None, guesser))
         return generation
 
     def step(self) -> Steps:
@@ -236,7 +244,7 @@ class Scheduler:
         else:
             self._running.pop()
             self._full = True
-            self._waiting.appendleft(Job(job.generation, self._empty, lent=False))
+            self._waiting.appendleft(Job(job.generation, self._empty, False, job.guesser))
 
     def _pieces(self) -> dict[Job, int]:
         """How many tokens each job reads in this pass.
@@ -268,27 +276,61 @@ class Scheduler:
         for job in [job for job in self._running if job.stream.moves != job.moves]:
             moved = HdccError("the stream was moved by another call while this one was writing")
             self._report(job, job.generation.fail(moved), steps)
-        jobs, feeds = [], []
-        for job, count in self._pieces().items():
+        pieces = self._pieces()
+        decoding = all(job.unread == 1 for job in pieces)
+        guesses = self._guesses() if decoding else {}
+        feeds, used = {}, 0
+        for job, count in pieces.items():
             if self.model.needs_snapshots and (count := self._prepare_state(job, count)) <= 0:
                 continue
             unread = job.generation.sequence[job.stream.position :]
-            row = self._logits[len(jobs) : len(jobs) + (count == len(unread))]
-            jobs.append(job)
-            feeds.append(Feed(job.stream.cache, unread[:count], row))
+            tokens, rows = unread[:count], int(count == len(unread))
+            if job in guesses:
+                tokens, rows = np.array([*unread, *guesses[job]], np.uint32), 1 + len(guesses[job])
+            feeds[job] = Feed(job.stream.cache, tokens, self._logits[used : (used := used + rows)])
+        start = time.perf_counter()
         try:
-            feed_streams(self.model, [job.stream for job in jobs], feeds)
+            feed_streams(self.model, [job.stream for job in feeds], list(feeds.values()))
         finally:
-            for job in jobs:
+            for job in feeds:
                 job.moves = job.stream.moves
-        for job, feed in zip(jobs, feeds, strict=True):
+        if decoding and used:
+            self.model.pass_cost.record(used, time.perf_counter() - start)
+        for job, feed in feeds.items():
             job.shares_last_page = False
-            if len(feed.logits):
-                try:
-                    step = job.generation.take(feed.logits[0])
-                except HdccError as error:
-                    step = job.generation.fail(error)
+            for step in self._take(job, feed.logits, guesses.get(job, [])):
                 self._report(job, step, steps)
+
+    def _guesses(self) -> dict[Job, list[int]]:
+        """The tokens that each reply may go on with, to be checked in this pass."""
+        guessers = {job: job.guesser for job in self._running if job.guesser}
+        if not (guessers and self.model.pass_cost.fixed_seconds):
+            return {}
+        chosen = choose_guesses([*guessers.values()], len(self._running), self.model.pass_cost)
+        guesses = {job: own for job, own in zip(guessers, chosen, strict=True) if own}
+        more = sum(
+            self._bytes(job.stream.position + 1 + len(own)) - self._bytes(job.stream.position + 1)
+            for job, own in guesses.items()
+        )
+        return guesses if not more or self._make_room(more) else {}
+
+    def _take(self, job: Job, logits: Logits, guesses: list[int]) -> list[Step]:
+        """A token from each row, for as long as the guess before that row turns out right."""
+        generation, taken = job.generation, []
+        for row, guess in zip(logits, [*guesses, None], strict=False):
+            try:
+                taken.append(generation.take(row))
+            except HdccError as error:
+                taken.append(generation.fail(error))
+            held = guess is not None and taken[-1].token == guess
+            generation.guesses_held += held
+            if taken[-1].finish or not held:
+                break
+        if guesses:
+            generation.guesses += len(guesses)
+            job.stream.truncate(job.stream.position - len(logits) + len(taken))
+            job.moves = job.stream.moves
+        return taken
 
     def _prepare_state(self, job: Job, count: int) -> int:
         """A recurrent state may have tokens to read again first. Returns the rest of `count`."""

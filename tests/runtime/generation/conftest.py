@@ -17,7 +17,7 @@ def talker_path(tmp_path_factory):
 
 @pytest.fixture
 def talker(talker_path):
-    return load(talker_path, threads=1)
+    return load(talker_path, threads=1, draft=False)
 
 
 @pytest.fixture

@@ -35,7 +35,10 @@ def drawn_request(model, draw):
 @pytest.mark.parametrize("seed", range(12))
 def test_a_reply_is_that_of_the_request_alone(talker_path, seed):
     draw, source = random.Random(seed), hybrid_model() if seed % 3 == 0 else talker_path
-    alone, model = load(source, threads=1), load(source, threads=2, isa=draw.choice(kernel_sets()))
+    alone, model = (
+        load(source, threads=1, draft=False),
+        load(source, threads=2, isa=draw.choice(kernel_sets())),
+    )
     budget = draw.choice([8, 20, 1000]) * 64 * model.bytes_per_token + 4096
     scheduler = Scheduler(model, draw.choice([1, 5, 64]), budget)
     asked, steps = {}, {}

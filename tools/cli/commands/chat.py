@@ -10,9 +10,11 @@ import typer
 from ....runtime import Chat, InputError, load_whole
 from ..options.artifacts import EngineOption, ThreadsOption
 from ..options.sampling import (
+    DraftOption,
     FrequencyPenaltyOption,
     MinPOption,
     MostTokensOption,
+    NoDraftOption,
     PresencePenaltyOption,
     RepetitionPenaltyOption,
     SeedOption,
@@ -22,6 +24,7 @@ from ..options.sampling import (
     TopKOption,
     TopPOption,
     VariableOption,
+    chosen_draft,
     parse_variables,
 )
 from ..terminal import read_messages, stream_text, warn
@@ -45,6 +48,8 @@ def command(
         bool,
         typer.Option("--parse-special", help="Take special tokens typed in a message as tokens."),
     ] = False,
+    draft: DraftOption = None,
+    no_draft: NoDraftOption = False,
     threads: ThreadsOption = None,
     engine: EngineOption = "fast",
 ) -> None:
@@ -53,7 +58,7 @@ def command(
     Each line is a message, and so is a paste at a terminal. A sampling setting that you do not
     give is the one that the model's author chose.
     """
-    whole = load_whole(model, engine, threads)
+    whole = load_whole(model, engine, threads, draft=chosen_draft(draft, no_draft))
     chat = Chat(
         whole,
         system,

@@ -61,6 +61,8 @@ def command(
     chat: Annotated[bool, typer.Option("--chat", help="Use the model's chat template.")] = False,
     system: sampling.SystemOption = None,
     variable: sampling.VariableOption = None,
+    draft: sampling.DraftOption = None,
+    no_draft: sampling.NoDraftOption = False,
     threads: ThreadsOption = None,
     engine: EngineOption = "fast",
     host: Annotated[
@@ -92,7 +94,7 @@ def command(
 
         reason = f"is for a compiled model: make one with `hdcc compile {model}`"
         refuse_options(reason, **options, receipt=receipt, system=system, threads=threads)
-        refuse_options(reason, variable=variable or None)
+        refuse_options(reason, variable=variable or None, draft=draft)
         prompt = read_prompt(PATCHED_PROMPT_CHARACTERS) if prompt == "-" else prompt
         patched, tokenizer = open_for_generation(model, host, engine, trust_remote_code)
         common |= {"tokens": tokens or USUAL_TOKENS, "chat": chat}
@@ -105,7 +107,8 @@ def command(
         refuse_options(reason, host=host, trust_remote_code=trust_remote_code)
         if receipt:
             check_output(receipt, RECEIPT, model, schema, grammar)
-        whole, variables = load_whole(model, engine, threads), sampling.parse_variables(variable)
+        variables = sampling.parse_variables(variable)
+        whole = load_whole(model, engine, threads, draft=sampling.chosen_draft(draft, no_draft))
         if prompt == "-":
             prompt = read_prompt(whole.text.most_characters(whole.context))
         chat = chat or system is not None or bool(variables)
@@ -169,4 +172,9 @@ def _continue(
     if receipt:
         with replacing(receipt, RECEIPT) as file:
             file.write(json.dumps(reply.receipt()).encode() + b"\n")
-    return {"tokens": reply.tokens, "finish_reason": reply.finish_reason}
+    return {
+        "tokens": reply.tokens,
+        "finish_reason": reply.finish_reason,
+        "guesses": reply.guesses,
+        "guesses_held": reply.guesses_held,
+    }

@@ -10,6 +10,7 @@ from ....runtime import HdccError, load_whole
 from ....runtime.extras import missing
 from ....runtime.generation.scheduler import DEFAULT_CACHE_BYTES
 from ..options.artifacts import EngineOption, ThreadsOption
+from ..options.sampling import DraftOption, NoDraftOption, chosen_draft
 from ..terminal import warn
 
 
@@ -41,6 +42,8 @@ def command(
     cache_mb: Annotated[
         int, typer.Option(min=1, help="The KV cache's budget, in MiB.")
     ] = DEFAULT_CACHE_BYTES >> 20,
+    draft: DraftOption = None,
+    no_draft: NoDraftOption = False,
     threads: ThreadsOption = None,
     engine: EngineOption = "fast",
 ) -> None:
@@ -54,7 +57,7 @@ def command(
     address = Address.of(host, port)
     if not address.is_loopback and api_key is None:
         raise HdccError(f"other machines can reach {host}: give --api-key, or set HDCC_API_KEY")
-    whole = load_whole(model, engine, threads)
+    whole = load_whole(model, engine, threads, draft=chosen_draft(draft, no_draft))
     app = create_app(
         whole,
         name=name or model.resolve().stem,
