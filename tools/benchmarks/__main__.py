@@ -14,7 +14,17 @@ from ...runtime.extras import missing
 from ..cli.options.fitting import keep_freed_memory
 
 try:
-    from . import attached, large_models, mesh_quality, mesh_speed, pages, quality, serving, speed
+    from . import (
+        attached,
+        large_models,
+        mesh_quality,
+        mesh_speed,
+        pages,
+        quality,
+        serving,
+        speculation,
+        speed,
+    )
     from .run import Parts, Run
 except ModuleNotFoundError:
     sys.exit(f"hdcc: {missing('a benchmark', 'bench')}")
@@ -23,6 +33,7 @@ BENCHMARKS = {
     "quality": quality.parts,
     "speed": speed.parts,
     "serving": serving.parts,
+    "speculation": speculation.parts,
     "large-models": large_models.parts,
     "mesh-quality": mesh_quality.parts,
     "mesh-speed": mesh_speed.parts,

@@ -10,13 +10,13 @@ import re
 from pathlib import Path
 
 from ...runtime import HdccError
-from . import mesh_tables, model_tables, serving_tables
+from . import mesh_tables, model_tables, serving_tables, speculation
 from .markdown import Results, table_of
 from .plots import PLOTS
 from .run import CHECKOUT, Figures
 
 RESULTS = CHECKOUT / "docs" / "results"
-TABLES = model_tables.TABLES | mesh_tables.TABLES | serving_tables.TABLES
+TABLES = model_tables.TABLES | mesh_tables.TABLES | serving_tables.TABLES | speculation.TABLES
 MARKED = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- end of figures -->)", re.DOTALL)
 SIGNIFICANT_DIGITS = 5
 

@@ -70,7 +70,8 @@ def parts(run: Run) -> Parts:
 
 
 def _hdcc(files: ModelFiles) -> AbstractAsyncContextManager[Server]:
-    return serving(*HDCC, "serve", files.path("8-bit"))
+    """Neither server guesses ahead, and nor does the bare engine."""
+    return serving(*HDCC, "serve", files.path("8-bit"), "--no-draft")
 
 
 def _llama(
