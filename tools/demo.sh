@@ -6,8 +6,8 @@ prepare .venv .
 mkdir -p build
 
 show() {
-  printf '\n$ %s\n' "$*"
-  "$@"
+  echo
+  (set -x && "$@")
 }
 
 show hdcc compile tools/examples/mesh.npz -o build/mesh.hdc
