@@ -1,7 +1,7 @@
 """Runs hdcc's server as replicas on Ray Serve, behind one address.
 
-    pip install "hdcc[serve]" "ray[serve]"
-    python ray_serve.py model.hdc --replicas 2
+    pip install ".[serve]" "ray[serve]"
+    python docs/examples/ray_serve.py model.hdc --replicas 2
 
 A reply depends only on the model, the request and its seed. So any replica may take any request,
 and a client that retries after a replica has died gets the reply that it would have had.

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..format.ir import Integers, Operation, Type, infer_types
 from .arithmetic import Words, flat
-from .step import Activation, Notes, Step, Tables
+from .step import Notes, QuantisedActivation, Step, Tables
 
 Histories = Mapping[int, NDArray[Any]]
 """What each operation keeps of each token, by the operation's index."""
@@ -60,7 +60,7 @@ class Interpreter:
         """Every operation's value. `state` and, in a model, the `histories` are advanced."""
         u, memories = flat(u).reshape(u.shape), self._memories(state)
         values: list[Integers] = []
-        activations: dict[int, Activation] = {}
+        activations: dict[int, QuantisedActivation] = {}
         for index, op in enumerate(self.operations):
             kind, given = self._types[index], [values[argument] for argument in op.arguments]
             memory, history = memories[index], (histories or {}).get(index)

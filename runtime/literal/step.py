@@ -48,7 +48,7 @@ class Notes(NamedTuple):
             self.signals.insert(at, (signal, rows.view(np.uint32).astype(np.int64)))
 
 
-class Activation(NamedTuple):
+class QuantisedActivation(NamedTuple):
     """A quantised activation."""
 
     elements: Integers
@@ -71,7 +71,7 @@ class Step:
     """The program's input."""
     position: int
     given: list[Integers]
-    activations: dict[int, Activation]
+    activations: dict[int, QuantisedActivation]
     """The quantised activations so far, by the index of their operation."""
     memory: Words
     history: NDArray[Any] | None
@@ -97,7 +97,7 @@ class Step:
             signal = Signal(signal_name(self.index, self.op, part), sizes, bits, signed)
             self.notes.signals.append((signal, words))
 
-    def set_activation(self, activation: Activation) -> None:
+    def set_activation(self, activation: QuantisedActivation) -> None:
         self.activations[self.index] = activation
         if self.notes is None:
             return

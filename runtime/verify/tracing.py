@@ -1,4 +1,4 @@
-"""Everything that the literal engine computes, as named signals. See docs/guide/testing.md."""
+"""Everything that the literal engine computes, as named signals. See docs/guide/porting.md."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence

@@ -1,5 +1,5 @@
 /* Checks the library against the vectors on standard input, with every kernel set of this CPU.
- * docs/guide/testing.md describes them. */
+ * docs/guide/porting.md describes them. */
 #include "model_entries.h"
 
 enum { FORMATS = 4, SLACK = 3 };

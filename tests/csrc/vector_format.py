@@ -1,4 +1,4 @@
-"""The text format of the conformance vectors: see docs/guide/testing.md."""
+"""The text format of the conformance vectors: see docs/guide/porting.md."""
 
 import re
 import textwrap

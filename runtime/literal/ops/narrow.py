@@ -10,7 +10,7 @@ from ..arithmetic import (
     trim,
 )
 from ..jit import jit
-from ..step import Activation, Step, Tables
+from ..step import QuantisedActivation, Step, Tables
 
 
 def prepare(op: Operation, tables: Tables) -> None:
@@ -24,7 +24,7 @@ def run(step: Step) -> Integers:
     step.note("bits", widths, (), 8, signed=False)
     step.note("exponent", rows[:, -1], (), 8, signed=False)
     step.set_activation(
-        Activation(rows[:, :-1], widths, 1 << rows[:, -1], 16 if escape >= 0 else bits)
+        QuantisedActivation(rows[:, :-1], widths, 1 << rows[:, -1], 16 if escape >= 0 else bits)
     )
     return rows
 

@@ -4,7 +4,7 @@ import numpy as np
 
 from ...format.ir import Integers
 from ..arithmetic import inverse, scaled
-from ..step import Activation, Step
+from ..step import QuantisedActivation, Step
 
 
 def run(step: Step) -> Integers:
@@ -17,7 +17,7 @@ def run(step: Step) -> Integers:
     elements = scaled(a, reciprocals, -shifts)
     step.note("bits", widths, (), 8, signed=False)
     step.note("step", steps, (), 64)
-    step.set_activation(Activation(elements, widths, steps, 16 if escape >= 0 else bits))
+    step.set_activation(QuantisedActivation(elements, widths, steps, 16 if escape >= 0 else bits))
     return elements
 
 
