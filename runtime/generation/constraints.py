@@ -85,6 +85,9 @@ def _token_trie(model: "Model") -> LLTokenizer:
 
 def _compile(tokens: LLTokenizer, grammar: str) -> LLMatcher:
     matcher = LLMatcher(tokens, grammar, log_level=0, limits=LIMITS)
+    # This can be slow, and here no other reply waits for it.
+    if len(matcher.compute_ff_bytes()) > MAX_GRAMMAR_SIZE:
+        raise HdccError(f"the grammar forces a text of over {MAX_GRAMMAR_SIZE:,} bytes")
     if matcher.is_error():
         raise HdccError(f"the schema or grammar cannot be used: {matcher.get_error()[:500]}")
     return matcher

@@ -68,6 +68,12 @@ def test_a_grammar_is_in_lark_or_gbnf_in_either_engine(talker, talker_path, gram
     )
 
 
+@pytest.mark.parametrize("regex", ["", "a?"])
+def test_a_grammar_may_allow_an_empty_reply(talker, regex):
+    reply = talker.complete(PROMPT, regex=regex, logit_bias={talker.text.stop_tokens[0]: 100})
+    assert (reply.text, reply.finish_reason) == ("", "stop")
+
+
 def test_a_model_with_no_stop_token_follows_a_grammar(talker):
     talker.text.stop_tokens = []
     assert re.fullmatch("[ab]{3}", talker.complete(PROMPT, regex="[ab]{3}").text)
@@ -83,6 +89,7 @@ def test_a_model_with_no_stop_token_follows_a_grammar(talker):
         ({"logprobs": 21}, "from 0 to 20"),
         ({"logit_bias": {9999: 1}}, "9999"),
         ({"regex": "("}, "cannot be used"),
+        ({"regex": "(a{1000}){300}"}, "forces a text"),
         ({"regex": "a", "schema": {}}, "schema and regex"),
         ({"schema": "{}"}, "JSON object"),
         ({"schema": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
