@@ -58,7 +58,8 @@ class ScheduledSampler:
     def _submit(self, n: int, row: list[int]) -> Generation:
         count, seed = self._length - len(row), self._seeds[n]
         request = Request.of(self._model, row, count, temperature=1.0, seed=seed, stop_tokens=())
-        return self._scheduler.submit(request, self._streams[n], with_text=False)
+        # A right guess would put this row ahead of the others.
+        return self._scheduler.submit(request, self._streams[n], with_text=False, speculate=False)
 
     def _read_prompts(self, rows: Rows) -> None:
         """Ends the reply of each row that has a new prompt, and reads all but its last token.

@@ -1,15 +1,13 @@
 """The tokens that a compile calibrates and probes on, which the model writes itself."""
 
-from collections import deque
-from collections.abc import Iterator
-from itertools import cycle
+from itertools import cycle, islice
 
 import numpy as np
 
 from ...runtime import HdccError, Model
 from ...runtime.text.vocabulary import Text
 from ..openings import Openings, mixed
-from ..progress import track
+from ..writing import ScheduledSampler, write_rows
 from .native import Ids
 
 PROMPTS = 96
@@ -43,16 +41,8 @@ def laid_end_to_end(prompts: list[list[int]], count: int, length: int) -> Ids:
 
 
 def written_by(model: Model, prompts: list[list[int]], count: int, length: int, seed: int) -> Ids:
-    """All rows advance together. Where the model ends a text, the next prompt follows."""
-    following: Iterator[list[int]] = cycle(prompts)
-    due = [deque(next(following)) for _ in range(count)]
-    streams, stops = [model.stream() for _ in due], set(model.text.stop_tokens)
-    columns = [[row.popleft() for row in due]]
-    for _ in track(range(1, length), "Writing text"):
-        logits = model.advance(streams, columns[-1])
-        for index, row in enumerate(due):
-            if not row:
-                token = model.sample(logits[index], len(columns), 1.0, seed=seed * count + index)
-                row.extend([token, *next(following)] if token in stops else [token])
-        columns.append([row.popleft() for row in due])
-    return np.array(columns).T
+    """Where the model ends a text, the next prompt follows its stop token."""
+    following, stops = cycle(prompts), model.text.stop_tokens
+    sampler = ScheduledSampler(model, range(seed * count, (seed + 1) * count), length)
+    firsts = list(islice(following, count))
+    return write_rows(firsts, length, sampler, stops, lambda _, stop: [stop, *next(following)])
