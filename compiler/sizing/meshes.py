@@ -13,6 +13,7 @@ from ..graph.arrays import ArrayOps
 from ..graph.block_arrays import BlockArrays
 from ..graph.block_ops import MEMORY_SHIFTS, memory_channels
 from ..graph.ops import Array, Singles
+from ..mesh.regression import ReducedRank, ridge_solve
 from ..model.decoder import Architecture, Part, Parts, normed
 from ..model.plan import Map, Weighting
 from ..model.targets import Targets
@@ -122,21 +123,21 @@ def fitted_maps(
     judged = wanted if metric is None else wanted @ _root(metric)
     hessian = present.T @ present
 
-    linear, explained = _directions(present, judged, len(present))
-    left = judged - present @ explained
-    remembered = [
-        _directions(rows(ArrayOps().decay(standard, shift)), left, len(present) // shift + 1)[0]
-        for shift in MEMORY_SHIFTS
-    ]
+    linear = ReducedRank.solve(*_ridged(present, judged, len(present)))
+    left, readers = judged - present @ linear.weights, []
+    for shift in MEMORY_SHIFTS:
+        memory = rows(ArrayOps().decay(standard, shift))
+        readers.append(ReducedRank.solve(*_ridged(memory, left, len(left) // shift + 1)).readers)
+    readers.append(linear.readers)
     for rank in ranks:
         counts = [own.stop - own.start for own in memory_channels(rank)]
-        taken = zip([*remembered, linear], [*counts, rank - sum(counts)], strict=True)
+        taken = zip(readers, [*counts, rank - sum(counts)], strict=True)
         encoder = np.vstack([directions[:count] for directions, count in taken])
         variances = np.einsum("rc,rc->r", encoder @ hessian, encoder) / len(present)
         encoder /= np.sqrt(np.maximum(variances, 1e-30))[:, None]
         features = BlockArrays().remember(standard @ encoder.T)
         sizes: Singles = np.sqrt(squared_norms(rows(features).T))
-        decoder = _regressed(np.divide(rows(features), sizes), wanted, len(wanted))[0].T / sizes
+        decoder = ridge_solve(*_ridged(rows(features) / sizes, wanted, len(wanted))).T / sizes
         bias = (update - features @ decoder.T).reshape(len(usual), -1)[usual].mean(axis=0)
         yield {
             "encoder": Part(encoder / spread, -encoder @ (centre / spread)),
@@ -149,16 +150,7 @@ def _root(metric: Singles) -> Singles:
     return np.linalg.cholesky(unit + METRIC_DAMPING * np.eye(len(unit), dtype=np.float32))
 
 
-def _regressed(given: Singles, wanted: Singles, tokens: int) -> tuple[Singles, Singles]:
-    """Ridge regression, for rows that are worth so many independent tokens; and the products."""
-    hessian, crossed = given.T @ given, given.T @ wanted
-    added = damping(len(hessian), tokens) * hessian.diagonal().mean()
-    hessian[np.diag_indices_from(hessian)] += added + 1e-20
-    return np.asarray(np.linalg.solve(hessian, crossed), np.float32), crossed
-
-
-def _directions(given: Singles, wanted: Singles, tokens: int) -> tuple[Singles, Singles]:
-    """What to read of `given`, as rows in the order of what they explain; and the regression."""
-    weights, crossed = _regressed(given, wanted, tokens)
-    _, outputs = np.linalg.eigh(crossed.T @ weights)
-    return (weights @ outputs[:, ::-1]).T, weights
+def _ridged(given: Singles, wanted: Singles, tokens: int) -> tuple[Singles, Singles, float]:
+    """A regression's products and its ridge, for rows that are worth so many independent tokens."""
+    gram = given.T @ given
+    return gram, given.T @ wanted, damping(len(gram), tokens) * gram.diagonal().mean() + 1e-20

@@ -14,6 +14,7 @@ from ..disk_cache import Arrays, DiskCache
 from ..graph.block_arrays import BlockArrays
 from ..graph.block_gradients import BlockGradients, Taped
 from ..graph.ops import Array, Singles
+from ..mesh.fisher import by_saliency, fisher_probe
 from ..model import decoder
 from ..model.native import Ids, NativeModel
 from ..model.plan import EMBEDDING, HEAD, Map, Weighting
@@ -110,7 +111,7 @@ class RowSensitivities:
         for some in (slice(at, at + together) for at in range(0, len(rows), together)):
             probes = native.logits_from(rows[some])
             for at, logits in enumerate(probes, some.start):
-                logits[:], variances = _probe(logits, random)
+                logits[:], variances = fisher_probe(logits, random)
                 doubts[at] = variances.sum()
                 masses += variances
             for part in native.slices:
@@ -213,28 +214,15 @@ def _by_use(gradient: Singles, hidden: Singles) -> Arrays:
     gradient, hidden = (own.reshape(-1, own.shape[2]) for own in (gradient, hidden))
     effects = gradient * hidden
     if_independent = squared_norms(gradient.T) * (squared_norms(hidden.T) / len(hidden))
-    uses = squared_norms(effects.T) + if_independent
-    neurons = np.argsort(uses, kind="stable")
-    together = np.cumsum(effects.take(neurons, axis=1), axis=1)
+    neurons = by_saliency(squared_norms(effects.T) + if_independent)
+    together = np.cumsum(effects.take(neurons[::-1], axis=1), axis=1)
     dropped = squared_norms(together.T) / (2 * len(hidden))
-    return {"neurons": neurons[::-1], "dropped": dropped[::-1]}
+    return {"neurons": neurons, "dropped": dropped[::-1]}
 
 
 def _left_by_gptq(hessians: Sequence[Array]) -> float:
     """The share of the cost of rounding that later columns cannot make up for."""
     return sum(ldl(own)[1] for own in hessians) / sum(float(own.trace()) for own in hessians)
-
-
-def _probe(logits: Singles, random: np.random.Generator) -> tuple[Array, Array]:
-    """A random gradient of one token's logits, whose covariance is the Fisher information of their
-    distribution; and that information's diagonal."""
-    roots = np.exp(np.maximum((logits - logits.max()) / 2, -20))
-    roots /= np.sqrt(roots @ roots)
-    bits = np.unpackbits(
-        np.frombuffer(random.bytes(len(roots) // 8 + 1), np.uint8), count=len(roots)
-    )
-    signed, shares = roots * (2 * bits.astype(np.float32) - 1), roots * roots
-    return signed - shares * signed.sum(), np.maximum(shares * (1 - shares), 0)
 
 
 def _output_hessian(gradients: Singles, together: int) -> tuple[Array, Array]:
