@@ -5,13 +5,13 @@ import re
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from tokenizers import Tokenizer
 
 from ...runtime.errors import HdccError
 from ..names import public_name
+from ..scratch import scratch_folder
 from .checkpoint import CONFIG, TEMPLATES, TOKENIZER_FILES, VOCABULARIES, Checkpoint, read_json
 from .settings import asking_transformers, matches
 
@@ -81,9 +81,9 @@ def _files(checkpoint: Checkpoint) -> dict[str, Path]:
 def _auto_tokenizer(checkpoint: Checkpoint, files: dict[str, Path]) -> Any:
     """transformers is shown a folder of links to these files alone."""
     settings = read_json(files[CONFIG])
-    with TemporaryDirectory(prefix="hdcc-") as shown:
+    with scratch_folder() as shown:
         for name, path in files.items():
-            _show(path, Path(shown, name))
+            _show(path, shown / name)
         try:
             with asking_transformers(f"build the tokenizer in {checkpoint.text_folder}") as library:
                 # These settings, and a name on the Hub, are what chooses the tokenizer's class.
@@ -97,7 +97,7 @@ def _auto_tokenizer(checkpoint: Checkpoint, files: dict[str, Path]) -> Any:
             for path in files.values():  # The library's message does not say which file is wrong.
                 if path.suffix == ".json":
                     read_json(path)
-            raise HdccError(str(error).replace(shown, str(checkpoint.text_folder))) from None
+            raise HdccError(str(error).replace(str(shown), str(checkpoint.text_folder))) from None
 
 
 def _show(path: Path, link: Path) -> None:
