@@ -28,20 +28,28 @@ class Folder:
     """A file for each entry. It ends in its hash, so that a damaged one counts as absent."""
 
     def __init__(self, path: PathLike) -> None:
-        self.path, self._sound = Path(path), set[str]()
+        self.path, self.found, self.written = Path(path), set[str](), set[str]()
 
     def __contains__(self, key: str) -> bool:
-        if key not in self._sound and (self.path / key).exists():
+        if key in self.found or key in self.written:
+            return True
+        if (self.path / key).exists():
             data = memoryview((self.path / key).read_bytes())
             if hashlib.sha256(data[:-SEAL_BYTES]).digest() == data[-SEAL_BYTES:]:
-                self._sound.add(key)
-        return key in self._sound
+                self.found.add(key)
+        return key in self.found
 
     def write(self, key: str, data: bytes | memoryview) -> None:
         with replacing(self.path / key) as file:
             file.write(data)
             file.write(hashlib.sha256(data).digest())
-        self._sound.add(key)
+        self.written.add(key)
+
+    def remove_used(self) -> None:
+        """Removes the entries that this object found or wrote."""
+        for key in self.found | self.written:
+            (self.path / key).unlink(missing_ok=True)
+        self.found, self.written = set(), set()
 
     def read(self, key: str, at: int = 0, size: int | None = None) -> bytes:
         if key not in self:
@@ -106,6 +114,10 @@ class DiskCache:
         stored = safetensors.numpy.load(self.read(name))
         return {key: array if array.ndim else array.item() for key, array in stored.items()}
 
+    def get(self, name: object) -> Arrays:
+        """There are no arrays in an entry that is absent."""
+        return self[name] if name in self else {}  # noqa: SIM401
+
     def once(self, name: str, make: Callable[[], Arrays]) -> Arrays:
         if name not in self:
             self[name] = make()
@@ -119,7 +131,7 @@ class DiskCache:
         advance: Callable[[Any, Arrays], Arrays],
     ) -> Arrays:
         """Advance a state by each item. Items that an earlier run got past are not done again."""
-        state = self[title] if title in self else start()
+        state = self.get(title) or start()
         saved, lasting = time.monotonic(), isinstance(self.storage, Folder)
         for at in track(range(state.get("done", 0), len(items)), title):
             state = advance(items[at], state)

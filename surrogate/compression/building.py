@@ -5,18 +5,18 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...compiler import Compiled, Mesh, compile_mesh, read_mesh
 from ...compiler.mesh.placement import place
 from ...runtime import HdccError, Program, load
-from ...runtime.files import replacing
 from .. import sharding
 from ..fitting import Recipe, Split, Store, fit, replacement, tune
 from ..fitting.diagnosis import column_space, split_error
 from ..fitting.judging import control_meshes, least_kl, validate
 from ..fitting.recipes import blank_mesh
-from ..fitting.store import digest_of, opened_store
+from ..fitting.store import CHECKPOINT, digest_of, opened_store
 from ..fitting.window_stats import WindowStats
 from ..hosts import Window
 from ..hosts.runs import runs
@@ -130,20 +130,22 @@ class Builder:
     ) -> Made:
         """`work` trains on the activations of `window`, which every process helps to capture."""
         before = [program.digest for program in upstream]
-        record = self._store.checkpoint("made", self._text, identity, window, before)
+        kept = self._store.checkpoints("made", self._text, identity, window, before)
+
+        def path(number: int) -> Path:
+            return self._store.folder / kept.key(f"{number}.npz")
 
         def make() -> None:
             meshes, report = work()
             for number, mesh in enumerate(meshes):
-                mesh.save(record.with_suffix(f".{number}.npz"))
-            with replacing(record) as file:
-                file.write(json.dumps([len(meshes), report]).encode())
+                mesh.save(path(number))
+            kept.write(CHECKPOINT, json.dumps([len(meshes), report]).encode())
 
         def recall() -> Made:
-            count, report = json.loads(record.read_bytes())
-            return [read_mesh(record.with_suffix(f".{n}.npz")) for n in range(count)], report
+            count, report = json.loads(kept.read(CHECKPOINT))
+            return [read_mesh(path(number)) for number in range(count)], report
 
-        if not sharding.led(record.exists):
+        if not sharding.led(lambda: CHECKPOINT in kept):
             for passages in (self._split.train, self._split.validation):
                 self._store.capture(passages, window, upstream)
             sharding.led(make)

@@ -5,7 +5,6 @@ a set costs a pass through the model, so only the most promising are scored: a m
 add what it last added, or else what its block costs alone.
 """
 
-import json
 import math
 from collections.abc import Iterable, Iterator
 from functools import cache
@@ -14,12 +13,11 @@ from typing import Any, NamedTuple
 
 from ...compiler import FloatProgram
 from ...compiler.progress import track
-from ...runtime.files import replacing
 from .. import sharding
 from ..evaluation import Replacement, score
 from ..fitting import Split, Store, replacement
 from ..fitting.scanning import quick_fits
-from ..fitting.store import Activations
+from ..fitting.store import CHECKPOINT, Activations
 from ..hosts import Window
 from .request import Amounts
 
@@ -47,9 +45,10 @@ class Selection:
         self._train = split.train.first(amounts.scanned * split.validation.tokens.shape[1])
         self._validation = split.validation[: amounts.compared]
         self._tries, self._max_runs = amounts.sets, max_runs or store.host.depth
-        texts = [chunk.tolist() for chunk in self._train.chunks], self._validation.tokens.tolist()
-        self._record = store.checkpoint("selection", texts, split.scored)
-        self._earlier: dict[Windows, float] = sharding.led(self._recall)
+        texts = self._train.chunks, self._validation.tokens
+        self._record = store.checkpoints("selection", texts, split.scored)
+        self._earlier = dict(sharding.led(lambda: self._record.get(CHECKPOINT)))
+        """The KL of each set that this run or an earlier one scored, by the set as a string."""
         self._kl: dict[Windows, float] = {(): 0.0}
         self._rises: dict[_Move, float] = {}
         self._beams: list[list[Windows]] = [[()]]
@@ -110,16 +109,16 @@ class Selection:
         return 1 + STALL_COST.get(self._host.kind, 0) * runs_in(windows)
 
     def _measure(self, sets: Iterable[Windows]) -> None:
-        if new := [windows for windows in sets if windows not in self._earlier]:
+        if new := [windows for windows in sets if str(windows) not in self._earlier]:
             for window in track(sorted({w for windows in new for w in windows}), "Fitting windows"):
                 self._quick_fit(window)
             rows = {str(windows): list(map(self._quick_fit, windows)) for windows in new}
             scores = score(self._host, self._validation, rows, self._scored).rows
             for windows in new:
                 kl = float(scores[str(windows)].kl.mean(dtype=float))
-                self._earlier[windows] = kl if math.isfinite(kl) else math.inf
+                self._earlier[str(windows)] = kl if math.isfinite(kl) else math.inf
             sharding.led(self._keep)
-        self._kl |= {windows: self._earlier[windows] for windows in sets}
+        self._kl |= {windows: self._earlier[str(windows)] for windows in sets}
 
     def _fit(self, window: Window) -> Replacement:
         host = self._host
@@ -128,13 +127,8 @@ class Selection:
         rank = min(max(1, host.width // 2), LARGEST_RANK)
         return replacement(host, FloatProgram(quick_fits(train, [rank])[f"rank-{rank}"]), window)
 
-    def _recall(self) -> dict[Windows, float]:
-        kept = json.loads(self._record.read_bytes()) if self._record.exists() else []
-        return {tuple((first, last) for first, last in windows): kl for windows, kl in kept}
-
     def _keep(self) -> None:
-        with replacing(self._record) as file:
-            file.write(json.dumps(list(self._earlier.items())).encode())
+        self._record[CHECKPOINT] = self._earlier
 
 
 def blocks_in(windows: Iterable[Window]) -> int:

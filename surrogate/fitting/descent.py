@@ -1,31 +1,29 @@
 """AdamW above the host interface, keeping the best checkpoint, and resuming where it stopped."""
 
-import json
 import math
 import time
-import zipfile
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ...compiler.disk_cache import SECONDS_BETWEEN_SAVES, Arrays, DiskCache
 from ...compiler.graph.ops import Array
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
-from ...runtime.files import replacing
 from ..hosts import Host
 from .learner import Latent
+from .store import CHECKPOINT
 
 BETA1, BETA2 = 0.9, 0.99
 WEIGHT_DECAY = 0.005
 WARM_UP_SHARE, MOST_WARM_UP = 0.1, 20
 CLIP_ABOVE_USUAL = 1.3
 VALIDATIONS = 3
-SECONDS_BETWEEN_SAVES = 20.0
+LATENTS = "latent", "mean", "square", "best"
 
 
 @dataclass(frozen=True)
@@ -61,24 +59,22 @@ class _State:
     usual_norm: float = 0.0
     history: list[dict[str, Any]] = field(default_factory=list)
 
-    def save(self, host: Host, path: Path) -> None:
-        arrays: dict[str, Any] = {
+    def save(self, host: Host, checkpoints: DiskCache) -> None:
+        arrays = {
             f"{name} {key}": host.numpy(array)
-            for name in ("latent", "mean", "square", "best")
+            for name in LATENTS
             for key, array in getattr(self, name).items()
         }
-        with replacing(path) as file:
-            np.savez(file, scalars=json.dumps([self.step, self.usual_norm, self.history]), **arrays)
+        history = [(seen["step"], seen["kl"]) for seen in self.history]
+        progress = {"step": self.step, "usual_norm": self.usual_norm, "history": history}
+        checkpoints[CHECKPOINT] = arrays | progress
 
-    def restore(self, host: Host, path: Path) -> None:
-        try:
-            with np.load(path) as saved:
-                self.step, self.usual_norm, self.history = json.loads(str(saved["scalars"]))
-                for name in ("latent", "mean", "square", "best"):
-                    keys = [key for key in self.latent if f"{name} {key}" in saved]
-                    setattr(self, name, {key: host.array(saved[f"{name} {key}"]) for key in keys})
-        except (zipfile.BadZipFile, ValueError, EOFError, KeyError):
-            raise HdccError(f"{path} is damaged: delete it to train that stage again") from None
+    def restore(self, host: Host, saved: Arrays) -> None:
+        self.step, self.usual_norm = saved["step"], saved["usual_norm"]
+        self.history = [{"step": int(step), "kl": kl} for step, kl in saved["history"].tolist()]
+        for name in LATENTS:
+            keys = [key for key in self.latent if f"{name} {key}" in saved]
+            setattr(self, name, {key: host.array(saved[f"{name} {key}"]) for key in keys})
 
 
 def descend(
@@ -86,15 +82,15 @@ def descend(
     latent: Latent,
     loss: Callable[[int, Latent], Array],
     schedule: Schedule,
-    checkpoint: Path,
+    checkpoints: DiskCache,
     description: str,
     validate: Callable[[Latent], float] | None = None,
 ) -> tuple[Latent, dict[str, Any]]:
     """Minimise `loss(step, latent)`. With `validate`, keep the best checkpoint, from step 0."""
     zeros = {key: host.xp.zeros_like(array) for key, array in latent.items()}
     state = _State(latent, zeros, zeros, {})
-    if checkpoint.exists():
-        state.restore(host, checkpoint)
+    if earlier := checkpoints.get(CHECKPOINT):
+        state.restore(host, earlier)
     resumed, saved = state.step, time.monotonic()
 
     def check_progress() -> None:
@@ -114,7 +110,7 @@ def descend(
         if state.step in checked_at:
             check_progress()
         if state.step == schedule.steps or time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
-            state.save(host, checkpoint)
+            state.save(host, checkpoints)
             saved = time.monotonic()
     report: dict[str, Any] = {**vars(schedule), "resumed_at": resumed}
     if state.history:

@@ -59,10 +59,10 @@ def train_on_endpoints(
         error = (guess - host.for_products(host.array(update))) @ weighing
         return ((error * error).mean(-1) * host.array(token_weights(update))).mean()
 
-    checkpoint = store.checkpoint(
+    checkpoints = store.checkpoints(
         "endpoints", learner.mesh().digest(), train.key, vars(schedule), seed
     )
     learner.latent, report = descend(
-        host, learner.latent, loss, schedule, checkpoint, "Training on endpoints"
+        host, learner.latent, loss, schedule, checkpoints, "Training on endpoints"
     )
     return report

@@ -151,10 +151,10 @@ def train_on_outputs(
             raise
         check, training = error.record, replace(training, steps=0)
     identity = [mesh.digest() for mesh in meshes], windows, train.key, validation.key, scored
-    checkpoint = store.checkpoint("outputs", identity, vars(training), seed)
+    checkpoints = store.checkpoints("outputs", identity, vars(training), seed)
     schedule = Schedule(training.steps, training.rate)
     latent, report = descend(
-        host, joint.gather(), step_loss, schedule, checkpoint, "Training on output KL", validate
+        host, joint.gather(), step_loss, schedule, checkpoints, "Training on output KL", validate
     )
     for n, learner in enumerate(learners):
         learner.latent = joint.part(latent, n)

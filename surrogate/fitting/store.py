@@ -1,4 +1,4 @@
-"""Captured activations on disk, named by what made them and ending in a checksum.
+"""Captured activations on disk, in the compiler's disk cache.
 
 One file holds the input of one block for a chunk of passages. So memory is flat in the amount of
 text, an interrupted capture resumes, and commands that share text or block boundaries share files.
@@ -24,12 +24,13 @@ import numpy as np
 from numpy.typing import NDArray
 from rich.filesize import decimal
 
+from ...compiler.disk_cache import Arrays, DiskCache, Folder
 from ...compiler.graph.ops import Array
 from ...compiler.openings import FITTING
 from ...compiler.progress import track
 from ...compiler.scratch import scratch_folder
 from ...runtime.errors import HdccError
-from ...runtime.files import PathLike, replacing
+from ...runtime.files import PathLike
 from .. import sharding
 from ..hosts import Host, Pass, Window
 from ..text.passages import Passages
@@ -38,8 +39,8 @@ from .mix import Mix
 
 States = NDArray[np.float32]
 
-CHECKSUM_BYTES = 32
-OWN_FILE = re.compile(r"\.?[0-9a-f]{32}(-\d+\.states|\.text|\.checkpoint)(\.[0-9a-f]+)?")
+OWN_FILE = re.compile(r"\.?[0-9a-f]{24,32}(-\w+)?\.(states|text|checkpoint)(\.[0-9a-f]+)?")
+CHECKPOINT = "state.checkpoint"
 
 
 def digest_of(*things: Any) -> str:
@@ -127,21 +128,27 @@ class Store:
 
     def __init__(self, host: Host, folder: PathLike) -> None:
         self.host, self.folder = host, Path(folder)
-        self.captured = self.reused = 0
-        """How many files were written, and how many were found on disk."""
-        self._sound: set[Path] = set()
-        self._checkpoints: set[Path] = set()
+        self._files, self._checkpoints = Folder(folder), Folder(folder)
         # A name or a revision would not tell a folder from the same folder after more training.
         probe = host.final_states(
             np.arange(min(16, host.context or 16))[None] * 7 % host.vocabulary
         )
         if not np.isfinite(host.numpy(host.logits(probe[0]))).all():
             raise not_finite(host, "its logits")
-        self._model = digest_of(
-            host.describe(), hashlib.sha256(host.numpy(probe).tobytes()).hexdigest()
-        )
+        self._model = host.describe(), hashlib.sha256(host.numpy(probe).tobytes()).hexdigest()
+        self._cache = DiskCache(self._files).made_from(self._model)
         self._lock = _shared_lock(self.folder)
         weakref.finalize(self, os.close, self._lock)
+
+    @property
+    def captured(self) -> int:
+        """How many files were written."""
+        return len(self._files.written)
+
+    @property
+    def reused(self) -> int:
+        """How many files were found on disk."""
+        return len(self._files.found)
 
     def capture(
         self, passages: Passages | Mix, window: Window, upstream: Sequence[Any] = ()
@@ -172,21 +179,21 @@ class Store:
         own = numbers[sharding.share(len(chunks))]
 
         @cache
-        def name(number: int, programs: int) -> str:
-            return digest_of(self._model, chunks[number].tolist(), altered[:programs])[:32]
+        def made_from(number: int, programs: int) -> DiskCache:
+            return self._cache.made_from(chunks[number], altered[:programs])
 
         def path(number: int, place: int) -> Path:
             """Only the programs before a place count, so a later capture carries on from it."""
             programs = sum(blocks[0] < place for blocks, _ in altered)
-            return self.folder / f"{name(number, programs)}-{place}.states"
+            return self.folder / made_from(number, programs).key(f"{place}.states")
 
         lacking = sum(chunks[n].size for n in own for p in places if not path(n, p).exists())
         check_room(self.folder, lacking * width * 4)
         for n in track(own, "Capturing"):
-            if not (missing := [place for place in places if not self._holds(path(n, place))]):
+            if not (missing := [p for p in places if path(n, p).name not in self._files]):
                 continue
             run = self.host.start(chunks[n])
-            start = next((p for p in range(missing[0], 0, -1) if self._holds(path(n, p))), 0)
+            start = next((p for p in range(missing[0], 0, -1) if path(n, p).name in self._files), 0)
             states = run.embedded
             if start:
                 states = self.host.array(_read_chunk(path(n, start), (*chunks[n].shape, width)))
@@ -197,30 +204,22 @@ class Store:
 
     def written(self, count: int, tokens: int, seed: int, **manner: Any) -> Written:
         """`write`, from the prompts for fitting, kept like activations."""
-        identity = self._model, FITTING, count, tokens, seed, manner
-        path = self.folder / f"{digest_of(*identity)[:32]}.text"
+        cache, kinds = self._cache.made_from(FITTING, count, tokens, seed, manner), list(FITTING)
 
-        def kept() -> Written:
-            if not self._holds(path):
-                written = write(self.host, FITTING, count, tokens, seed, **manner)
-                self._write_with_checksum(
-                    path, json.dumps([written.tokens.tolist(), written.kinds]).encode()
-                )
-            rows, kinds = json.loads(path.read_bytes()[:-CHECKSUM_BYTES])
-            return Written(np.array(rows, np.int64), kinds)
+        def make() -> Arrays:
+            written = write(self.host, FITTING, count, tokens, seed, **manner)
+            return {"tokens": written.tokens, "kinds": list(map(kinds.index, written.kinds))}
 
-        return sharding.led(kept)
+        kept = sharding.led(lambda: cache.once("written.text", make))
+        return Written(kept["tokens"], [kinds[n] for n in kept["kinds"]])
 
-    def checkpoint(self, *identity: Any) -> Path:
-        """Where the training that `identity` describes keeps its state."""
-        path = self.folder / f"{digest_of(self._model, identity)[:32]}.checkpoint"
-        self._checkpoints.add(path)
-        return path
+    def checkpoints(self, *identity: Any) -> DiskCache:
+        """Where the training that `identity` describes keeps its state, as `CHECKPOINT`."""
+        return DiskCache(self._checkpoints).made_from(self._model, identity)
 
     def finish(self, keep_activations: bool) -> None:
         """Once the result is saved: remove its checkpoints, or every file that a store made."""
-        for path in self._checkpoints:
-            path.unlink(missing_ok=True)
+        self._checkpoints.remove_used()
         if not keep_activations and _is_only_holder(self._lock):
             for path in list(self.folder.glob("*")):  # those of abandoned runs too
                 if OWN_FILE.fullmatch(path.name):
@@ -231,31 +230,16 @@ class Store:
 
     def abandon(self, keep_activations: bool) -> None:
         """After an error: leave nothing behind, unless the folder holds work worth resuming."""
-        if not self.reused and not any(path.exists() for path in self._checkpoints):
+        if not (self.reused or self._checkpoints.found or self._checkpoints.written):
             self.finish(keep_activations)
 
     def describe(self) -> dict[str, int]:
         return {"files_captured": self.captured, "files_reused": self.reused}
 
-    def _holds(self, path: Path) -> bool:
-        if path not in self._sound and path.exists():
-            data = memoryview(path.read_bytes())
-            if hashlib.sha256(data[:-CHECKSUM_BYTES]).digest() == data[-CHECKSUM_BYTES:]:
-                self._sound.add(path)
-                self.reused += 1
-        return path in self._sound
-
     def _write(self, path: Path, place: int, states: States) -> None:
         if not np.isfinite(states).all():
             raise not_finite(self.host, f"the input of block {place}")
-        self._write_with_checksum(path, np.ascontiguousarray(states).data)
-
-    def _write_with_checksum(self, path: Path, data: bytes | memoryview) -> None:
-        with replacing(path) as file:
-            file.write(data)
-            file.write(hashlib.sha256(data).digest())
-        self._sound.add(path)
-        self.captured += 1
+        self._files.write(path.name, np.ascontiguousarray(states).data)
 
     def _hand_to_leader(self, *boundaries: Sequence[Path]) -> None:
         """Training draws from all of the text. Processes that share a folder send nothing."""
@@ -263,12 +247,9 @@ class Store:
             return
         own = [file for files in boundaries for file in files[sharding.share(len(files))]]
         owners = sharding.gathered([(file.name, sharding.rank()) for file in own])
-        lacking = sharding.led(lambda: [o for o in owners if not self._holds(self.folder / o[0])])
-        for name, owner in lacking:
-            data = sharding.led((self.folder / name).read_bytes, by=owner)
-            sharding.led(
-                partial(self._write_with_checksum, self.folder / name, data[:-CHECKSUM_BYTES])
-            )
+        for name, owner in sharding.led(lambda: [o for o in owners if o[0] not in self._files]):
+            data = sharding.led(partial(self._files.read, name), by=owner)
+            sharding.led(partial(self._files.write, name, data))
 
 
 def check_room(folder: Path, needed: int) -> None:
