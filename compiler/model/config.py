@@ -104,7 +104,7 @@ def _completed(kind: str, written: Settings, folder: Path) -> tuple[Settings, se
 
 def _check_sizes(a: Architecture) -> None:
     heads = (1 + a.attention_gated) * a.heads + 2 * a.key_heads
-    sides = [a.width, a.hidden * (1 + a.gated), heads * a.head_width]
+    sides = [a.width, a.intermediate_size * (1 + a.gated), heads * a.head_width]
     shared = [(a.heads, a.key_heads)]
     limits = [
         ("the context", a.context, MAX_CONTEXT),

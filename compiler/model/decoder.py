@@ -43,7 +43,7 @@ class Architecture:
     vocabulary: int
     context: int
     width: int
-    hidden: int
+    intermediate_size: int
     heads: int
     key_heads: int
     head_width: int

@@ -88,7 +88,7 @@ def _llama(
 ) -> Family:
     """The keywords are what differs among its relatives. `biases` are those of the queries, keys
     and values, of attention's output, and of the MLP: each fixed, or the name of a setting."""
-    width, hidden = settings.need("hidden_size"), settings.need("intermediate_size")
+    width, intermediate = settings.need("hidden_size"), settings.need("intermediate_size")
     heads, key_heads = settings.need("num_attention_heads"), settings.need("num_key_value_heads")
     size = settings.take("head_dim", width // heads)
     context = settings.need("max_position_embeddings")
@@ -98,7 +98,7 @@ def _llama(
         rotary = read_rotary(_rope(settings), size, context, partial=partial_rope)
         attention = [Attention(size**-0.5, window, rotary) for window in windows(settings)]
     activation = _activation(settings, "hidden_activation" if gemma else "hidden_act")
-    shape = settings.need("vocab_size"), context, width, hidden, heads, key_heads, size
+    shape = settings.need("vocab_size"), context, width, intermediate, heads, key_heads, size
     architecture = Architecture(*shape, attention, activation, settings.need("rms_norm_eps", float))
 
     qkv, out, mlp = (settings.take(b, False) if isinstance(b, str) else b for b in biases)
@@ -106,8 +106,8 @@ def _llama(
     block = {
         "qkv": Stored({f"self_attn.{n}_proj": (rows[n], width) for n in "qkv"}, qkv),
         "out": Stored({"self_attn.o_proj": (width, rows["q"])}, out),
-        "up": Stored({f"mlp.{n}_proj": (hidden, width) for n in ("gate", "up")}, mlp),
-        "down": Stored({"mlp.down_proj": (width, hidden)}, mlp),
+        "up": Stored({f"mlp.{n}_proj": (intermediate, width) for n in ("gate", "up")}, mlp),
+        "down": Stored({"mlp.down_proj": (width, intermediate)}, mlp),
     }
     norms = {"attention_norm": "input_layernorm", "mlp_norm": "post_attention_layernorm"}
     if gemma:
@@ -177,8 +177,8 @@ def _plain_block(names: str, a: Architecture, attention_bias: bool, *layouts: An
         "qkv": (3 * a.width, a.width),
         "out": (a.width, a.width),
         "mlp_norm": (a.width,),
-        "up": (a.hidden, a.width),
-        "down": (a.width, a.hidden),
+        "up": (a.intermediate_size, a.width),
+        "down": (a.width, a.intermediate_size),
     }
     return {
         part: Stored(

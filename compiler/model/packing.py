@@ -17,11 +17,11 @@ from ...runtime.format.tokens import PackedTokens
 from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
 from ..compiled import Compiled, versions
-from ..openings import Openings
+from ..prompts import Prompts
 from .checkpoint import Checkpoint
 from .companions import read_companions
 from .native import Ids, NativeModel
-from .passages import openings_as_tokens
+from .passages import prompts_as_tokens
 from .probes import probe
 
 OPEN_FILES = Path("/proc/self/fd")
@@ -62,8 +62,8 @@ class Packer:
         read = partial(self.tokens.unpack_tokenizer, self.native.architecture.vocabulary)
         return Text(read, self.about) if self.tokens.tokenizer else None
 
-    def openings(self, openings: Openings, seed: int) -> list[list[int]]:
-        return openings_as_tokens(self.text, openings, self.native.architecture.vocabulary, seed)
+    def prompts(self, prompts: Prompts, seed: int) -> list[list[int]]:
+        return prompts_as_tokens(self.text, prompts, self.native.architecture.vocabulary, seed)
 
     def pack(self, stages: Stages, record: dict[str, Any] | None = None) -> bytes:
         return encode_model(stages, *self._front(record or {}))

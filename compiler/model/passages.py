@@ -6,15 +6,15 @@ import numpy as np
 
 from ...runtime import HdccError, Model
 from ...runtime.text.vocabulary import Text
-from ..openings import Openings, mixed
+from ..prompts import Prompts, mixed
 from ..writing import ScheduledSampler, write_rows
 from .native import Ids
 
 PROMPTS = 96
 
 
-def openings_as_tokens(
-    text: Text | None, prompts: Openings, vocabulary: int, seed: int
+def prompts_as_tokens(
+    text: Text | None, prompts: Prompts, vocabulary: int, seed: int
 ) -> list[list[int]]:
     """A broad mix of prompts, as tokens. With no tokenizer, they are drawn at random."""
     drawn = np.random.default_rng(seed).integers(vocabulary, size=(PROMPTS, 8)).tolist()

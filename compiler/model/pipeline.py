@@ -18,7 +18,7 @@ from ..mesh.placement import Placement, open_mesh, place, saved_meshes
 from ..mesh.projection import Widths
 from ..mesh.search import check_widths
 from ..names import public_name
-from ..openings import FITTING, SCORING
+from ..prompts import FITTING, SCORING
 from .checkpoint import read_json
 from .native import Ids, NativeModel, compilable_checkpoint
 from .packing import Packer
@@ -133,7 +133,7 @@ def first_draft(packer: Packer, prompts: list[list[int]]) -> Model:
 
 def _passages(packer: Packer, count: int) -> tuple[Ids, Ids]:
     """So many passages to calibrate on, and others to measure on."""
-    fitting, scoring = packer.openings(FITTING, 0), packer.openings(SCORING, 1)
+    fitting, scoring = packer.prompts(FITTING, 0), packer.prompts(SCORING, 1)
     draft = first_draft(packer, fitting)
     length = min(PASSAGE_TOKENS, packer.native.architecture.context)
     ids = written_by(draft, fitting, count, length, 0)

@@ -52,11 +52,12 @@ def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
     attending = sum(isinstance(own, Attention) for own in a.attention)
     kv_cache = (fitted + validated) * attending * 4 * a.key_heads * a.head_width
     qkv = max(rows for which, (rows, _) in shapes.items() if which.name == "qkv")
-    block = 8 * a.width * (qkv + a.width + 3 * a.hidden) + 40 * max(joint_rows, default=0) ** 2
+    block = 8 * a.width * (qkv + a.width + 3 * a.intermediate_size)
+    block += 40 * max(joint_rows, default=0) ** 2
     held = {
         "writing": weights + kv_cache,
-        "probing": block + 4 * probed * (11 * a.hidden + 10 * a.width + 5 * qkv),
-        "quantising": block + 4 * fitted * (7.6 * a.hidden + 7 * a.width + 3 * qkv),
+        "probing": block + 4 * probed * (11 * a.intermediate_size + 10 * a.width + 5 * qkv),
+        "quantising": block + 4 * fitted * (7.6 * a.intermediate_size + 7 * a.width + 3 * qkv),
         "measuring": weights + 12 * TOKENS_AT_ONCE * a.vocabulary,
     }
     of_a_block = 8 * probed * a.width + 40 * a.width**2

@@ -79,14 +79,14 @@ class _MeshTrials:
 
     def _gates(self, place: PlannedMesh, worth: float) -> Iterator[MeshCandidate]:
         found, up, down = self._sensitivities.block(place.first), *place.replaced
-        hidden = len(found["neurons"])
-        for count in _sizes(GATE_SHARES, hidden):
-            if count < hidden and (kl := found["dropped"][count]) < worth * (1 - count / hidden):
+        total = len(found["neurons"])
+        for count in _sizes(GATE_SHARES, total):
+            if count < total and (kl := found["dropped"][count]) < worth * (1 - count / total):
                 neurons = self._sensitivities.neurons(place.first, count)
                 costs = self._sensitivities.costs(up)
                 parts = with_neurons(self._native.block(place.first), neurons)
-                own = {up: costs[rows_of(neurons, len(costs), hidden)]}
-                own[down] = self._sensitivities.costs(down) * (1 + count / hidden) / 2
+                own = {up: costs[rows_of(neurons, len(costs), total)]}
+                own[down] = self._sensitivities.costs(down) * (1 + count / total) / 2
                 yield self._candidate(place._replace(size=count), kl, parts, own)
 
     def _ranked(self, mesh: PlannedMesh, kl: float, gained: float) -> MeshCandidate:

@@ -84,9 +84,9 @@ def with_neurons(parts: Parts, neurons: Array) -> Parts:
     }
 
 
-def rows_of(neurons: Array, rows: int, hidden: int) -> Array:
+def rows_of(neurons: Array, rows: int, total: int) -> Array:
     """These neurons' rows in an MLP's first matrix, which has two for each if it is gated."""
-    return np.concatenate([neurons + start for start in range(0, rows, hidden)])
+    return np.concatenate([neurons + start for start in range(0, rows, total)])
 
 
 def with_mesh(parts: Parts, mesh: PlannedMesh, maps: Parts) -> Parts:

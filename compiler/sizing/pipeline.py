@@ -19,7 +19,7 @@ from ..model.passages import written_by
 from ..model.pipeline import first_draft
 from ..model.plan import slices_of
 from ..names import public_name
-from ..openings import FITTING
+from ..prompts import FITTING
 from .overheads import Overheads
 from .planner import BITS, Allocation
 from .search import Gate, PlanSearch, planner_from
@@ -174,7 +174,7 @@ class Sizer:
         return fitted, text.validation if text else written[count:]
 
     def _write(self, count: int) -> Arrays:
-        prompts = self.packer.openings(FITTING, self._seed)
+        prompts = self.packer.prompts(FITTING, self._seed)
         length = min(self.length + LATEST_START, self.native.architecture.context)
         rows = written_by(first_draft(self.packer, prompts), prompts, count, length, self._seed)
         shared = sum(1 for _ in takewhile(_alike, zip(*prompts, strict=False)))

@@ -8,7 +8,7 @@ from operator import or_
 from pathlib import Path
 from typing import Any, Self
 
-from ...compiler.openings import SCORING, SHARES
+from ...compiler.prompts import SCORING, SHARES
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
 from .. import sharding

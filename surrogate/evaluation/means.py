@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.openings import FITTING
+from ...compiler.prompts import FITTING
 from ..hosts import Host, Window
 from ..text.corpus import Article
 from ..text.passages import Passages, draw_passages

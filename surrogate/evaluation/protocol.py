@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Self
 
-from ...compiler.openings import SCORING
+from ...compiler.prompts import SCORING
 from ...runtime.errors import HdccError
 
 REQUESTS = SCORING["chat"]

@@ -9,7 +9,7 @@ from .store import Activations
 RIDGE = 1e-6
 
 
-def ghosted_moments(train: Activations) -> Gram:
+def ghosted_gram(train: Activations) -> Gram:
     """The Gram matrix of `x` and `y - x`, side by side."""
     return Gram.merge(Gram.of(x, update) for x, update in train.stream())
 

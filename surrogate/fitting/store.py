@@ -26,8 +26,8 @@ from rich.filesize import decimal
 
 from ...compiler.disk_cache import Arrays, DiskCache, Folder
 from ...compiler.graph.ops import Array
-from ...compiler.openings import FITTING
 from ...compiler.progress import track
+from ...compiler.prompts import FITTING
 from ...compiler.scratch import scratch_folder
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike

@@ -8,8 +8,8 @@ from itertools import cycle
 import numpy as np
 from numpy.typing import NDArray
 
-from ...compiler.openings import SHARES, Openings, mixed
 from ...compiler.progress import track
+from ...compiler.prompts import SHARES, Prompts, mixed
 from ...compiler.writing import Rows, write_rows
 from ...runtime.errors import HdccError
 from ..hosts import ChatRefused, Host
@@ -41,7 +41,7 @@ class Written:
 
 def write(
     host: Host,
-    prompts: Openings,
+    prompts: Prompts,
     count: int,
     tokens: int,
     seed: int = 0,
@@ -89,7 +89,7 @@ def sample(logits: NDArray[np.float32], random: np.random.Generator) -> NDArray[
 
 
 class _Writer:
-    def __init__(self, host: Host, prompts: Openings, seed: int) -> None:
+    def __init__(self, host: Host, prompts: Prompts, seed: int) -> None:
         self._host, self._random = host, np.random.default_rng(seed)
         self._known = min(host.vocabulary, max(host.tokenizer.get_vocab().values()) + 1)
         self._ends = {*host.tokenizer.all_special_ids, *host.stop_tokens}

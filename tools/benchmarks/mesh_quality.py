@@ -91,9 +91,9 @@ def against_skipping(mesh: Fit, kinds: list[str], count: int, tokens: int) -> Fi
 def against_ghosted(mesh: Fit, count: int, tokens: int) -> Figures:
     """Ghosted Layers is fitted on the mesh's text, which suits it better than WikiText alone."""
     with mesh.prepared() as (store, split):
-        moments = controls.ghosted_moments(store.capture(split.train, mesh.window))
+        gram = controls.ghosted_gram(store.capture(split.train, mesh.window))
     host = load_host(mesh.files.source, dtype="float32")
-    rows = mesh.rows(host) | {"ghosted": [controls.ghosted_layers(host, mesh.window, moments)]}
+    rows = mesh.rows(host) | {"ghosted": [controls.ghosted_layers(host, mesh.window, gram)]}
     sizes = {"skip": 0, "mesh": mesh.artifact().stat().st_size, "ghosted": 2 * host.width**2}
     scores = _scores(mesh.files.run, host, rows, "SQuAD", count, tokens)
     return {

@@ -2,7 +2,7 @@ from pathlib import Path
 
 import numpy as np
 from hdcc.compiler import compile_mesh
-from hdcc.compiler.openings import SCORING
+from hdcc.compiler.prompts import SCORING
 from hdcc.runtime import load
 from hdcc.surrogate.hosts import load_host
 from hdcc.surrogate.text.written import write

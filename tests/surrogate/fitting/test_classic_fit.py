@@ -79,7 +79,7 @@ def test_memory_is_flat_at_ten_times_the_text(bench):
 def test_ghosted_layers_is_its_least_squares_solution(bench, host_name):
     store, split = bench(host_name)
     host, text = store.host, split.validation
-    sums = controls.ghosted_moments(store.capture(text, WINDOW))
+    sums = controls.ghosted_gram(store.capture(text, WINDOW))
     row = score(host, text, {"a": [controls.ghosted_layers(host, WINDOW, sums)]}, 32).rows["a"]
     least = np.linalg.lstsq(*rows_of(store, text))[1].sum()
     assert row.error.sum() == pytest.approx(least, rel=1e-3)

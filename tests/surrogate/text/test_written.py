@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from hdcc.compiler.openings import FITTING, SCORING
+from hdcc.compiler.prompts import FITTING, SCORING
 from hdcc.surrogate.text.written import sample, write
 
 TEMPLATE = (
@@ -20,8 +20,8 @@ def test_written_text_is_seeded_and_has_every_kind_but_chats(tiny_host, host_nam
 
 
 def test_a_long_passage_is_pieces_of_one_kind_after_one_bos(tiny_host):
-    openings = {"prose": ["abcdefgh"], "code": ["ABCDEFGH"]}
-    rows = write(tiny_host("llama"), openings, 2, 21, longest_piece=8).tokens.tolist()
+    prompts = {"prose": ["abcdefgh"], "code": ["ABCDEFGH"]}
+    rows = write(tiny_host("llama"), prompts, 2, 21, longest_piece=8).tokens.tolist()
     assert list(map(bytes, rows)) == [b"\1abcdefgabcdefgabcdef", b"\1ABCDEFGABCDEFGABCDEF"]
 
 
@@ -29,7 +29,7 @@ def test_a_long_passage_is_pieces_of_one_kind_after_one_bos(tiny_host):
     ("kind", "expected"),
     [("chat", b"\1u:Hi\2a:x\2u:Hi\2a:x\2"), ("prose", b"\1Hi\n\nHi\n\nHi\n\nHi\n\nHi")],
 )
-def test_where_the_model_ends_a_text_the_next_opening_follows(tiny_host, kind, expected):
+def test_where_the_model_ends_a_text_the_next_prompt_follows(tiny_host, kind, expected):
     host = tiny_host("llama")
     host.tokenizer.chat_template = TEMPLATE
     # This model answers a colon with an x, and anything else with its end token.

@@ -1,8 +1,8 @@
 # ruff: noqa: RUF001
-"""Openings from which a model writes its own text, so that no text of the user's is needed.
+"""Prompts from which a model writes its own text, so that no text of the user's is needed.
 
 Left alone, a model writes mostly one kind of prose, and what is fitted to that fails on the rest.
-An opening steers it into a kind. Some are a few words, which leaves the model free. Others are
+A prompt steers it into a kind. Some are a few words, which leaves the model free. Others are
 whole lines, which a weak model needs to stay in the kind. Those of the kind "chat" are a user's
 request, to be put through the model's chat template.
 
@@ -14,42 +14,42 @@ from typing import NamedTuple
 
 import numpy as np
 
-Openings = Mapping[str, Sequence[str]]
-"""The openings of each kind."""
+Prompts = Mapping[str, Sequence[str]]
+"""The prompts of each kind."""
 
 SHARES = {"prose": 0.52, "code": 0.24, "data": 0.06, "languages": 0.06, "chat": 0.4}
 """How much of a mix each kind is, in proportion. A model with no template writes no chats."""
 
 
-class Opening(NamedTuple):
+class Prompt(NamedTuple):
     kind: str
     text: str
 
 
 def mixed(
-    openings: Openings,
+    prompts: Prompts,
     count: int,
     seed: int = 0,
     *,
     chat: bool = False,
     shares: Mapping[str, float] = SHARES,
-) -> list[Opening]:
-    """`count` openings, with the kinds in their `shares` in any run of them from the start.
+) -> list[Prompt]:
+    """`count` prompts, with the kinds in their `shares` in any run of them from the start.
 
-    An opening comes again only after all the others of its kind, in an order set by `seed`.
+    A prompt comes again only after all the others of its kind, in an order set by `seed`.
     """
     random = np.random.default_rng(seed)
-    kinds = [kind for kind in openings if chat or kind != "chat"]
-    orders = {kind: random.permutation(len(openings[kind])) for kind in kinds}
+    kinds = [kind for kind in prompts if chat or kind != "chat"]
+    orders = {kind: random.permutation(len(prompts[kind])) for kind in kinds}
     taken, found = dict.fromkeys(kinds, 0), []
     for _ in range(count):
         kind = min(kinds, key=lambda kind: taken[kind] / shares[kind])
-        found.append(Opening(kind, openings[kind][orders[kind][taken[kind] % len(orders[kind])]]))
+        found.append(Prompt(kind, prompts[kind][orders[kind][taken[kind] % len(orders[kind])]]))
         taken[kind] += 1
     return found
 
 
-FITTING: Openings = {
+FITTING: Prompts = {
     "prose": (
         *("The", "In", "A", "When", "It", "After", "There", "Many", "This", "On", "For", "By"),
         *("Although", "During", "According to", "One of the", "We", "If you", "I", "She", "Why"),
@@ -209,7 +209,7 @@ FITTING: Openings = {
     ),
 }
 
-SCORING: Openings = {
+SCORING: Prompts = {
     "prose": (
         "The island was first settled",
         "Volcanoes form where",
