@@ -204,6 +204,7 @@ typedef struct {
   float *logits; /* [wanted][vocabulary], for the last `wanted` of the tokens */
   size_t wanted;
   hdcc_status status; /* set by the call */
+  float *hidden;      /* NULL, or [wanted][width]: the last hidden states, which the head reads */
 } hdcc_feed;
 
 /* Advances every stream, sharing passes over the weights. If any feed fails, no stream moves. */

@@ -12,6 +12,7 @@ from .errors import HdccError, InputError
 
 Tokens = NDArray[np.uint32]
 Logits = NDArray[np.float32]
+Hidden = NDArray[np.float32]
 Mask = NDArray[np.int32] | NDArray[np.uint32]
 """Bit t % 32 of word t // 32 is set if token t is allowed."""
 LogProbabilities = tuple[int, list[tuple[int, int]]]
@@ -46,6 +47,18 @@ class Feed(NamedTuple):
     tokens: Tokens
     logits: Logits
     """A row for each of the last tokens whose logits are wanted."""
+    hidden: Hidden | None = None
+    """If given, a row for each of the same tokens: the last hidden state, which the head reads."""
+
+    def split(self, count: int) -> tuple["Feed", "Feed"]:
+        """The first `count` tokens, and the others, each with its rows."""
+        cache, tokens, logits, hidden = self
+        rows = max(count - (len(tokens) - len(logits)), 0)
+        first, second = (None, None) if hidden is None else (hidden[:rows], hidden[rows:])
+        return (
+            Feed(cache, tokens[:count], logits[:rows], first),
+            Feed(cache, tokens[count:], logits[rows:], second),
+        )
 
 
 class Sampling(NamedTuple):
@@ -150,11 +163,11 @@ def in_rounds(feeds: Sequence[Feed], most: int) -> Iterator[list[Feed]]:
     """The same work as calls of at most `most` tokens, between which Python can be interrupted."""
     pieces: list[Feed] = []
     room = most
-    for cache, tokens, logits in feeds:
-        while len(tokens) > room:
-            rows = max(room - (len(tokens) - len(logits)), 0)
-            yield [*pieces, Feed(cache, tokens[:room], logits[:rows])]
-            pieces, tokens, logits, room = [], tokens[room:], logits[rows:], most
-        pieces.append(Feed(cache, tokens, logits))
-        room -= len(tokens)
+    for feed in feeds:
+        while len(feed.tokens) > room:
+            first, feed = feed.split(room)
+            yield [*pieces, first]
+            pieces, room = [], most
+        pieces.append(feed)
+        room -= len(feed.tokens)
     yield pieces

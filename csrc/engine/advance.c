@@ -4,9 +4,8 @@
  * weights are fetched once. With many, each thread takes whole tiles through every stage, and its
  * values never leave its own cache. A tile then waits only where a stage has a state, until the
  * tile before it has left that state: the threads follow one another down the model. */
-#include "../ops/weights.h"
 #include "../platform/float_environment.h"
-#include "model.h"
+#include "stages.h"
 
 /* From this many tokens for each thread on, each thread takes whole tiles. */
 enum { WORTH_OWN_TILES = 12 };
@@ -32,17 +31,6 @@ static hdcc_status reserve_pages(hdcc_feed *feeds, size_t count) {
     return feed->status = HDCC_NO_MEMORY;
   }
   return HDCC_OK;
-}
-
-static void enter_stage(lane *l, const stage *s, size_t rows) {
-  tile *t = &l->t;
-  t->program = s->program;
-  /* The weights have pushed the operations out of the CPU's caches, so fetch them all at once. */
-  for (size_t at = 0; at < s->program->info.operations * sizeof(operation); at += ALIGNMENT)
-    __builtin_prefetch((const char *)s->program->operations + at);
-  hdcc_place_rows(t, l->buffer, rows);
-  t->page_at = s->page_at;
-  t->fused = last_operation(s->program)->code == OP_PROJECT;
 }
 
 /* Rebuilds a mesh's memory, by running its operation over the inputs that the pages have kept. */
@@ -76,25 +64,6 @@ static void refresh_memories(lane *l, hdcc_stream *stream) {
   stream->stale = false;
 }
 
-static void embed(const hdcc_model *model, uint32_t token, uint8_t *row) {
-  const stage *table = model->tables;
-  while (table + 1 < model->tables_end && table[1].first_token <= token) table++;
-  hdcc_read_weights(table->program, last_operation(table->program), token - table->first_token,
-                    row);
-}
-
-/* Inside a model, an input past the stage's limit is clamped to it, and is not an error. */
-static void admit_held(tile *t) {
-  if (hdcc_admit_tile(t) == t->count) return;
-  const uint32_t limit = input_limit(t->program);
-  for (uint32_t r = 0; r < t->count; r++)
-    for (size_t c = 0; c < t->program->info.width; c++) {
-      uint8_t *at = (uint8_t *)(uintptr_t)t->input[r] + 4 * c;
-      if ((read_u32(at) & INT32_MAX) > limit) write_u32(at, (read_u32(at) & 1u << 31) | limit);
-    }
-  hdcc_admit_tile(t);
-}
-
 typedef struct {
   hdcc_model_workspace *workspace;
   const hdcc_feed *feeds;
@@ -114,6 +83,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
   const uint32_t count = (uint32_t)smaller(call->rows, call->total - first);
   tile *t = &l->t;
   uint8_t *states[TILE_ROWS], *logits[TILE_ROWS];
+  float *hidden[TILE_ROWS];
   bool any_wanted = false;
   for (uint32_t r = 0; r < count; r++) {
     while (first + r >= at->start + at->feed->count) at->start += at->feed++->count;
@@ -126,6 +96,8 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     logits[r] = index < unwanted
                     ? NULL
                     : (uint8_t *)(feed->logits + (index - unwanted) * model->info.vocabulary);
+    hidden[r] =
+        logits[r] && feed->hidden ? feed->hidden + (index - unwanted) * model->info.width : NULL;
     any_wanted |= index >= unwanted;
     uint8_t *token = token_of(feed->stream, t->position[r]);
     if (feed->tokens) write_u32(token, feed->tokens[index]);
@@ -149,6 +121,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
   t->count = 0;
   for (uint32_t r = 0; r < count; r++) {
     if (!logits[r]) continue;
+    if (hidden[r]) memcpy(hidden[r], l->residuals[r], 4 * (size_t)model->info.width);
     t->input[t->count] = t->input[r];
     t->position[t->count] = t->position[r];
     logits[t->count++] = logits[r];

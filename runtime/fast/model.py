@@ -80,10 +80,9 @@ class FastModel:
         return int(lib.hdcc_streams_size(handles, len(handles)))
 
     def advance(self, feeds: Sequence[Feed]) -> None:
-        buffer = ffi.from_buffer
         table = [
-            (cache.handle, buffer(IDS, tokens), len(tokens), buffer(FLOATS, logits), len(logits))
-            for cache, tokens, logits in feeds
+            (cache.handle, _ids(ids), len(ids), _floats(logits), len(logits), 0, _floats(hidden))
+            for cache, ids, logits, hidden in feeds
         ]
         self._call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
 
@@ -134,3 +133,7 @@ class FastModel:
 
 def _ids(words: Tokens) -> Any:
     return ffi.from_buffer(IDS, words)
+
+
+def _floats(rows: Logits | None) -> Any:
+    return ffi.NULL if rows is None else ffi.from_buffer(FLOATS, rows)

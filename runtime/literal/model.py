@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from ..feeds import Feed, Logits, LogProbabilities, Mask, Sampling, Tokens
+from ..feeds import Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens
 from ..format.artifact import decode
 from ..format.ir import from_planes
 from ..format.model_file import VERSION, ModelFile, Role
@@ -135,23 +135,21 @@ class LiteralModel:
         return sum(array.nbytes for arrays in held for array in arrays)
 
     def advance(self, feeds: Sequence[Feed]) -> None:
-        for held, given, logits in feeds:
-            self.settle(held, held.position)
-            self._run_in_chunks(held, given, logits)
+        for feed in feeds:
+            self.settle(feed.cache, feed.cache.position)
+            self._run_in_chunks(feed)
 
     def settle(self, cache: Any, most: int) -> None:
         again = cache.ids[cache.settled : cache.position][:most]
-        self._run_in_chunks(cache, again, np.empty((0, 0), np.float32))
+        self._run_in_chunks(Feed(cache, again, np.empty((0, 0), np.float32)))
 
-    def _run_in_chunks(self, held: LiteralCache, tokens: Tokens, logits: Logits) -> None:
-        unwanted = len(tokens) - len(logits)
+    def _run_in_chunks(self, feed: Feed) -> None:
         try:
-            for first in range(0, len(tokens), CHUNK_TOKENS):
-                chunk = tokens[first : first + CHUNK_TOKENS]
-                rows = slice(max(first - unwanted, 0), max(first + len(chunk) - unwanted, 0))
-                self.run(held, chunk, logits[rows])
+            while len(feed.tokens):
+                chunk, feed = feed.split(CHUNK_TOKENS)
+                self.run(*chunk)
         except BaseException:  # Only some of the stages may have taken the last chunk.
-            held.forget_states()
+            feed.cache.forget_states()
             raise
 
     def sample(
@@ -175,9 +173,10 @@ class LiteralModel:
         held: LiteralCache,
         tokens: Tokens,
         logits: Logits,
+        hidden: Hidden | None = None,
         notes: dict[int, Notes] | None = None,
     ) -> None:
-        """Takes the tokens after the settled ones, and fills `logits` for the last of them.
+        """Takes the tokens after the settled ones, and fills the rows for the last of them.
 
         `notes` collects a trace, for each stage that it has a key for.
         """
@@ -189,6 +188,8 @@ class LiteralModel:
             x = self._run_stage(stage, self._held(stage, x), held, held.settled, notes.get(stage))
         held.position, held.settled = max(held.position, end), end
         x, at = x[len(x) - len(logits) :], 0
+        if hidden is not None:
+            hidden[...] = x.view(np.float32)
         for stage in self._heads if len(logits) else ():
             x = self._held(stage, x)
             y = self._run_stage(stage, x, held, end - len(x), notes.get(stage))

@@ -116,7 +116,7 @@ class StageTracer(Tracer):
         cache.reserve(len(self._tokens))
         for token in self._tokens[:, None]:
             notes = Notes([], self._counts)
-            self._engine.run(cache, token, self._logits, {self._stage: notes})
+            self._engine.run(cache, token, self._logits, notes={self._stage: notes})
             yield notes.signals
 
     def any_token(self) -> Noted:

@@ -7,6 +7,7 @@ import pickle
 import numpy as np
 import pytest
 from hdcc.runtime import ArtifactError, HdccError, InputError, kernel_sets, load, load_mesh
+from hdcc.runtime.feeds import Feed, in_rounds
 from hdcc.runtime.format.ir import Opcode
 from hdcc.runtime.format.model_file import Role, encode_model
 from hdcc.runtime.program import ENGINES
@@ -51,6 +52,17 @@ def test_a_random_model_agrees_and_stays_within_its_proof(seed):
         values = [words for signal, words in noted if signal.name.endswith("_value")]
         for proof, value in zip(proofs, values, strict=True):
             assert proof.low <= value.min() <= value.max() <= proof.high
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_feed_gets_the_hidden_states_that_the_head_reads(engine):
+    model, ids = load(random_model(1, width=24), engine), tokens(150).astype(np.uint32)
+    logits, hidden = np.empty((2, 100, 24), np.float32)
+    for feeds in in_rounds([Feed(model.stream().cache, ids, logits, hidden)], 80):
+        model.engine.advance(feeds)
+    assert logits.tobytes() == model(ids)[50:].tobytes()
+    assert len(np.unique(hidden)) > 24
+    assert np.array_equal(np.rint(hidden * 2**24) / 2**24, logits)  # This head shows its input.
 
 
 @pytest.mark.parametrize("seed", range(14))
