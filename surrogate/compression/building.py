@@ -17,9 +17,9 @@ from ..fitting.diagnosis import column_space, split_error
 from ..fitting.judging import control_meshes, least_kl, validate
 from ..fitting.recipes import blank_mesh
 from ..fitting.store import CHECKPOINT, digest_of, opened_store
-from ..fitting.window_stats import WindowStats
 from ..hosts import Window
 from ..hosts.runs import runs
+from ..linear.window_stats import WindowStats
 from .request import Request
 from .selection import blocks_in
 from .stages import Stages
@@ -112,7 +112,9 @@ class Builder:
         recipe = self._request.least_recipe(host.width)
         with opened_store(host, None) as scratch:
             samples = scratch.capture(self._split.samples, (0, 0))
-            blank = blank_mesh(host, self._split, samples, WindowStats.of(samples), recipe.budget)
+            blank = blank_mesh(
+                host, self._split, samples, WindowStats.of(samples.stream()), recipe.budget
+            )
         recipe.check(host, (0, 0), blank)
 
     def _fit(self, window: Window, recipe: Recipe, upstream: list[Program]) -> Made:

@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 from ...runtime.errors import HdccError
-from ..fitting import Recipe, Source, Training, scanning
+from ..fitting import Recipe, Source, Training
 from ..fitting.sizes import default_budget
 from ..fitting.texts import VALIDATION_TOKENS
 from ..hosts import Host, Window
+from ..linear.quick_fit import wanted_tokens
 
 SETS_TRIED = 16
 
@@ -91,7 +92,7 @@ class Amounts:
 
         # A comparison's noise falls with the root of its size, so it shrinks less than training.
         root = math.sqrt(request.effort)
-        scanned = passages(max(scanning.wanted_tokens(host.width) * min(1, root), 12 * host.width))
+        scanned = passages(max(wanted_tokens(host.width) * min(1, root), 12 * host.width))
         wanted = Recipe(effort=request.effort).wanted_tokens()
         train = request.passages or max(scanned, source.passages_for(host, wanted, tokens))
         validation = passages(VALIDATION_TOKENS * max(root, 0.5))

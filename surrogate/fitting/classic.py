@@ -11,10 +11,10 @@ from ...compiler.graph.arrays import ArrayOps
 from ...compiler.mesh.features import CLASSIC
 from ...compiler.mesh.regression import principal, ridge_solve
 from ...compiler.progress import track
+from ..linear.gram import Floats, Gram, floored, partitioned
+from ..linear.window_stats import with_weights
 from .endpoints import endpoint_error
-from .gram import Floats, Gram, floored, partitioned
 from .store import Activations
-from .window_stats import with_weights
 
 RIDGES = (10.0, 80.0, 800.0, 8000.0)
 

@@ -3,7 +3,7 @@
 from ...compiler.mesh.regression import ridge_solve
 from ..evaluation import Replacement
 from ..hosts import Host, Window
-from .gram import Gram, partitioned
+from ..linear.gram import Gram, partitioned
 from .store import Activations
 
 RIDGE = 1e-6

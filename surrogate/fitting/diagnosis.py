@@ -14,11 +14,11 @@ from ...compiler.graph.ops import Array
 from ...runtime.errors import HdccError
 from ..evaluation import Replacement, replacement
 from ..hosts import Host, Window
+from ..linear.gram import Floats, Gram
+from ..linear.reduced_rank import token_weights
 from .classic import Basis
-from .gram import Floats, Gram
 from .judging import validate
 from .recipes import check_ranks, windows_of
-from .reduced_rank import token_weights
 from .store import Activations, Store
 from .texts import Split
 

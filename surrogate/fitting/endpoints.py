@@ -8,10 +8,10 @@ from ...compiler import Mesh
 from ...compiler.graph.arrays import ArrayOps
 from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import FORMS
+from ..linear.gram import Floats
+from ..linear.reduced_rank import token_weights
 from .descent import Schedule, batch_at, descend
-from .gram import Floats
 from .learner import Latent, Learner
-from .reduced_rank import token_weights
 from .store import Activations, Store
 
 BATCH_TOKENS = 2048

@@ -16,12 +16,12 @@ from numpy.typing import NDArray
 from ...compiler import Mesh
 from ...compiler.mesh.regression import ReducedRank
 from ..hosts import Window
-from .gram import Floats, Gram, floored, partitioned
+from ..linear.gram import Floats, Gram, floored, partitioned
+from ..linear.window_stats import with_weights
 from .mix import Mix
 from .outputs import summed_kl
 from .store import States, Store
 from .texts import Split
-from .window_stats import with_weights
 
 TOKENS_PER_CHANNEL, VALIDATION_TOKENS = 4, 128
 RIDGE = 0.05

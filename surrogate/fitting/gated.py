@@ -5,17 +5,17 @@ from typing import Any
 import numpy as np
 
 from ...compiler import Mesh
+from ..linear.gram import floored
+from ..linear.reduced_rank import Regression, regression_gram
+from ..linear.window_stats import WindowStats, token_sizes, with_weights
 from .descent import Schedule
 from .endpoints import train_on_endpoints
 from .first_token import FirstTokenPath
-from .gram import floored
 from .learner import ACTIVATION_UNIT, Learner
 from .neurons import copied_gates
-from .reduced_rank import Regression, regression_gram
 from .sensitivity import fisher_matrix, metric_of
 from .sizes import MeshSize
 from .store import Activations, Store
-from .window_stats import WindowStats, token_sizes, with_weights
 
 ENDPOINT_RATE = 0.11
 COPIED_RATE_SHARE = 0.25
@@ -30,7 +30,7 @@ def start_regression(train: Activations, store: Store, seed: int) -> Regression:
     """Reduced-rank regression in the metric of the blocks that follow."""
     width = store.host.width
     fisher = fisher_matrix(store.host, train, FISHER_TOKENS_PER_CHANNEL * width, seed)
-    gram = regression_gram(train, REGRESSION_TOKENS_PER_CHANNEL * width)
+    gram = regression_gram(train.stream(REGRESSION_TOKENS_PER_CHANNEL * width))
     return Regression.solve(gram, metric_of(fisher))
 
 

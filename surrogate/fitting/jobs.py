@@ -15,6 +15,7 @@ from ...runtime.errors import HdccError
 from ...runtime.files import Kind, PathLike, check_output, replacing
 from .. import sharding, work_folder
 from ..hosts import Host, Window, load_host
+from ..linear.quick_fit import wanted_tokens
 from ..notes import note
 from ..text.reading import read_corpora
 from . import scanning
@@ -55,7 +56,7 @@ class Study:
     def scan(self, length: int = 2, ranks: Sequence[int] = ()) -> dict[str, Any]:
         source, host = self._source(), self._host()
         scanning.check_scan(host, length, ranks)
-        count = self._passages(host, source, scanning.wanted_tokens(host.width))
+        count = self._passages(host, source, wanted_tokens(host.width))
         held = self.validation or min(count, max(2, scanning.VALIDATION_TOKENS // self.tokens))
         with opened_store(host, self.cache) as store:
             split = replace(self, validation=held)._split(store, source, count)
@@ -69,7 +70,7 @@ class Study:
         name: str | None = None,
     ) -> dict[str, Any]:
         source, host = self._source(), self._host()
-        count = self._passages(host, source, scanning.wanted_tokens(host.width))
+        count = self._passages(host, source, wanted_tokens(host.width))
         with opened_store(host, self.cache) as store:
             split = self._split(store, source, count, mesh)
             return diagnose(store, split, mesh, window, ranks, name)
@@ -125,8 +126,8 @@ class Study:
             adapter=self.adapter,
         )
 
-    def _passages(self, host: Host, source: Source, wanted_tokens: int) -> int:
-        return self.passages or source.passages_for(host, wanted_tokens, self.tokens)
+    def _passages(self, host: Host, source: Source, wanted: int) -> int:
+        return self.passages or source.passages_for(host, wanted, self.tokens)
 
     def _split(self, store: Store, source: Source, count: int, mesh: Mesh | None = None) -> Split:
         split = split_text(

@@ -13,9 +13,9 @@ from ..evaluation import replacement, score, summarise
 from ..evaluation.given import recorded_mean
 from ..evaluation.scores import Rows
 from ..hosts import Host, Window
+from ..linear.window_stats import with_weights
 from .store import Store
 from .texts import Split
-from .window_stats import with_weights
 
 FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
 

@@ -12,8 +12,8 @@ from ...compiler.graph.ops import Array
 from ...compiler.mesh.features import FIRST_TOKEN_PATH, FORMS
 from ...runtime.format.ir import MAX_GAIN
 from ..hosts import Host
-from .gram import Floats, floored
-from .window_stats import token_sizes, with_weights
+from ..linear.gram import Floats, floored
+from ..linear.window_stats import token_sizes, with_weights
 
 Latent = dict[str, Array]
 

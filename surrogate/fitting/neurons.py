@@ -18,8 +18,8 @@ from ...compiler.mesh.features import encoded, gates_of
 from ...compiler.mesh.fisher import by_saliency
 from ...compiler.progress import track
 from ..hosts import Host, has_neurons, watching_neurons
-from .gram import Floats, floored
-from .reduced_rank import token_weights
+from ..linear.gram import Floats, floored
+from ..linear.reduced_rank import token_weights
 from .store import Activations
 
 TOKENS_PER_CHANNEL, MOST_TOKENS = 48, 1 << 16

@@ -16,6 +16,8 @@ from ...compiler.mesh.features import CLASSIC, FORMS
 from ...compiler.mesh.placement import place
 from ...runtime import HdccError
 from ..hosts import Host, Window
+from ..linear.reduced_rank import Regression
+from ..linear.window_stats import WindowStats
 from . import endpoints, outputs
 from .classic import Basis, bases, fit_classic
 from .first_token import FirstTokenPath, fit_first_token
@@ -23,11 +25,10 @@ from .gated import start_learner, start_regression, train_quantised
 from .judging import Fitted, judge
 from .learner import Learner
 from .outputs import Training, train_on_outputs
-from .reduced_rank import Regression
+from .records import fingerprint_of, recorded, with_articles, with_model
 from .sizes import MeshSize, default_budget, first_token_ranks, size_within
 from .store import Activations, Store
 from .texts import Split
-from .window_stats import WindowStats, fingerprint_of, recorded, with_articles, with_model
 
 TRAINED = ("gated", "normalised")
 """The features that the default recipe fits. The others take the classic fit."""
@@ -143,7 +144,7 @@ def refine(
     began = time.monotonic()
     window = windows_of(store.host, [mesh], window and [window])[0]
     train, samples = (store.capture(part, window) for part in (split.train, split.samples))
-    known = recorded(mesh, store.host, split, samples, WindowStats.of(train))
+    known = recorded(mesh, store.host, split, samples, WindowStats.of(train.stream()))
     if mesh.precision.get("budget"):
         compile_mesh(known)  # its longer record may no longer fit: say so before training
     (trained,), report = tune(store, split, [known], training)
@@ -218,11 +219,13 @@ class _Fitter:
         self.window, self.upstream = window, upstream
         # The samples alone show the size of the record, so a hopeless budget is refused at once.
         samples = store.capture(split.samples, window, upstream)
-        blank = blank_mesh(store.host, split, samples, WindowStats.of(samples), recipe.budget)
+        blank = blank_mesh(
+            store.host, split, samples, WindowStats.of(samples.stream()), recipe.budget
+        )
         recipe.check(store.host, window, blank)
         self.train = store.capture(split.train, window, upstream)
         self.validation = store.capture(split.validation, window, upstream)
-        self.stats = WindowStats.of(self.train)
+        self.stats = WindowStats.of(self.train.stream())
         self.blank = blank_mesh(store.host, split, samples, self.stats, recipe.budget)
         plans = (self._plan(features, rank) for features, rank in recipe.candidates)
         self.plans = {f"{p.features}-{p.size.rank}" if p.size else p.features: p for p in plans}

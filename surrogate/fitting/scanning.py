@@ -13,13 +13,12 @@ from ...runtime.errors import HdccError
 from .. import sharding
 from ..evaluation import Replacement, replacement
 from ..hosts import Host, Window
+from ..linear.quick_fit import QuickFit
 from .endpoints import endpoint_squares
 from .judging import validate
 from .recipes import check_ranks
-from .reduced_rank import Regression, regression_gram
 from .store import Activations, Store
 from .texts import Split
-from .window_stats import WindowStats
 
 VALIDATION_TOKENS = 2048
 
@@ -31,21 +30,14 @@ class Scanned:
     report: dict[str, Any]
 
 
-def wanted_tokens(width: int) -> int:
-    """Enough training text for a regression between two sets of `width` channels."""
-    return max(1 << 14, 16 * width)
-
-
 def default_rank(width: int) -> int:
     return max(1, min(128, width // 4))
 
 
 def quick_fits(train: Activations, ranks: Sequence[int]) -> dict[str, Mesh]:
     """The mean update, and reduced-rank regressions with a bias for the first token."""
-    stats = sharding.total(map(WindowStats.of, train.shares()))
-    regression = Regression.solve(sharding.total(map(regression_gram, train.shares())))
-    mean = stats.mean_mesh()
-    return {"mean": mean} | {f"rank-{r}": regression.mesh(mean, stats, r) for r in ranks}
+    fit = sharding.total(QuickFit.of(part.stream()) for part in train.shares())
+    return {"mean": fit.mean()} | {f"rank-{rank}": fit.linear(rank) for rank in ranks}
 
 
 def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ()) -> Scanned:

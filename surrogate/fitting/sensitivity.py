@@ -9,11 +9,11 @@ from ...compiler.graph.ops import Array
 from ...compiler.mesh.fisher import fisher_probe
 from ...compiler.progress import track
 from ..hosts import Host, Pass
-from .gram import Floats, Gram, floored, power
+from ..linear.gram import Floats, Gram, floored, power
+from ..linear.window_stats import token_sizes
 from .learner import Latent
 from .mix import Mix, Numbers
 from .store import Activations
-from .window_stats import token_sizes
 
 SHORTLIST = 8192
 TOKENS_AT_ONCE = 512

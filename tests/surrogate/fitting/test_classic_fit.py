@@ -5,7 +5,7 @@ import pytest
 from hdcc.surrogate.evaluation import score
 from hdcc.surrogate.fitting import Recipe, controls, fit
 from hdcc.surrogate.fitting.classic import bases
-from hdcc.surrogate.fitting.gram import Gram
+from hdcc.surrogate.linear.gram import Gram
 from hdcc.surrogate.text.passages import Passages
 
 WINDOW = (2, 3)

@@ -6,8 +6,8 @@ from hdcc.compiler.graph.arrays import ArrayOps
 from hdcc.compiler.mesh.features import encoded
 from hdcc.surrogate.fitting import Recipe, Store, fit, gated
 from hdcc.surrogate.fitting.neurons import copied_gates
-from hdcc.surrogate.fitting.window_stats import WindowStats
 from hdcc.surrogate.hosts import host_of, watching_neurons
+from hdcc.surrogate.linear.window_stats import WindowStats
 from hdcc.surrogate.text.passages import draw_passages
 from hdcc.surrogate.text.reading import read_articles
 
@@ -17,7 +17,7 @@ def test_each_copy_follows_a_neuron_of_its_own(tiny_host, tiny_text, tmp_path, f
     store = Store(host, tmp_path)
     passages = draw_passages(host, read_articles(tiny_text), 32, 32)
     train = store.capture(passages, (3, 3))
-    start, survey = gated.start_regression(train, store, 0), WindowStats.of(train)
+    start, survey = gated.start_regression(train, store, 0), WindowStats.of(train.stream())
     linear = start.mesh(survey.mean_mesh(), survey, 64)
     copies = copied_gates(host, linear, train, start.metric, 20)
     if family == "moe":

@@ -1,24 +1,18 @@
-"""What every fit first learns of a window, and the empty mesh that records it."""
+"""What every fit first learns of a window: its mean update, and the scale of its input."""
 
-import base64
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from ...compiler import Mesh
-from ...compiler.mesh.placement import PROBE_TOKENS
-from ..hosts import Host
-from ..hosts.runs import BlockProbe
-from ..text.overlap import Seen
+from ...compiler.graph.ops import Singles
 from .gram import Floats
-from .sizes import default_budget
-from .store import Activations
-from .texts import Split
 
-MARKS_SHARE = 0.005
-"""This share of a budget holds the marks by which an evaluation recognises the fitting text."""
+Chunks = Iterable[tuple[Singles, Singles]]
+"""A window's input and its update, each [passages, tokens, width], for some passages at a time."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +27,7 @@ class WindowStats:
     """The sum of log2 of each input's RMS. In logarithms, huge tokens do not decide the scale."""
 
     @classmethod
-    def of(cls, train: Activations) -> "WindowStats":
+    def of(cls, chunks: Chunks) -> "WindowStats":
         parts = (
             cls(
                 len(x),
@@ -42,7 +36,7 @@ class WindowStats:
                 update[:, 0].sum(0, dtype=np.float64),
                 _log_size(token_sizes(x)),
             )
-            for x, update in train.stream()
+            for x, update in chunks
         )
         return sum(parts, next(parts))
 
@@ -86,35 +80,3 @@ def with_weights(mesh: Mesh, features: str, **weights: Any) -> Mesh:
         key: np.asarray(w, np.float32).astype(float, order="C") for key, w in weights.items()
     }
     return replace(mesh, features=features, weights=rounded)
-
-
-def fingerprint_of(host: Host) -> list[float]:
-    """`patching.fingerprint`, through the host, which alone can run a mixed-precision model."""
-    return BlockProbe.of(host.numpy(host.start(np.array([PROBE_TOKENS])).embedded)).fingerprint
-
-
-def recorded(
-    mesh: Mesh, host: Host, split: Split, samples: Activations, stats: WindowStats
-) -> Mesh:
-    """`mesh`, with all that compiling, attaching and honest evaluation need to know."""
-    mesh = with_model(with_articles(mesh, split), host, stats.mean_update)
-    return replace(mesh, blocks=samples.window, samples=samples.x.read(range(len(samples))))
-
-
-def with_model(mesh: Mesh, host: Host, mean_update: Floats) -> Mesh:
-    mean = base64.b64encode(mean_update.astype("<f4").tobytes()).decode()
-    added = {"mean_update": mean, "fingerprint": fingerprint_of(host)}
-    return replace(mesh, model=host.name, provenance=mesh.provenance | added)
-
-
-def with_articles(mesh: Mesh, split: Split) -> Mesh:
-    """`mesh`, with the articles of `split` added to those that it has seen."""
-    before, seen = mesh.provenance.get("articles", {}), Seen.recorded_in(mesh.provenance)
-    drawn = split.drawn_articles("train", "validation")
-    new = [article for article in drawn if not article.is_among(seen.articles)]
-    room = MARKS_SHARE * (mesh.precision.get("budget") or default_budget(mesh.width))
-    articles = {
-        name: sorted({*before.get(name, ()), *hashes}) for name, hashes in split.manifests().items()
-    }
-    added = (seen | Seen.of(new, room)).record() | {"articles": before | articles}
-    return replace(mesh, provenance=mesh.provenance | added)

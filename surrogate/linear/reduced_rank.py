@@ -8,8 +8,7 @@ import numpy as np
 from ...compiler import Mesh
 from ...compiler.mesh.regression import ReducedRank
 from .gram import Floats, Gram, floored, partitioned
-from .store import Activations
-from .window_stats import WindowStats, token_sizes, with_weights
+from .window_stats import Chunks, WindowStats, token_sizes, with_weights
 
 LEAST_SPREAD = 1e-3
 """A normalised channel that varies less holds only rounding, which a regression must not magnify.
@@ -28,11 +27,11 @@ def token_weights(update: Any) -> Floats:
     return np.asarray(weights)
 
 
-def regression_gram(train: Activations, most_tokens: int | None = None) -> Gram:
+def regression_gram(chunks: Chunks) -> Gram:
     """The weighted Gram matrix of the RMS-normalised input and the update, side by side."""
     return Gram.merge(
         Gram.of(x / floored(token_sizes(x), 1e-9)[..., None], t, weights=token_weights(t))
-        for x, t in train.stream(most_tokens)
+        for x, t in chunks
     )
 
 
