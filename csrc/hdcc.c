@@ -15,6 +15,7 @@
 #include "ops/weights.c"
 
 #include "load/decode.c"
+#include "load/draft.c"
 #include "load/envelope.c"
 #include "load/model.c"
 #include "load/prepare.c"
@@ -23,6 +24,7 @@
 
 #include "engine/adjust.c"
 #include "engine/advance.c"
+#include "engine/draft.c"
 #include "engine/log_softmax.c"
 #include "engine/plan.c"
 #include "engine/ranking.c"

@@ -150,7 +150,11 @@ typedef struct {
   size_t bytes_per_token; /* of a stream's KV cache */
   const char *isa;
   uint8_t digest[32];
-  size_t snapshot_size; /* 0 if the model needs none: see hdcc_stream_mark */
+  size_t snapshot_size;         /* 0 if the model needs none: see hdcc_stream_mark */
+  uint32_t draft_count;         /* the tokens that its draft mesh can guess; 0 if it has none */
+  const uint32_t *draft_tokens; /* rising */
+  size_t draft_size;            /* in the file */
+  uint8_t draft_digest[32];
 } hdcc_model_info;
 
 /* As hdcc_load. `threads` may be NULL; if not, they share the load, and call your allocator. */
@@ -212,6 +216,11 @@ hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size
 /* Reads again up to `most` of the tokens that are not settled, which an advance would do at once.
  */
 hdcc_status hdcc_settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t most);
+/* The draft mesh guesses what follows `token`, from the `hidden` state at `previous`, the token
+ * before. It writes a state for its own next step, which may take the place of `hidden`, and
+ * `draft_count + 1` logits: one for each of `draft_tokens`, and the last for all other tokens. */
+hdcc_status hdcc_draft_step(hdcc_model_workspace *workspace, const float *hidden, uint32_t previous,
+                            uint32_t token, float *next_hidden, float *logits);
 
 typedef struct {
   uint32_t temperature; /* in units of 2^-16; 0 takes the likeliest token */

@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 from .errors import InputError
 from .fast.model import FastModel
 from .fast.native import lib, text
-from .feeds import Cache, Feed, Logits, LogProbabilities, Mask, Sampling, Tokens, as_tokens
+from .feeds import Cache, Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens, as_tokens
 from .files import PathLike, replacing
 from .format.artifact import Artifact, decode
 from .format.model_file import COMPILED_MODEL, ModelFile, Reader
@@ -38,6 +38,9 @@ class ModelEngine(Protocol):
         """Reads up to `most` tokens again, of those that a truncation has left to read."""
 
     def size_of(self, caches: Sequence[Any]) -> int: ...
+
+    def draft_step(self, hidden: Hidden, previous: int, token: int) -> tuple[Hidden, Logits]:
+        """As `hdcc_draft_step`, in a model that has a draft mesh."""
 
     def sample(
         self,
@@ -68,7 +71,9 @@ class Model:
         read = self._reader(source)
         self._fast = fast = FastModel(source, threads, isa)
         digest = bytes(fast.info.digest)
-        self.file = ModelFile.open(read, digest)
+        self.file = ModelFile.open(
+            read, digest, fast.info.draft_size, bytes(fast.info.draft_digest)
+        )
         self.digest, self.size, self.isa = digest.hex(), self.file.size, text(fast.info.isa)
         self.vocabulary: int = fast.info.vocabulary
         self.context: int = fast.info.context

@@ -3,6 +3,7 @@
 import numpy as np
 from hdcc.runtime import ArtifactError, load
 from hdcc.runtime.format.artifact import Artifact, encode
+from hdcc.runtime.format.draft import DraftMesh
 from hdcc.runtime.format.ir import NO_ESCAPE, Opcode, to_planes
 from hdcc.runtime.format.model_file import Role, Stage, encode_model
 
@@ -155,3 +156,19 @@ def random_model(seed, codes=None, width=None, context=200, mesh=False):
         except ArtifactError as error:
             assert "overflow" in str(error) or "more than the file" in str(error), error
     raise AssertionError("no drawn model passed the proof")
+
+
+def random_draft(seed, width, tokens):
+    """An untrained draft mesh for a model of this width, with `tokens` as its short list."""
+    b = StageBuilder(seed, 3 * width, 1)
+    b.header = 0, 40
+    normed = b.push(Opcode.RMS_NORM, 3 * width, 0, group=width, centred=0, epsilon_root=9)
+    b.matrix(normed, width + len(tokens) + 1)
+    return DraftMesh(np.asarray(tokens, np.uint32), b.stage(Role.HEAD).data)
+
+
+def with_random_draft(data, seed=0):
+    """The model's file with such a draft, whose short list leaves out every fourth token."""
+    model = load(data, threads=1)
+    tokens = [token for token in range(min(model.vocabulary, 4096)) if token % 4 != 3]
+    return data + random_draft(seed, model.width, tokens).encode(model.file.digest)

@@ -17,6 +17,7 @@ struct hdcc_model {
   void *weights; /* most stages' packed tables, together so that they fill huge pages */
   const stage *entry, *heads, *end;
   const stage *tables, *tables_end; /* the head's own, where they are tied */
+  stage draft;                      /* its program is NULL if the file has none */
   size_t state_size, page_size, saved_token_size;
   size_t carried_size; /* of the states that cannot be wound back, such as the gated delta rule's */
   state_header fresh;
@@ -78,9 +79,16 @@ struct hdcc_model_workspace {
   candidate *candidates; /* for sampling, as the next three are: one for each token */
   float *adjusted;
   uint32_t *counts;
-  float *peaks;  /* one for each run of logits */
-  lane *lanes[]; /* for each thread */
+  float *peaks;        /* one for each run of logits */
+  uint8_t *draft_rows; /* the draft mesh's input, and then its output */
+  lane *lanes[];       /* for each thread */
 };
+
+/* From the entry on, this goes through the stages that run, then the draft, and ends in NULL. */
+static inline const stage *next_to_run(const hdcc_model *model, const stage *s) {
+  if (s == &model->draft) return NULL;
+  return s + 1 < model->end ? s + 1 : model->draft.program ? &model->draft : NULL;
+}
 
 static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {
   return stream->pages[position / PAGE_TOKENS] + 4 * (position % PAGE_TOKENS);

@@ -44,7 +44,7 @@ static void *lay_out_for_program(const void *owner, hdcc_threads threads, arena 
 
 static lane *lay_out_lane(const hdcc_model *model, uint8_t **scratch, arena *from) {
   size_t widest = 0, row_size = 0, operations = 0;
-  for (const stage *s = model->entry; s < model->end; s++) {
+  for (const stage *s = model->entry; s; s = next_to_run(model, s)) {
     if (s->program->widest > widest) widest = s->program->widest;
     if (s->program->row_size > row_size) row_size = s->program->row_size;
     if (s->program->info.operations > operations) operations = s->program->info.operations;
@@ -72,11 +72,14 @@ static void *lay_out_for_model(const void *owner, hdcc_threads threads, arena *f
   float *peaks = take(from, (vocabulary / LOGITS_IN_A_RUN + 1) * sizeof *peaks);
   if (workspace)
     *workspace = (hdcc_model_workspace){
-        model,   threads,    (void *)(turns + (uintptr_t)turns % sizeof(stage_turn)),
-        scratch, candidates, adjusted,
-        counts,  peaks};
+        model,   threads,       (void *)(turns + (uintptr_t)turns % sizeof(stage_turn)),
+        scratch, candidates,    adjusted,
+        counts,  .peaks = peaks};
+  const size_t draft_channels = 4 * (size_t)model->info.width + model->info.draft_count + 1;
+  uint8_t *draft_rows = take(from, model->draft.program ? 4 * draft_channels + 2 * ALIGNMENT : 0);
+  if (workspace) workspace->draft_rows = draft_rows;
   size_t scratch_size = 0;
-  for (const stage *s = model->entry; s < model->end; s++)
+  for (const stage *s = model->entry; s; s = next_to_run(model, s))
     if (s->program->scratch_size > scratch_size) scratch_size = s->program->scratch_size;
   for (unsigned i = 0; i < threads.count; i++) {
     lane *l = lay_out_lane(model, scratch ? scratch + i : NULL, from);

@@ -71,6 +71,16 @@ typedef struct {
 } stored_stage;
 _Static_assert(sizeof(stored_stage) == 40, "a stored stage");
 
+#define DRAFT_MAGIC "HDCDRAFT"
+
+typedef struct {
+  uint8_t magic[8];
+  uint32_t count, program_size;
+  uint8_t owner[DIGEST_SIZE];
+  uint8_t spare[16];
+} draft_header;
+_Static_assert(sizeof(draft_header) == 64, "a draft's header");
+
 /* Where the stop tokens are. The tokens' bytes follow them, and then the front's hash. */
 static inline uint64_t stops_at(const model_header *header) {
   return sizeof *header + (uint64_t)header->stages * sizeof(stored_stage) + header->record_size +

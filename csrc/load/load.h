@@ -46,6 +46,10 @@ hdcc_status hdcc_check_tokens(const uint8_t *stops, const model_header *header,
                               const hdcc_options *options, size_t *size, hdcc_detail *detail);
 void hdcc_unpack_tokens(const uint8_t *stops, const model_header *header, hdcc_model *model);
 
+/* Adds the draft in `bytes` to a loaded model, which is still to be freed after an error. */
+hdcc_status hdcc_load_draft(hdcc_model *model, const uint8_t *bytes, size_t size,
+                            hdcc_detail *detail);
+
 static inline hdcc_status malformed_operation(const operation *op, const char *fault,
                                               hdcc_detail *detail) {
   return hdcc_refuse(detail, HDCC_MALFORMED, "operation %u (%s): %s", op->index,

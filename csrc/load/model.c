@@ -31,9 +31,17 @@ static hdcc_status unread(const uint8_t *buffer, hdcc_detail *detail) {
                 : hdcc_refuse(detail, HDCC_NO_MEMORY, "no room to read the file");
 }
 
-static hdcc_status check_model_header(const model_header *header, uint64_t size,
+static bool has_draft_at(const source *from, uint64_t at) {
+  uint8_t buffer[sizeof DRAFT_MAGIC - 1];
+  if (at > from->size || from->size - at < sizeof buffer) return false;
+  const uint8_t *magic = read_part(from, at, sizeof buffer, buffer);
+  return magic && !memcmp(magic, DRAFT_MAGIC, sizeof buffer);
+}
+
+static hdcc_status check_model_header(const model_header *header, const source *from,
                                       hdcc_detail *detail) {
-  if (header->size != size)
+  const uint64_t size = from->size;
+  if (header->size != size && !has_draft_at(from, header->size))
     return hdcc_refuse(detail, HDCC_DAMAGED, "%llu bytes, where the header says %llu",
                        (unsigned long long)size, (unsigned long long)header->size);
   if (header->stages < 2 || header->stages > MAX_STAGES || header->context < 1 ||
@@ -71,10 +79,10 @@ static stored_stage stage_entry(const loading *job, uint32_t index) {
 }
 
 /* The stages fill the file, and come in the order of their roles, with one entry and some head. */
-static hdcc_status check_directory(loading *job, uint32_t stages, hdcc_detail *detail) {
+static hdcc_status check_directory(loading *job, const model_header *header, hdcc_detail *detail) {
   uint64_t size = job->front_size;
   uint32_t before = ROLE_TABLE, entries = 0;
-  for (uint32_t i = 0; i < stages; i++) {
+  for (uint32_t i = 0; i < header->stages; i++) {
     const stored_stage entry = stage_entry(job, i);
     if (entry.size > MAX_FILE_SIZE)
       return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a stage may have %d bytes", MAX_FILE_SIZE);
@@ -86,7 +94,7 @@ static hdcc_status check_directory(loading *job, uint32_t stages, hdcc_detail *d
   }
   if (entries != 1 || before != ROLE_HEAD)
     return hdcc_refuse(detail, HDCC_MALFORMED, "a model needs one entry, and a head");
-  if (size != job->from->size)
+  if (size != header->size)
     return hdcc_refuse(detail, HDCC_MALFORMED, "the stages do not fill the file");
   return HDCC_OK;
 }
@@ -181,7 +189,7 @@ static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_d
 
 /* A tile's values are most of a workspace, so they too may not be much larger than the file. */
 static hdcc_status check_tiles(const hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
-  for (const stage *s = model->entry; s < model->end; s++) {
+  for (const stage *s = model->entry; s; s = next_to_run(model, s)) {
     const uint64_t size = (uint64_t)TILE_ROWS * s->program->row_size;
     if (size > file_size + (1 << 26))
       return hdcc_refuse(detail, HDCC_OVER_LIMIT,
@@ -192,12 +200,27 @@ static hdcc_status check_tiles(const hdcc_model *model, uint64_t file_size, hdcc
   return HDCC_OK;
 }
 
+static hdcc_status load_draft_at(const source *from, uint64_t at, hdcc_model *model,
+                                 hdcc_detail *detail) {
+  if (from->size - at > MAX_FILE_SIZE)
+    return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a draft may have %d bytes", MAX_FILE_SIZE);
+  const size_t size = (size_t)(from->size - at);
+  uint8_t *buffer = from->path ? hdcc_allocate(&model->options, size) : NULL;
+  const uint8_t *bytes = read_part(from, at, size, buffer);
+  hdcc_detail own;
+  const hdcc_status status =
+      bytes ? hdcc_load_draft(model, bytes, size, &own) : unread(buffer, &own);
+  hdcc_release(&model->options, buffer);
+  if (status && detail) snprintf(detail->text, sizeof own.text, "%.170s, in the draft", own.text);
+  return status;
+}
+
 static hdcc_status load_after_front(loading *job, const model_header *header,
                                     const hdcc_options *options, const hdcc_threads *threads) {
   hdcc_detail *detail = job->detail;
   if (!hdcc_is_sealed(job->front, job->front_size))
     return hdcc_refuse(detail, HDCC_DAMAGED, "the SHA-256 does not match");
-  hdcc_status status = check_directory(job, header->stages, detail);
+  hdcc_status status = check_directory(job, header, detail);
   if (status) return status;
   const uint8_t *stops = job->front + stops_at(header);
   size_t size;
@@ -229,7 +252,9 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
 
   const char *fault = join_stages(model);
   if (fault) return hdcc_refuse(detail, HDCC_MALFORMED, "%s", fault);
-  status = check_tiles(model, header->size, detail);
+  if (job->from->size > header->size)
+    status = load_draft_at(job->from, header->size, model, detail);
+  if (!status) status = check_tiles(model, header->size, detail);
   return status ? status : lay_out_streams(model, header->size, detail);
 }
 
@@ -246,10 +271,10 @@ static hdcc_status load_model(const source *from, const hdcc_options *options,
   if (!begun && from->size) return unread(start, detail);
   if ((status = hdcc_check_start(begun, from->size, MODEL_VERSION, detail))) return status;
   memcpy(&header, begun, sizeof header);
-  if ((status = check_model_header(&header, from->size, detail))) return status;
+  if ((status = check_model_header(&header, from, detail))) return status;
 
   job.front_size = (size_t)front_size_of(&header);
-  if (job.front_size > from->size)
+  if (job.front_size > header.size)
     return hdcc_refuse(detail, HDCC_MALFORMED, "the header describes more than the file holds");
   uint8_t *buffer = from->path ? hdcc_allocate(options, job.front_size) : NULL;
   job.front = read_part(from, 0, job.front_size, buffer);
@@ -286,6 +311,8 @@ void hdcc_model_free(hdcc_model *model) {
   if (!model) return;
   const hdcc_options options = model->options;
   for (uint32_t i = 0; i < model->info.stages; i++) hdcc_free(model->stages[i].program);
+  hdcc_free(model->draft.program);
+  hdcc_release(&options, (void *)(uintptr_t)model->info.draft_tokens);
   hdcc_release(&options, model->weights);
   hdcc_release(&options, model);
 }
@@ -294,6 +321,7 @@ const hdcc_model_info *hdcc_model_describe(const hdcc_model *model) { return &mo
 
 hdcc_status hdcc_model_describe_value(const hdcc_model *model, uint32_t index, uint32_t operation_,
                                       hdcc_value *value) {
-  if (!model || index >= model->info.stages) return HDCC_BAD_ARGUMENT;
-  return hdcc_describe_value(model->stages[index].program, operation_, value);
+  if (!model || index > model->info.stages) return HDCC_BAD_ARGUMENT;
+  const stage *s = index < model->info.stages ? &model->stages[index] : &model->draft;
+  return hdcc_describe_value(s->program, operation_, value);
 }

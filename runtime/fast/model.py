@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import ArtifactError, InputError
-from ..feeds import Feed, Logits, LogProbabilities, Mask, Sampling, Tokens, as_mask
+from ..feeds import Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens, as_mask
 from .native import Workspaces, check_load, ffi, lib, message, options_for, start_threads
 
 FEEDS, FLOATS, IDS = (ffi.typeof(f"{kind}[]") for kind in ("hdcc_feed", "float", "uint32_t"))
@@ -88,6 +88,13 @@ class FastModel:
 
     def settle(self, cache: Any, most: int) -> None:
         self._call(lib.hdcc_settle, cache.handle, most)
+
+    def draft_step(self, hidden: Hidden, previous: int, token: int) -> tuple[Hidden, Logits]:
+        if hidden.dtype != np.float32 or hidden.shape != (self.info.width,):
+            raise InputError(f"a hidden state is one row of {self.info.width} float32 values")
+        results = np.empty_like(hidden), np.empty(self.info.draft_count + 1, np.float32)
+        self._call(lib.hdcc_draft_step, _floats(hidden), previous, token, *map(_floats, results))
+        return results
 
     def sample(
         self,

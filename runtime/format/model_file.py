@@ -15,6 +15,7 @@ from ..errors import ArtifactError
 from ..files import beginning_with
 from .artifact import DIGEST_SIZE, MAGIC, read_record
 from .artifact import HEADER as PROGRAM_HEADER
+from .draft import DraftMesh
 from .tokens import PackedTokens
 
 VERSION = 2
@@ -95,16 +96,18 @@ class ModelFile:
 
     read: Reader
     digest: bytes
-    size: int
     listed: list[Listed]
     record: dict[str, Any]
     """With the `stop_tokens`, which the file has apart, for C to read."""
     vocabulary: int
     tokens: PackedTokens
+    draft: DraftMesh | None = None
 
     @classmethod
-    def open(cls, read: Reader, digest: bytes) -> "ModelFile":
-        """Of a file that the C library has accepted, and found to have this digest."""
+    def open(
+        cls, read: Reader, digest: bytes, draft_size: int = 0, draft_digest: bytes = b""
+    ) -> "ModelFile":
+        """Of a file that the C library has accepted, and found to have these digests."""
         header = read(0, HEADER.size).ljust(HEADER.size)
         _, count, size, vocabulary, _, *sizes, stop_count, bytes_size = HEADER.unpack(header)
         ends = list(
@@ -118,13 +121,24 @@ class ModelFile:
             Listed(Role(r), at, n, own) for (r, n, own), at in zip(entries, places, strict=False)
         ]
         for index, stage in enumerate(listed):
-            _check_record(read, index, stage)
+            _check_record(read, f"stage {index}", stage.at, stage.size)
         about = _model_record(record) | {"stop_tokens": [*struct.unpack(f"<{stop_count}I", stops)]}
-        return cls(
-            read, digest, size, listed, about, vocabulary, PackedTokens(tokenizer, token_bytes)
-        )
+        draft = _read_draft(read, size, draft_size, draft_digest) if draft_size else None
+        tokens = PackedTokens(tokenizer, token_bytes)
+        return cls(read, digest, listed, about, vocabulary, tokens, draft)
+
+    @property
+    def size(self) -> int:
+        return self.size_without_draft + (self.draft.size if self.draft else 0)
+
+    @property
+    def size_without_draft(self) -> int:
+        return self.listed[-1].at + self.listed[-1].size
 
     def stage(self, index: int) -> Stage:
+        """The draft mesh counts as the stage after the last, and runs as a head does."""
+        if self.draft and index == len(self.listed):
+            return Stage(Role.HEAD, self.draft.program)
         role, at, size, digest = self.listed[index]
         return Stage(role, _checked(self.read(at, size), digest))
 
@@ -132,19 +146,28 @@ class ModelFile:
         """The whole file, checked again as it is read."""
         yield _checked(self.read(0, self.listed[0].at), self.digest)
         yield from (self.stage(index).data for index in range(len(self.listed)))
+        if self.draft:
+            yield self.draft.encode(self.digest)
 
     @property
     def packed_tokenizer(self) -> bytes:
         return self.tokens.tokenizer
 
 
-def _check_record(read: Reader, index: int, stage: Listed) -> None:
-    """A stage's record is the one part of it that the C library does not read."""
-    size = PROGRAM_HEADER.unpack(read(stage.at, PROGRAM_HEADER.size).ljust(PROGRAM_HEADER.size))[-1]
+def _check_record(read: Reader, name: str, at: int, size: int) -> None:
+    """A program's record is the one part of it that the C library does not read."""
+    own = PROGRAM_HEADER.unpack(read(at, PROGRAM_HEADER.size).ljust(PROGRAM_HEADER.size))[-1]
     try:
-        read_record(read(stage.at + max(stage.size - DIGEST_SIZE - size, 0), min(size, stage.size)))
+        read_record(read(at + max(size - DIGEST_SIZE - own, 0), min(own, size)))
     except ArtifactError as error:
-        raise ArtifactError(f"{error}, in stage {index}") from None
+        raise ArtifactError(f"{error}, in {name}") from None
+
+
+def _read_draft(read: Reader, at: int, size: int, digest: bytes) -> DraftMesh:
+    draft = DraftMesh.decode(_checked(read(at, size), digest))
+    end = at + size - DIGEST_SIZE
+    _check_record(read, "the draft", end - len(draft.program), len(draft.program))
+    return draft
 
 
 def _model_record(packed: bytes) -> dict[str, Any]:

@@ -109,7 +109,8 @@ def _by_stage(file: ModelFile, make: Callable[[int], Made]) -> Callable[[int], M
     kept, latest = cache(make), lru_cache(1)(make)
     if file.size <= KEPT_BYTES:
         return kept
-    return lambda stage: latest(stage) if file.listed[stage].role is Role.BLOCK else kept(stage)
+    blocks = {i for i, listed in enumerate(file.listed) if listed.role is Role.BLOCK}
+    return lambda stage: latest(stage) if stage in blocks else kept(stage)
 
 
 class LiteralModel:
@@ -120,6 +121,7 @@ class LiteralModel:
         self.interpreter = _by_stage(file, lambda i: Interpreter(artifact(i).operations))
         self.roles = [listed.role for listed in file.listed]
         self.running = [i for i, role in enumerate(self.roles) if role in (Role.ENTRY, Role.BLOCK)]
+        self._blocks = self.running[1:]
         self._heads = [i for i, role in enumerate(self.roles) if role is Role.HEAD]
         self._tables = list(range(self.running[0])) or self._heads
 
@@ -151,6 +153,19 @@ class LiteralModel:
         except BaseException:  # Only some of the stages may have taken the last chunk.
             feed.cache.forget_states()
             raise
+
+    def draft_step(self, hidden: Hidden, previous: int, token: int) -> tuple[Hidden, Logits]:
+        x = np.concatenate([hidden, self.entered(previous), self.entered(token)])
+        y = self._run_stateless(len(self.roles), x)
+        return y[: len(hidden)], y[len(hidden) :]
+
+    def entered(self, token: int) -> Hidden:
+        """What the entry makes of a token at position 0."""
+        return self._run_stateless(self.running[0], self._embedding(token).view(np.float32))
+
+    def _run_stateless(self, stage: int, x: Hidden) -> Hidden:
+        y = self._run_stage(stage, self._held(stage, x.view(np.int32)[None]), None, 0, None)
+        return y[0].view(np.float32)
 
     def sample(
         self,
@@ -214,18 +229,20 @@ class LiteralModel:
         return np.asarray(np.minimum(x & 0x7FFFFFFF, limit) | x & -0x80000000)
 
     def _run_stage(
-        self, stage: int, x: Words, held: LiteralCache, position: int, notes: Notes | None
+        self, stage: int, x: Words, held: LiteralCache | None, position: int, notes: Notes | None
     ) -> Words:
         interpreter, exponent = self.interpreter(stage), self.artifact(stage).exponent
-        histories = {index: held.histories[stage, index] for index in interpreter.histories}
-        state = held.states.get(stage, np.zeros(0, np.int32))
-        if stage in held.stale:
-            interpreter.replay(histories, position, state)
-            held.stale.remove(stage)
+        histories, state = {}, np.zeros(0, np.int32)
+        if held is not None:
+            histories = {index: held.histories[stage, index] for index in interpreter.histories}
+            state = held.states.get(stage, state)
+            if stage in held.stale:
+                interpreter.replay(histories, position, state)
+                held.stale.remove(stage)
         u = boundary.from_floats(x.ravel(), exponent).reshape(x.shape)
         last = interpreter.run(u, position, state, notes, histories)[-1]
         y = boundary.to_floats(last.ravel(), exponent)
-        if self.roles[stage] is Role.BLOCK:
+        if stage in self._blocks:
             y = boundary.add_floats(x.ravel(), y)
         y = y.reshape(last.shape)
         if notes is not None:

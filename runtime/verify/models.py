@@ -2,12 +2,13 @@
 
 import hashlib
 import math
+from itertools import pairwise
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from ..errors import InputError
-from ..feeds import LogProbabilities, Sampling, as_tokens
+from ..feeds import Feed, LogProbabilities, Sampling, as_tokens
 from ..loading import load
 from ..model import Model
 from ..rows import Rows
@@ -38,7 +39,19 @@ class LiteralRun:
     def __init__(self, literal: Model, tokens: ArrayLike) -> None:
         self._ids, stream = as_tokens(tokens, literal.vocabulary), literal.stream()
         self._logits, self._saved = stream(self._ids), stream.save()
-        self._sampled = self._sample(literal)
+        self._sampled, self._guessed = self._sample(literal), self._guess(literal)
+
+    def _guess(self, model: Model) -> list[bytes]:
+        """The draft mesh's steps along the first tokens, from the first one's hidden state."""
+        if not model.file.draft:
+            return []
+        logits, hidden = (np.empty((1, n), np.float32) for n in (model.vocabulary, model.width))
+        model.engine.advance([Feed(model.stream().cache, self._ids[:1], logits, hidden)])
+        state, found = hidden[0], [hidden.tobytes()]
+        for previous, token in pairwise(self._ids[:SAMPLED_TOKENS].tolist()):
+            state, guesses = model.engine.draft_step(state, previous, token)
+            found += [state.tobytes(), guesses.tobytes()]
+        return found
 
     def _sample(self, model: Model) -> list[tuple[int, LogProbabilities]]:
         sampled = []
@@ -49,7 +62,7 @@ class LiteralRun:
         return sampled
 
     def differs(self, model: Model) -> str | None:
-        """Where a model first does: in a logit, in its saved stream, or in a sampled token."""
+        """Where a model first does: in a logit, its saved stream, a sampled token or a guess."""
         stream, where = model.stream(), f"{model.isa}: the logits' bits"
         found = stream(self._ids).view(np.uint32)
         if difference := first_difference(where, self._logits.view(np.uint32), found):
@@ -58,6 +71,8 @@ class LiteralRun:
             return f"{model.isa}: the saved stream is not the literal engine's"
         if self._sample(model) != self._sampled:
             return f"{model.isa}: the sampled tokens are not the literal engine's"
+        if self._guess(model) != self._guessed:
+            return f"{model.isa}: the draft mesh's results are not the literal engine's"
         return None
 
 

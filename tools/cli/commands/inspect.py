@@ -32,10 +32,11 @@ def _examine(target: Program | Model, stage: int | None) -> dict[str, Any]:
         listing = _program(target.artifact, target.proofs())
         return about | {"state_bytes": len(target.fresh_state)} | listing
     if stage is not None:
-        if stage not in range(count := len(target.file.listed)):
+        if stage not in range(count := len(target.file.listed) + bool(target.file.draft)):
             raise HdccError(f"the stages are 0 to {count - 1}, not {stage}")
         role, data = target.file.stage(stage)
-        about = {"stage": stage, "role": role.name.lower(), "bytes": len(data)}
+        name = role.name.lower() if stage < len(target.file.listed) else "draft"
+        about = {"stage": stage, "role": name, "bytes": len(data)}
         return about | _program(decode(data), target.proofs(stage))
     return {
         "bytes": target.size,
@@ -45,6 +46,7 @@ def _examine(target: Program | Model, stage: int | None) -> dict[str, Any]:
         "context": target.context,
         "width": target.width,
         "cache_bytes_a_token": target.bytes_per_token,
+        "draft_tokens": len(target.file.draft.tokens) if target.file.draft else 0,
         "stages": list(_stages(target)),
         "provenance": target.provenance,
     }
@@ -79,17 +81,24 @@ def _stages(model: Model) -> Iterator[dict[str, Any]]:
         if listed.role is Role.BLOCK:
             role, blocks = "mesh" if artifact.blocks else role, artifact.blocks or (block, block)
             block = blocks[1] + 1
-        products = [op for op in artifact.operations if op.code is Opcode.PROJECT]
-        yield {
-            "role": role,
-            "blocks": blocks,
-            "operations": len(artifact.operations),
-            "weight_bits": [op.parameters["bits"] for op in products],
-            "operand_bits": [
-                artifact.operations[op.arguments[0]].parameters["bits"] for op in products
-            ],
-            "bytes": listed.size,
-        }
+        yield _stage(role, blocks, artifact, listed.size)
+    if draft := model.file.draft:
+        yield _stage("draft", None, decode(draft.program), draft.size)
+
+
+def _stage(
+    role: str, blocks: tuple[int, int] | None, artifact: Artifact, size: int
+) -> dict[str, Any]:
+    products = [op for op in artifact.operations if op.code is Opcode.PROJECT]
+    activations = [artifact.operations[op.arguments[0]] for op in products]
+    return {
+        "role": role,
+        "blocks": blocks,
+        "operations": len(artifact.operations),
+        "weight_bits": [op.parameters["bits"] for op in products],
+        "operand_bits": [op.parameters["bits"] for op in activations],
+        "bytes": size,
+    }
 
 
 def _show(report: dict[str, Any]) -> None:
