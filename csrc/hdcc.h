@@ -1,5 +1,5 @@
 /* hdcc: run compiled meshes and whole models, with the same bits on every CPU.
- * No function prints, exits or aborts. Only loading, pools and a model's streams allocate. */
+ * No function prints, exits or aborts. Only loading, pools, streams and guessers allocate. */
 #ifndef HDCC_H
 #define HDCC_H
 
@@ -274,6 +274,48 @@ typedef struct {
  * before it or, with none, before what could begin one: hold the rest back, and pass it again. */
 const hdcc_stop *hdcc_find_stop(const char *text, size_t size, const hdcc_stop *stops, size_t count,
                                 size_t *shown);
+
+/* Speculative decoding. A pass takes a reply's next token together with a tree of guesses at those
+ * after it. The logits are the same as hdcc_advance gives, whatever is guessed. */
+enum { HDCC_MOST_GUESSES = 32, HDCC_MOST_REPLIES = 64 }; /* in one pass */
+
+/* It serves one reply, and learns how often its guesses hold. It guesses by lookup, and with
+ * `draft`, a smaller model of the same tokens, or if that is NULL with the model's draft mesh. */
+typedef struct hdcc_guesser hdcc_guesser;
+
+hdcc_status hdcc_guesser_create(const hdcc_model *model, const hdcc_model *draft,
+                                hdcc_guesser **guesser);
+void hdcc_guesser_free(hdcc_guesser *guesser);
+
+typedef struct {
+  hdcc_guesser *guesser;
+  hdcc_stream *stream;
+  uint32_t token;         /* the next one, which the stream lacks */
+  uint32_t most;          /* how many tokens after it are worth guessing */
+  uint32_t temperature;   /* as the reply is sampled */
+  const uint32_t *forced; /* tokens that are known to follow, as under a grammar */
+  size_t forced_count;
+  uint32_t guesses;     /* set by hdcc_guess; make it 0 to have none of them checked */
+  uint32_t draft_steps; /* set by hdcc_guess */
+  const float *logits;  /* set by hdcc_check: the row that follows `token` */
+} hdcc_reply;
+
+/* The time of a token in a pass, and of a step of the draft, where a pass of no tokens takes 1. */
+typedef struct {
+  float token, draft_step;
+} hdcc_costs;
+
+/* Chooses the guesses that are worth their cost. `drafting` is a workspace of the draft model, or
+ * NULL if there is none. `costs` may be NULL, for those of a usual CPU. */
+hdcc_status hdcc_guess(hdcc_model_workspace *workspace, hdcc_model_workspace *drafting,
+                       hdcc_reply *replies, size_t count, const hdcc_costs *costs);
+/* Advances each stream by its reply's token. `logits` has a row for each reply and each guess. */
+hdcc_status hdcc_check(hdcc_model_workspace *workspace, hdcc_reply *replies, size_t count,
+                       float *logits);
+/* Give it each token that is sampled. If the last check guessed that token, this advances the
+ * stream by it and returns its row of that check's logits. If not, it returns NULL. */
+const float *hdcc_follow(hdcc_model_workspace *workspace, hdcc_guesser *guesser,
+                         hdcc_stream *stream, uint32_t token);
 
 #pragma GCC visibility pop
 #ifdef __cplusplus

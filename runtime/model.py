@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import InputError
+from .fast.guessing import Guesser
 from .fast.model import FastModel
 from .fast.native import lib, text
 from .feeds import Cache, Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens, as_tokens
@@ -19,8 +20,7 @@ from .format.artifact import Artifact, decode
 from .format.model_file import COMPILED_MODEL, ModelFile, Reader
 from .generation import Generation, Request, Step
 from .generation.alone import check_not_cut, run_alone, tokens_before_stop
-from .generation.drafts import check_draft
-from .generation.speculation import PassCost
+from .generation.speculation import PassCost, check_draft
 from .model_stream import ModelStream, feed_streams
 from .program import Proof, check_choices, proofs_from
 
@@ -86,7 +86,7 @@ class Model:
         self.draft = draft if isinstance(draft, Model) else None
         if self.draft:
             check_draft(self, self.draft)
-        self.speculates, self.pass_cost = bool(draft) and self.goes_back_freely, PassCost()
+        self.speculates, self.pass_cost = bool(draft) and engine == "fast", PassCost()
         self.engine: ModelEngine = fast
         if engine == "literal":
             from .literal.model import LiteralModel
@@ -243,12 +243,9 @@ class Model:
         """The first and last block of each window that a mesh stands for."""
         return [(first, last) for first, last in self.provenance.get("windows", ())]
 
-    @property
-    def goes_back_freely(self) -> bool:
-        """Whether a truncation reads nothing again. A recurrent state or a mesh's memory does."""
-        precision = self.provenance.get("precision")
-        planned = isinstance(precision, dict) and precision.get("meshes")
-        return not (self.needs_snapshots or self.meshes or planned)
+    def guesser(self) -> Guesser:
+        """For one reply of the generation loop."""
+        return Guesser(self._fast, self.draft._fast if self.draft else None)
 
     def stages(self) -> Iterator[Artifact]:
         return (decode(self.file.stage(index).data) for index in range(len(self.file.listed)))

@@ -6,6 +6,7 @@
  * tile before it has left that state: the threads follow one another down the model. */
 #include "../platform/float_environment.h"
 #include "stages.h"
+#include "tree.h"
 
 /* From this many tokens for each thread on, each thread takes whole tiles. */
 enum { WORTH_OWN_TILES = 12 };
@@ -37,7 +38,7 @@ static hdcc_status reserve_pages(hdcc_feed *feeds, size_t count) {
 static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint8_t *state) {
   uint8_t **inputs = rows_of(t, op->arguments[0]), *usual[TILE_ROWS];
   memcpy(usual, inputs, sizeof usual);
-  memset(state + op->state_at, 0, 4 * (size_t)hdcc_rules(op->code)->state_rows(op) * op->width);
+  memset(state + op->state_at, 0, state_size_of(op));
   for (uint32_t first = 0; first < stream->settled; first += t->count) {
     t->count = (uint32_t)smaller(TILE_ROWS, stream->settled - first);
     for (uint32_t r = 0; r < t->count; r++) {
@@ -67,6 +68,7 @@ static void refresh_memories(lane *l, hdcc_stream *stream) {
 typedef struct {
   hdcc_model_workspace *workspace;
   const hdcc_feed *feeds;
+  const token_tree *const *trees; /* one for each feed, or NULL */
   size_t total, rows;
   const hdcc_threads *sharing; /* the threads, if they share each operation */
   _Alignas(2 * ALIGNMENT) atomic_size_t next;
@@ -90,7 +92,8 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     const hdcc_feed *feed = at->feed;
     const size_t index = first + r - at->start, unwanted = feed->count - feed->wanted;
     t->input[r] = t->output[r] = l->residuals[r];
-    t->position[r] = feed->stream->settled + (uint32_t)index;
+    const size_t depth = call->trees ? call->trees[feed - call->feeds]->depths[index] : index;
+    t->position[r] = feed->stream->settled + (uint32_t)depth;
     t->pages[r] = feed->stream->pages;
     states[r] = feed->stream->state;
     logits[r] = index < unwanted
@@ -109,7 +112,9 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     enter_stage(l, s, count);
     for (uint32_t r = 0; r < count; r++) t->state[r] = states[r] + s->state_at;
     admit_held(t);
-    if (call->sharing)
+    if (call->trees)
+      hdcc_run_over_trees(t, model, s, call->trees, call->sharing);
+    else if (call->sharing)
       hdcc_run_operations(t, 0, s->program->last_stateful + 1, call->sharing);
     else
       hdcc_run_in_turn(t, &call->workspace->turns[s - model->stages].rows, first, NULL);
@@ -145,10 +150,11 @@ static void run_model_tiles(void *argument, unsigned index) {
   set_float_environment(&callers);
 }
 
-static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds, size_t total) {
+static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds,
+                      const token_tree *const *trees, size_t total) {
   const hdcc_threads *threads = &workspace->threads;
-  const bool own_tiles = threads->count > 1 && total >= WORTH_OWN_TILES * threads->count;
-  model_call call = {workspace, feeds, total, .sharing = own_tiles ? NULL : threads};
+  const bool own_tiles = !trees && threads->count > 1 && total >= WORTH_OWN_TILES * threads->count;
+  model_call call = {workspace, feeds, trees, total, .sharing = own_tiles ? NULL : threads};
   const size_t tiles =
       round_up((total + TILE_ROWS - 1) / TILE_ROWS, own_tiles ? threads->count : 1);
   call.rows = round_up((total + tiles - 1) / tiles, 2);
@@ -168,7 +174,7 @@ static void settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t 
   if (stream->stale) refresh_memories(workspace->lanes[0], stream);
   const hdcc_feed again = {stream, .count = smaller(stream->position - stream->settled, most)};
   if (!again.count) return;
-  run_feeds(workspace, &again, again.count);
+  run_feeds(workspace, &again, NULL, again.count);
   stream->settled += (uint32_t)again.count;
   if (stream->settled == stream->position) hdcc_take_snapshot(stream, SNAPSHOT_GONE_BACK_TO);
 }
@@ -181,7 +187,8 @@ hdcc_status hdcc_settle(hdcc_model_workspace *workspace, hdcc_stream *stream, si
   return HDCC_OK;
 }
 
-hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
+hdcc_status hdcc_advance_trees(hdcc_model_workspace *workspace, hdcc_feed *feeds,
+                               const token_tree *const *trees, size_t count) {
   if (!workspace || (count && !feeds)) return HDCC_BAD_ARGUMENT;
   if (!count) return HDCC_OK; /* `feeds` may then be NULL */
   hdcc_status status = HDCC_OK;
@@ -195,8 +202,15 @@ hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size
   if (status || (status = reserve_pages(feeds, count))) return status;
 
   for (size_t i = 0; i < count; i++) settle(workspace, feeds[i].stream, SIZE_MAX);
-  if (total) run_feeds(workspace, feeds, total);
-  for (size_t i = 0; i < count; i++)
-    feeds[i].stream->settled = feeds[i].stream->position += (uint32_t)feeds[i].count;
+  if (total) run_feeds(workspace, feeds, trees, total);
+  for (size_t i = 0; i < count; i++) {
+    hdcc_stream *stream = feeds[i].stream;
+    stream->settled = stream->position += trees ? 1 : (uint32_t)feeds[i].count;
+    stream->guesser = NULL;
+  }
   return HDCC_OK;
+}
+
+hdcc_status hdcc_advance(hdcc_model_workspace *workspace, hdcc_feed *feeds, size_t count) {
+  return hdcc_advance_trees(workspace, feeds, NULL, count);
 }

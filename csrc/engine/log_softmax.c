@@ -44,7 +44,7 @@ hdcc_status hdcc_log_probabilities(hdcc_model_workspace *workspace, const float 
   if (chosen && chosen->token >= workspace->model->info.vocabulary) return HDCC_BAD_TOKEN;
   float_environment callers;
   take_float_environment(&callers);
-  const ranking r = hdcc_rank_logits(workspace, logits);
+  const ranking r = hdcc_rank_logits(workspace, logits, workspace->model->info.vocabulary);
   const uint64_t total =
       workspace->model->entry->program->kernels->softmax_total(logits, r.vocabulary, r.top);
   const uint64_t halvings = log2_q24(total) - log2_q24((uint64_t)TOP_WEIGHT << 12);

@@ -8,6 +8,7 @@
 typedef struct {
   hdcc_program *program;
   size_t state_at, page_at; /* in a stream's state, and in each of its pages */
+  size_t record_at;         /* in each record of a tree's journal */
   uint32_t first_token;     /* of a table or a slice of the head */
 } stage;
 
@@ -20,6 +21,8 @@ struct hdcc_model {
   stage draft;                      /* its program is NULL if the file has none */
   size_t state_size, page_size, saved_token_size;
   size_t carried_size; /* of the states that cannot be wound back, such as the gated delta rule's */
+  size_t largest_state; /* of one stage; 0 if no operation has a state */
+  uint64_t record_size; /* of one node, in a tree's journal */
   state_header fresh;
   stage stages[];
 };
@@ -47,8 +50,9 @@ struct hdcc_stream {
   uint32_t position;
   uint32_t settled; /* the tokens that the carried states have taken; if there are none, all */
   snapshot snapshots[SNAPSHOTS];
-  bool stale;   /* the other memories in `state` are not those of `settled` */
-  bool claimed; /* by the call that is checking its sequences */
+  bool stale;                  /* the other memories in `state` are not those of `settled` */
+  bool claimed;                /* by the call that is checking its sequences */
+  const hdcc_guesser *guesser; /* whose tree it is in, until something else moves it */
   size_t page_count;
   uint8_t **pages; /* blocks; the table has room for the model's context */
   uint8_t *state;  /* each stage's, in order */

@@ -23,8 +23,8 @@ static inline float peak_of_run(const float *run, size_t left) {
   return peak;
 }
 
-ranking hdcc_rank_logits(hdcc_model_workspace *workspace, const float *logits) {
-  const uint32_t vocabulary = workspace->model->info.vocabulary;
+ranking hdcc_rank_logits(hdcc_model_workspace *workspace, const float *logits,
+                         uint32_t vocabulary) {
   ranking r = {logits, workspace->peaks, vocabulary, (vocabulary + RUN - 1) / RUN, 0, 0};
   float highest = -MOST_LOGIT;
   for (uint32_t run = 0; run < r.runs; run++) {

@@ -37,12 +37,17 @@ static inline uint64_t rank_of(const ranking *r, float logit, uint32_t token) {
 
 static inline uint32_t token_ranked(uint64_t rank) { return rank & ((1 << TOKEN_BITS) - 1); }
 
-ranking hdcc_rank_logits(hdcc_model_workspace *workspace, const float *logits);
+ranking hdcc_rank_logits(hdcc_model_workspace *workspace, const float *logits, uint32_t vocabulary);
 /* Moves the fewest best-ranked candidates whose number, or else weight, reaches `target` to the
  * front, with the worst of them last, and returns how many they are. */
 size_t hdcc_keep_best(candidate *all, size_t count, uint64_t target, bool by_weight);
 /* The rank of the `place`th best run, from 1: that of its peak, if this were its first token. */
 uint64_t hdcc_rank_of_run(const ranking *r, size_t place, candidate *scratch);
+
+/* Lists, in any order, up to `most` of the likeliest of `count` logits at a temperature, leaving
+ * out any under 1/64 of the likeliest. Returns how many, and sets the weight of all the logits. */
+size_t hdcc_list_likely(hdcc_model_workspace *workspace, const float *logits, uint32_t count,
+                        uint32_t temperature, size_t most, uint64_t *total);
 
 /* Points `*logits` at a copy in the workspace, with the biases, penalties and mask applied. */
 hdcc_status hdcc_adjust_logits(hdcc_model_workspace *workspace, const hdcc_adjustments *given,

@@ -90,14 +90,27 @@ static uint32_t drawn(choice *c, const hdcc_sampling *sampling, uint32_t min_p, 
   return token_ranked(c->near[c->count - 1].rank);
 }
 
+static choice choice_among(hdcc_model_workspace *workspace, const float *logits, uint32_t count) {
+  return (choice){workspace->model->entry->program->kernels,
+                  hdcc_rank_logits(workspace, logits, count), .near = workspace->candidates};
+}
+
+size_t hdcc_list_likely(hdcc_model_workspace *workspace, const float *logits, uint32_t count,
+                        uint32_t temperature, size_t most, uint64_t *total) {
+  choice c = choice_among(workspace, logits, count);
+  c.rate = LOG2_E / temperature;
+  list_near(&c, TOP_WEIGHT / 64);
+  *total = total_weight(c.near, c.count) + c.elsewhere;
+  return hdcc_keep_best(c.near, c.count, smaller(most, c.count), false);
+}
+
 static hdcc_status pick_token(hdcc_model_workspace *workspace, const float *logits,
                               const hdcc_sampling *sampling, const hdcc_adjustments *adjustments,
                               uint32_t position, uint32_t *token) {
   const hdcc_status status =
       adjustments ? hdcc_adjust_logits(workspace, adjustments, &logits) : HDCC_OK;
   if (status) return status;
-  choice c = {workspace->model->entry->program->kernels, hdcc_rank_logits(workspace, logits),
-              .near = workspace->candidates};
+  choice c = choice_among(workspace, logits, workspace->model->info.vocabulary);
   if (c.ranks.likeliest == c.ranks.vocabulary) return HDCC_ALL_MASKED;
   *token = sampling && sampling->temperature
                ? drawn(&c, sampling, adjustments ? adjustments->min_p : 0, position)

@@ -121,7 +121,7 @@ static void go_back_to_snapshot(hdcc_stream *stream) {
 
 hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens) {
   if (!stream || tokens > stream->position) return HDCC_BAD_ARGUMENT;
-  stream->position = tokens;
+  stream->position = tokens, stream->guesser = NULL;
   hdcc_stream_trim(stream);
   if (tokens >= stream->settled) return HDCC_OK;
   stream->stale = true;

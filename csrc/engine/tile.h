@@ -34,6 +34,7 @@ typedef struct {
   /* In a model only. */
   uint8_t *const *pages[TILE_ROWS]; /* of each row's stream */
   size_t page_at;                   /* of the stage, in a page */
+  bool only_history;                /* no result is read, so attention only adds to its KV cache */
   uint8_t *const *scratch;          /* for each part of a shared operation */
 } tile;
 
@@ -79,6 +80,15 @@ static inline uint8_t **rows_of(const tile *t, const operation *op) {
 static inline size_t end_of_sequence(const tile *t, size_t first) {
   size_t end = first + 1;
   while (end < t->count && t->state[end] == t->state[first]) end++;
+  return end;
+}
+
+/* The same, but it also ends where a tree's next branch goes back to an earlier position. */
+static inline size_t end_of_branch(const tile *t, size_t first) {
+  size_t end = first + 1;
+  while (end < t->count && t->state[end] == t->state[first] &&
+         t->position[end] > t->position[end - 1])
+    end++;
   return end;
 }
 

@@ -171,8 +171,12 @@ static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_d
     s->state_at = (size_t)state, s->page_at = (size_t)page;
     state += round_up(s->program->info.state_size, ALIGNMENT);
     page += s->program->page_size, saved += s->program->saved_token_size;
-    for (const operation *op = s->program->operations; op <= last_operation(s->program); op++)
-      model->carried_size += carried_size(op);
+    s->record_at = (size_t)model->record_size;
+    for (const operation *op = s->program->operations; op <= last_operation(s->program); op++) {
+      model->carried_size += carried_size(op), model->record_size += record_size_of(op);
+      if (op->state_at && s->program->info.state_size > model->largest_state)
+        model->largest_state = round_up(s->program->info.state_size, ALIGNMENT);
+    }
   }
   if (page > file_size + (1 << 22) || state + page > file_size + MAX_STATE_SIZE ||
       state + page > smaller(SIZE_MAX / 4, UINT32_MAX))

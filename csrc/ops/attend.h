@@ -150,23 +150,22 @@ DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_ATTENDING_APART = 1 << 14 };
 
-KERNEL void append_to_kv_cache(const tile *t, const operation *op, const head_layout *h) {
+/* Adds one KV head of rows `first` to `end - 1`. */
+KERNEL void append_to_kv_cache(const tile *t, const operation *op, const head_layout *h,
+                               size_t head, size_t first, size_t end) {
   uint8_t key[2 * MAX_HEAD_WIDTH], value[2 * MAX_HEAD_WIDTH];
-  for (size_t r = 0; r < t->count; r++) {
-    uint8_t *head = page_of(t, op, r, t->position[r]);
-    for (size_t i = 0, at = 0; i < h->key_heads; i++, at += 4 * h->width, head += h->size) {
-      int key_exponent = round_head(key, rows_of(t, op->arguments[1])[r] + at, h->width, KEY_BITS);
-      int value_exponent =
-          round_head(value, rows_of(t, op->arguments[2])[r] + at, h->width, VALUE_BITS);
-      put_in_kv_cache(head, h, t->position[r] % PAGE_TOKENS, key_exponent, value_exponent, key,
-                      value);
-    }
+  for (size_t r = first, at = 4 * h->width * head; r < end; r++) {
+    int key_exponent = round_head(key, rows_of(t, op->arguments[1])[r] + at, h->width, KEY_BITS);
+    int value_exponent =
+        round_head(value, rows_of(t, op->arguments[2])[r] + at, h->width, VALUE_BITS);
+    put_in_kv_cache(page_of(t, op, r, t->position[r]) + head * h->size, h,
+                    t->position[r] % PAGE_TOKENS, key_exponent, value_exponent, key, value);
   }
 }
 
 /* The queries that read one KV head of one sequence go in blocks, which are dealt out to the
  * parts. */
-KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsigned parts) {
+KERNEL void attend_by_blocks(const tile *t, const operation *op, unsigned part, unsigned parts) {
   const head_layout h = layout_of_heads(op);
   size_t turn = 0;
   for (size_t first = 0, end; first < t->count; first = end) {
@@ -179,19 +178,49 @@ KERNEL void attend_part(const tile *t, const operation *op, unsigned part, unsig
   }
 }
 
-KERNEL void run_attend(tile *t, const operation *op) {
+/* Whole KV heads of a sequence are dealt out instead, and each part adds to its own. A tree's
+ * branches overwrite one another, so each is read before the next is added. */
+KERNEL void attend_by_heads(const tile *t, const operation *op, unsigned part, unsigned parts) {
   const head_layout h = layout_of_heads(op);
-  append_to_kv_cache(t, op, &h);
-  if (t->threads && t->count == 1) {
-    const page_split split = split_by_pages(t, op);
-    if (is_better_by_pages(&split, t)) {
-      attend_by_pages(&split, t, op);
-      return;
+  size_t turn = 0;
+  for (size_t start = 0, stop; start < t->count; start = stop) {
+    stop = end_of_sequence(t, start);
+    for (size_t head = 0; head < h.key_heads; head++) {
+      if (turn++ % parts != part) continue;
+      for (size_t first = start, end; first < stop; first = end) {
+        append_to_kv_cache(t, op, &h, head, first, end = end_of_branch(t, first));
+        for (size_t at = first * h.queries_per_key, last = end * h.queries_per_key;
+             at < last && !t->only_history; at += BLOCK_ROWS)
+          attend_block(t, op, &h, head, at, smaller(BLOCK_ROWS, last - at), t->scratch[part]);
+      }
     }
   }
-  if (t->threads && (uint64_t)op->width * t->count * (t->position[0] + 1) >= WORTH_ATTENDING_APART)
-    hdcc_share(t, op, attend_part, t->threads->count);
-  else
-    attend_part(t, op, 0, 1);
+}
+
+/* Whether dealing out whole heads is needed, or keeps the parts about evenly busy. */
+static inline bool goes_by_heads(const tile *t, const head_layout *h, unsigned parts) {
+  size_t heads = 0;
+  for (size_t first = 0, end; first < t->count; first = end, heads += h->key_heads)
+    if ((end = end_of_sequence(t, first)) != end_of_branch(t, first)) return true;
+  return t->only_history || h->key_heads % parts == 0 || heads >= 8 * parts;
+}
+
+KERNEL void run_attend(tile *t, const operation *op) {
+  const head_layout h = layout_of_heads(op);
+  const uint64_t work = (uint64_t)op->width * t->count * (t->position[0] + 1);
+  const unsigned parts = t->threads && work >= WORTH_ATTENDING_APART ? t->threads->count : 1;
+  if (parts == 1) {
+    attend_by_heads(t, op, 0, 1);
+  } else if (goes_by_heads(t, &h, parts)) {
+    hdcc_share(t, op, attend_by_heads, parts);
+  } else {
+    for (size_t head = 0; head < h.key_heads; head++)
+      append_to_kv_cache(t, op, &h, head, 0, t->count);
+    const page_split split = split_by_pages(t, op);
+    if (t->count == 1 && is_better_by_pages(&split, t))
+      attend_by_pages(&split, t, op);
+    else
+      hdcc_share(t, op, attend_by_blocks, parts);
+  }
 }
 #endif

@@ -64,10 +64,26 @@ typedef struct {
 
 const rules *hdcc_rules(opcode code);
 
+static inline size_t state_size_of(const operation *op) {
+  return 4 * (size_t)hdcc_rules(op->code)->state_rows(op) * op->width;
+}
+
 /* The bytes of its state that a model's stream cannot work out again from a history. */
 static inline size_t carried_size(const operation *op) {
   const rules *of = hdcc_rules(op->code);
-  return of->history && !of->history->save ? 4 * (size_t)of->state_rows(op) * op->width : 0;
+  return of->history && !of->history->save ? state_size_of(op) : 0;
+}
+
+/* The bytes that a tree's journal keeps of one token: for an argument, and for an operation. */
+static inline size_t recorded_size(const operation *op) {
+  return round_up(4 * (size_t)op->width, ALIGNMENT);
+}
+
+static inline size_t record_size_of(const operation *op) {
+  size_t size = 0;
+  for (uint32_t i = 0; hdcc_rules(op->code)->history && i < op->count; i++)
+    size += recorded_size(op->arguments[i]);
+  return size;
 }
 
 /* Makes `guest` write its rows into those of `home`, from byte `at` on, unless they have a

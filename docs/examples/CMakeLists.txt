@@ -11,3 +11,6 @@ target_link_libraries(generate hdcc::static)
 add_executable(server server.cpp)
 target_compile_features(server PRIVATE cxx_std_11)
 target_link_libraries(server hdcc::hdcc)
+
+add_executable(speculate speculate.c)
+target_link_libraries(speculate hdcc::static)

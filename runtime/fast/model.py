@@ -68,7 +68,7 @@ class FastModel:
         check_load(status, detail)
         self.handle = ffi.gc(made[0], lib.hdcc_model_free)
         self.info = lib.hdcc_model_describe(self.handle)
-        self._workspaces = Workspaces("hdcc_model_workspace", self.handle, pool)
+        self.workspaces = Workspaces("hdcc_model_workspace", self.handle, pool)
 
     def new_cache(self, saved: bytes | None = None) -> FastCache:
         if saved is None:
@@ -84,16 +84,16 @@ class FastModel:
             (cache.handle, _ids(ids), len(ids), _floats(logits), len(logits), 0, _floats(hidden))
             for cache, ids, logits, hidden in feeds
         ]
-        self._call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
+        self.call(lib.hdcc_advance, ffi.new(FEEDS, table), len(table))
 
     def settle(self, cache: Any, most: int) -> None:
-        self._call(lib.hdcc_settle, cache.handle, most)
+        self.call(lib.hdcc_settle, cache.handle, most)
 
     def draft_step(self, hidden: Hidden, previous: int, token: int) -> tuple[Hidden, Logits]:
         if hidden.dtype != np.float32 or hidden.shape != (self.info.width,):
             raise InputError(f"a hidden state is one row of {self.info.width} float32 values")
         results = np.empty_like(hidden), np.empty(self.info.draft_count + 1, np.float32)
-        self._call(lib.hdcc_draft_step, _floats(hidden), previous, token, *map(_floats, results))
+        self.call(lib.hdcc_draft_step, _floats(hidden), previous, token, *map(_floats, results))
         return results
 
     def sample(
@@ -116,13 +116,13 @@ class FastModel:
         )
         settings = ffi.new(SAMPLING, sampling[:4]), ffi.new(ADJUSTMENTS, adjustments)
         token = ffi.new(IDS, 1)
-        self._call(lib.hdcc_sample_adjusted, self._row(logits), *settings, position, token)
+        self.call(lib.hdcc_sample_adjusted, self._row(logits), *settings, position, token)
         return int(token[0])
 
     def log_probabilities(self, logits: Logits, token: int, top: int) -> LogProbabilities:
         chosen = ffi.new(LOG_PROBABILITIES, [(token, 0)])
         best = ffi.new(LOG_PROBABILITIES, min(top, self.info.vocabulary))
-        self._call(lib.hdcc_log_probabilities, self._row(logits), chosen, best, len(best))
+        self.call(lib.hdcc_log_probabilities, self._row(logits), chosen, best, len(best))
         return chosen[0].value, [(entry.token, entry.value) for entry in best]
 
     def _row(self, logits: Logits) -> Any:
@@ -130,8 +130,8 @@ class FastModel:
             raise InputError(f"sampling takes one row of {self.info.vocabulary} float32 logits")
         return ffi.from_buffer(FLOATS, logits)
 
-    def _call(self, function: Any, *arguments: Any) -> None:
-        status = self._workspaces.call(function, *arguments)
+    def call(self, function: Any, *arguments: Any) -> None:
+        status = self.workspaces.call(function, *arguments)
         if status == lib.HDCC_NO_MEMORY:
             raise MemoryError("there is no room for the stream's KV cache")
         if status:

@@ -90,9 +90,9 @@ class Workspaces:
             self._memory.append(memory)
             return made[0]
 
-    def call(self, function: Any, *arguments: Any) -> int:
+    def call(self, function: Any, *arguments: Any) -> Any:
         workspace = self.take()
         try:
-            return int(function(workspace, *arguments))
+            return function(workspace, *arguments)
         finally:
             self.idle.append(workspace)

@@ -12,12 +12,13 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from ..errors import ContextError, HdccError
+from ..fast.guessing import MOST_GUESSES, MOST_REPLIES, GuessedPass, Guesser, Reply
 from ..feeds import Feed, Logits
 from ..model_stream import ROUND_TOKENS, ModelStream, check_owner, common_prefix, feed_streams
+from ..permits import holding
 from .generation import Generation, Step
 from .prefix_cache import Prefix, PrefixCache
 from .request import Request
-from .speculation import MOST_GUESSES_IN_ALL, Guesser, choose_guesses
 
 if TYPE_CHECKING:
     from ..model import Model
@@ -59,6 +60,15 @@ class Job:
     def prefix(self) -> Prefix:
         return Prefix(self.stream, self.generation.sequence[: self.stream.position])
 
+    @property
+    def reply(self) -> Reply:
+        generation, request = self.generation, self.generation.request
+        assert self.guesser
+        most = min(request.max_tokens - len(generation.tokens) - 1, MOST_GUESSES)
+        token, forced = int(generation.sequence[-1]), generation.forced_tokens()[:most]
+        temperature = request.sampling.temperature
+        return Reply(self.guesser, self.stream.cache, token, most, temperature, forced)
+
 
 class Scheduler:
     """One thread calls `submit` and `step`.
@@ -83,7 +93,7 @@ class Scheduler:
         self._stream_bytes = self._page_bytes = 0
         if cache_bytes is not None:
             self._measure_sizes()
-        self._logits = np.empty((max_running + MOST_GUESSES_IN_ALL, model.vocabulary), np.float32)
+        self._logits = np.empty((max_running + MOST_GUESSES, model.vocabulary), np.float32)
 
     def _measure_sizes(self) -> None:
         """Those of an empty stream, which a snapshot is no larger than, and of a page."""
@@ -128,7 +138,7 @@ class Scheduler:
         if stream:
             check_owner(self.model, stream)
         generation = Generation(self.model, request, with_text)
-        guesser = Guesser(generation) if speculate and self.model.speculates else None
+        guesser = self.model.guesser() if speculate and self.model.speculates else None
         self._waiting.append(Job(generation, stream or self._empty, stream is not None, guesser))
         return generation
 
@@ -156,6 +166,7 @@ class Scheduler:
         (self._running if job in self._running else self._waiting).remove(job)
         self._full = False
         if self.cache_bytes is not None and not job.lent and job.stream.position:
+            job.stream.cache.truncate(job.stream.position)  # Frees any page that guesses took.
             self._finished.add(*job.prefix)
 
     def _admit(self) -> None:
@@ -277,60 +288,66 @@ class Scheduler:
             moved = HdccError("the stream was moved by another call while this one was writing")
             self._report(job, job.generation.fail(moved), steps)
         pieces = self._pieces()
-        decoding = all(job.unread == 1 for job in pieces)
-        guesses = self._guesses() if decoding else {}
+        if self.model.needs_snapshots:
+            left = {job: self._prepare_state(job, count) for job, count in pieces.items()}
+            pieces = {job: count for job, count in left.items() if count > 0}
+        decoding = all(job.unread == 1 and job.guesser for job in self._running)
+        try:
+            if decoding and 0 < len(pieces) <= MOST_REPLIES:
+                holding(
+                    [job.stream.permit for job in pieces], lambda: self._guess([*pieces], steps)
+                )
+            else:
+                self._feed(pieces, steps)
+        finally:
+            for job in pieces:
+                job.moves = job.stream.moves
+
+    def _feed(self, pieces: dict[Job, int], steps: Steps) -> None:
         feeds, used = {}, 0
         for job, count in pieces.items():
-            if self.model.needs_snapshots and (count := self._prepare_state(job, count)) <= 0:
-                continue
             unread = job.generation.sequence[job.stream.position :]
-            tokens, rows = unread[:count], int(count == len(unread))
-            if job in guesses:
-                tokens, rows = np.array([*unread, *guesses[job]], np.uint32), 1 + len(guesses[job])
-            feeds[job] = Feed(job.stream.cache, tokens, self._logits[used : (used := used + rows)])
-        start = time.perf_counter()
-        try:
-            feed_streams(self.model, [job.stream for job in feeds], list(feeds.values()))
-        finally:
-            for job in feeds:
-                job.moves = job.stream.moves
-        if decoding and used:
-            self.model.pass_cost.record(used, time.perf_counter() - start)
+            logits = self._logits[used : (used := used + (count == len(unread)))]
+            feeds[job] = Feed(job.stream.cache, unread[:count], logits)
+        feed_streams(self.model, [job.stream for job in feeds], list(feeds.values()))
         for job, feed in feeds.items():
             job.shares_last_page = False
-            for step in self._take(job, feed.logits, guesses.get(job, [])):
-                self._report(job, step, steps)
+            for row in feed.logits:
+                self._take(job, row, steps)
 
-    def _guesses(self) -> dict[Job, list[int]]:
-        """The tokens that each reply may go on with, to be checked in this pass."""
-        guessers = {job: job.guesser for job in self._running if job.guesser}
-        if not (guessers and self.model.pass_cost.fixed_seconds):
-            return {}
-        chosen = choose_guesses([*guessers.values()], len(self._running), self.model.pass_cost)
-        guesses = {job: own for job, own in zip(guessers, chosen, strict=True) if own}
-        more = sum(
-            self._bytes(job.stream.position + 1 + len(own)) - self._bytes(job.stream.position + 1)
-            for job, own in guesses.items()
-        )
-        return guesses if not more or self._make_room(more) else {}
+    def _guess(self, jobs: list[Job], steps: Steps) -> None:
+        """A pass of speculative decoding. Each reply goes on for as long as its guesses hold."""
+        cost, start = self.model.pass_cost, time.perf_counter()
+        guessed = GuessedPass([job.reply for job in jobs], cost.token, cost.draft_step)
+        drafting, guesses, more = time.perf_counter() - start, guessed.guesses, 0
+        for job, own in zip(jobs, guesses, strict=True):
+            job.stream.moves += 1
+            if own and self.cache_bytes is not None:
+                end = job.stream.position + 1
+                more += self._bytes(end + own) - self._bytes(end)
+        if more and not self._make_room(more):
+            guessed.drop_guesses()
+            guesses = guessed.guesses
+        start = time.perf_counter()
+        guessed.check(self._logits)
+        seconds = time.perf_counter() - start
+        cost.record(len(jobs) + sum(guesses), seconds, guessed.draft_steps, drafting)
+        for index, job in enumerate(jobs):
+            job.shares_last_page = False
+            job.generation.guesses += guesses[index]
+            token = self._take(job, guessed.logits(index), steps)
+            while token is not None and (row := guessed.follow(index, token)) is not None:
+                job.generation.guesses_held += 1
+                token = self._take(job, row, steps)
 
-    def _take(self, job: Job, logits: Logits, guesses: list[int]) -> list[Step]:
-        """A token from each row, for as long as the guess before that row turns out right."""
-        generation, taken = job.generation, []
-        for row, guess in zip(logits, [*guesses, None], strict=False):
-            try:
-                taken.append(generation.take(row))
-            except HdccError as error:
-                taken.append(generation.fail(error))
-            held = guess is not None and taken[-1].token == guess
-            generation.guesses_held += held
-            if taken[-1].finish or not held:
-                break
-        if guesses:
-            generation.guesses += len(guesses)
-            job.stream.truncate(job.stream.position - len(logits) + len(taken))
-            job.moves = job.stream.moves
-        return taken
+    def _take(self, job: Job, logits: Logits, steps: Steps) -> int | None:
+        """Returns the reply's next token, unless the reply has ended."""
+        try:
+            step = job.generation.take(logits)
+        except HdccError as error:
+            step = job.generation.fail(error)
+        self._report(job, step, steps)
+        return None if step.finish else step.token
 
     def _prepare_state(self, job: Job, count: int) -> int:
         """A recurrent state may have tokens to read again first. Returns the rest of `count`."""

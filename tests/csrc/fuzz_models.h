@@ -115,6 +115,28 @@ static hdcc_stream *restored(const hdcc_model *model, const hdcc_stream *stream,
   return own;
 }
 
+/* Follows guesses where it can, and compares each row with that of a stream that makes none. */
+static void guess_ahead(const hdcc_model *model, hdcc_model_workspace *workspace,
+                        hdcc_stream *stream, uint64_t seed) {
+  const hdcc_model_info *info = hdcc_model_describe(model);
+  hdcc_reply reply = {.stream = stream, .most = 2};
+  hdcc_feed plain = {.tokens = &reply.token, .count = 1, .wanted = 1};
+  plain.logits = malloc((2 + HDCC_MOST_GUESSES) * (size_t)info->vocabulary * sizeof(float));
+  REQUIRE(!hdcc_guesser_create(model, info->draft_count ? NULL : model, &reply.guesser));
+  REQUIRE(!hdcc_stream_copy(stream, &plain.stream));
+  for (int left = 3; left-- && !hdcc_advance(workspace, &plain, 1);) {
+    const float *row = hdcc_follow(workspace, reply.guesser, stream, reply.token);
+    if (!row) {
+      REQUIRE(!hdcc_guess(workspace, workspace, &reply, 1, &(hdcc_costs){0.01f, 0.1f}));
+      REQUIRE(!hdcc_check(workspace, &reply, 1, plain.logits + info->vocabulary));
+      row = reply.logits;
+    }
+    REQUIRE(!memcmp(row, plain.logits, info->vocabulary * sizeof(float)));
+    reply.token = hdcc_sample(workspace, row, &(hdcc_sampling){99 << 16, 2, 0, next(&seed)}, 0);
+  }
+  hdcc_guesser_free(reply.guesser), hdcc_stream_free(plain.stream), free(plain.logits);
+}
+
 static void absorb_tokens(const hdcc_model *model, uint32_t vocabulary, uint8_t *digest) {
   size_t size;
   for (uint32_t token = 0; token < smaller(vocabulary, MOST_TOKENS); token++) {
@@ -150,6 +172,7 @@ static void exercise_model(const hdcc_model *model, uint8_t *digest) {
     REQUIRE(hdcc_streams_size(both, 2) > hdcc_streams_size(both, 1));
     hdcc_stream_free(both[1]);
   }
+  if (next(&seed) % 4 == 0) guess_ahead(model, workspace, second, seed);
   hdcc_stream_free(stream), hdcc_stream_free(second), free(memory);
 }
 

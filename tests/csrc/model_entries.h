@@ -150,6 +150,34 @@ static void feed_ragged(const model_engine *e) {
   }
 }
 
+/* By speculative decoding, with the model as its own draft and guesses all but free. Some of the
+ * tokens are forced, so that long branches hold too. */
+static void feed_guessed(const model_engine *e) {
+  hdcc_reply reply = {.stream = new_stream(e), .temperature = 4 << 16};
+  require(!hdcc_guesser_create(e->model, e->model, &reply.guesser), e->isa, "no guesser");
+  const size_t row_size = vocabulary * sizeof(float);
+  float *rows = allocate((1 + HDCC_MOST_GUESSES) * row_size);
+  for (size_t at = 0, passes = 0; at < length && passes < 6; at++) {
+    const float *row = hdcc_follow(e->workspaces[at % 2], reply.guesser, reply.stream, ids[at]);
+    if (!row) {
+      reply.token = ids[at], reply.most = 9, reply.forced = ids + at + 1;
+      reply.forced_count = ++passes % 2 && at + 8 < length ? 7 : 0;
+      require(
+          !hdcc_guess(e->workspaces[0], e->workspaces[1], &reply, 1, &(hdcc_costs){1e-3f, 0.02f}) &&
+              !hdcc_check(e->workspaces[passes % 2], &reply, 1, rows),
+          e->isa, "guessing");
+      row = reply.logits;
+    }
+    require(!memcmp(row, logits.bytes + at * row_size, row_size), e->isa, "with guesses");
+  }
+  const size_t left = length - hdcc_stream_position(reply.stream);
+  hdcc_feed rest = next_tokens(reply.stream, left, left);
+  hdcc_advance(e->workspaces[0], &rest, 1);
+  compare_logits(e, "after guesses", rest);
+  hdcc_guesser_free(reply.guesser), free(rows);
+  end_stream(e, reply.stream);
+}
+
 static void check_logits(void) {
   replace(&logits, read_words(length * vocabulary * sizeof(float), sizeof(float)));
   replace(&stream_reached, (buffer){0});
@@ -157,6 +185,7 @@ static void check_logits(void) {
     for (unsigned mode = 0; mode < FLOAT_MODES; mode++) feed_whole(e, mode);
     feed_chunks(e);
     feed_ragged(e);
+    feed_guessed(e);
   }
 }
 

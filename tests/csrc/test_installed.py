@@ -79,6 +79,8 @@ def test_find_package_builds_the_examples(prefix, artifact, printed, compiled_mo
         run(tmp_path / "generate", compiled_model, text[-1] + "never").decode(errors="replace")
         == text
     )
+    greedy = load(compiled_model, draft=False).complete([57, 76, 73], 64).text
+    assert greedy and run(tmp_path / "speculate", compiled_model).decode(errors="replace") == greedy
 
 
 def test_pkg_config_builds_the_example(prefix, artifact, printed, tmp_path):
@@ -138,7 +140,11 @@ class TestTheBinary:
         uses = lines("nm", "-A", "--undefined-only", prefix / "lib/libhdcc.a")
         asking = "alloc|memalign|mmap|strdup|pthread_create"
         allocating = re.compile(rf":(\w+)\.c\.o:.* U (?!hdcc_).*(?:{asking})")
-        assert {found[1] for found in map(allocating.search, uses) if found} == {"memory", "pool"}
+        assert {found[1] for found in map(allocating.search, uses) if found} == {
+            "blocks",
+            "memory",
+            "pool",
+        }
 
     def test_is_under_700_kb(self, prefix, tmp_path):
         need("strip")

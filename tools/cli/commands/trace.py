@@ -4,8 +4,7 @@ from typing import Annotated
 import typer
 
 from ....runtime import load
-from ....runtime.files import check_output
-from ....runtime.files import check_folder
+from ....runtime.files import check_folder, check_output
 from ..options.artifacts import ArtifactArgument, StageOption
 from ..options.rows import Q24Option, RowsArgument, read_inputs
 from ..terminal import JsonOption, print_json, say
