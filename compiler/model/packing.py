@@ -14,6 +14,7 @@ from ...runtime.fast.native import DISTRIBUTION
 from ...runtime.files import PathLike
 from ...runtime.format.model_file import Stages, encode_model, write_model
 from ...runtime.format.tokens import PackedTokens
+from ...runtime.heap import release_freed_memory
 from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
 from ..compiled import Compiled, versions
@@ -93,6 +94,7 @@ class Packer:
         """A model that is loaded from the file can still read it afterwards."""
         with _draft(self.scratch) as (file, path):
             write_model(file, stages, *self._front(record))
+            release_freed_memory()
             try:
                 yield path
             except ArtifactError as error:

@@ -1,7 +1,5 @@
 """What libraries keep for themselves, which would let a long-running server's memory creep up."""
 
-import ctypes
-
 from ...runtime import Model
 
 
@@ -12,9 +10,3 @@ def forget_words(model: Model) -> None:
     """
     if resize := getattr(model.text.tokenizer.model, "_resize_cache", None):
         resize(0)
-
-
-def release_freed_memory() -> None:
-    """glibc keeps freed blocks in its heaps, such as a KV cache's pages, until it is asked."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -10,8 +10,8 @@ from functools import partial
 from queue import Empty, SimpleQueue
 
 from ...runtime.generation import Generation, Request, Scheduler, Step
+from ...runtime.heap import release_freed_memory
 from .errors import ApiError, as_api_error
-from .memory import release_freed_memory
 from .metrics import Totals
 
 PAUSE_PER_STREAM = 0.006
