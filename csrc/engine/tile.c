@@ -1,6 +1,7 @@
 /* Takes one tile of tokens through a program. */
 #include "tile.h"
 
+#include "../ops/rules.h"
 #include "../platform/float_environment.h"
 
 void hdcc_fill_tile(tile *t, const hdcc_sequence *s, size_t first, size_t tokens) {
@@ -40,12 +41,34 @@ void hdcc_share(const tile *t, const operation *op, kernel_part *part, unsigned 
   t->threads->run(t->threads->context, run_part, &job, parts);
 }
 
+/* Channels in a tile's residual stream, from which the threads gain by splitting its rows. */
+enum { WORTH_SPLITTING_ROWS = 1 << 14 };
+
+/* Runs an operation on a share of the rows. Each operation gives a thread the same share, so that
+ * the values stay in its cache. */
+static void run_rows(const tile *t, const operation *op, unsigned part, unsigned parts) {
+  const uint32_t first = t->count * part / parts;
+  tile own; /* not zeroed: such an operation reads nothing else */
+  own.program = t->program;
+  own.tapped = t->tapped;
+  own.count = t->count * (part + 1) / parts - first;
+  own.rows = t->rows + first;
+  memcpy(own.position, t->position + first, own.count * sizeof *own.position);
+  t->program->kernels->run[op->code](&own, op);
+}
+
 void hdcc_run_operations(tile *t, uint32_t begin, uint32_t end, const hdcc_threads *threads) {
   const hdcc_program *program = t->program;
   t->threads = threads && threads->count > 1 ? threads : NULL;
+  const bool splits_rows = t->threads && program->role && t->count > 1 &&
+                           t->count * program->info.width >= WORTH_SPLITTING_ROWS;
   for (uint32_t i = begin; i < end; i++) {
     const operation *op = &program->operations[i];
-    if (!op->idle && (!op->absorbed || t->tapped)) program->kernels->run[op->code](t, op);
+    if (op->idle || (op->absorbed && !t->tapped)) continue;
+    if (splits_rows && hdcc_rules(op->code)->by_rows && !op->borrows)
+      hdcc_share(t, op, run_rows, (unsigned)smaller(t->count, threads->count));
+    else
+      program->kernels->run[op->code](t, op);
   }
 }
 

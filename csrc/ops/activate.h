@@ -28,7 +28,7 @@ static const char *activate_pack(const hdcc_program *program, operation *op, int
 
 DESCRIBE(activate, ARGUMENTS(1, 2), .needs_model = true, .parameters = {{"shift", 20, 30}},
          .blob_size = activate_blob_size, .packed_size = activate_packed_size,
-         .pack = activate_pack, .overwrites = 3);
+         .pack = activate_pack, .overwrites = 3, .by_rows = true);
 
 #else
 KERNEL void run_activate(tile *t, const operation *op) {

@@ -7,7 +7,7 @@ static range add_range(operation *op) {
   return (range){sum(-a->low, -b->low), sum(a->high, b->high)};
 }
 
-DESCRIBE(add, ARGUMENTS(2, 2), .overwrites = 3, .applies_clip = true);
+DESCRIBE(add, ARGUMENTS(2, 2), .overwrites = 3, .applies_clip = true, .by_rows = true);
 
 #else
 KERNEL void run_add(tile *t, const operation *op) {

@@ -6,7 +6,7 @@ static range bind_range(operation *op) {
   return either_sign(widened(product(peak(op->arguments[0]), peak(op->arguments[1]), -24)));
 }
 
-DESCRIBE(bind, ARGUMENTS(2, 2), .overwrites = 3, .applies_clip = true);
+DESCRIBE(bind, ARGUMENTS(2, 2), .overwrites = 3, .applies_clip = true, .by_rows = true);
 
 #else
 KERNEL void run_bind(tile *t, const operation *op) {

@@ -63,7 +63,8 @@ static bool gather_is_slice(const operation *op) {
 }
 
 DESCRIBE(gather, ARGUMENTS(1, 1), .blob_size = gather_blob_size, .check_blob = gather_check,
-         .packed_size = gather_packed_size, .pack = gather_pack, .borrows = gather_is_slice);
+         .packed_size = gather_packed_size, .pack = gather_pack, .borrows = gather_is_slice,
+         .by_rows = true);
 
 #else
 /* Rows share the work of finding each lane's place. */

@@ -44,7 +44,7 @@ DESCRIBE(hadamard, ARGUMENTS(1, 1), .needs_model = true,
                         {"centre_shift", 0, 30},
                         {"bits", 0, 55}},
          .blob_size = hadamard_blob_size, .packed_size = hadamard_packed_size,
-         .pack = hadamard_pack, .overwrites = 1);
+         .pack = hadamard_pack, .overwrites = 1, .by_rows = true);
 
 #else
 /* The levels that pair lanes of one vector: of two lanes, the lower gets their sum. */

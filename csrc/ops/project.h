@@ -1,4 +1,8 @@
 /* project: a quantised activation times a matrix of weights, plus an addend. */
+
+/* A thread's scratch holds a tile's sums for one panel, and then any widened weights. */
+static inline size_t sums_size(size_t panel_width) { return TILE_ROWS * LIMBS * 4 * panel_width; }
+
 #ifdef RULES
 static const char *project_type(operation *op) {
   operation *activation = op->arguments[0], *addend = op->arguments[1];
@@ -38,9 +42,10 @@ static void project_plan(hdcc_program *program, operation *op) {
     op->weights.held = nibbles ? HELD_NIBBLES : HELD_7_BIT;
   else
     op->weights.held = nibbles && !program->kernels->has_7_bit_dot ? HELD_NIBBLES : HELD_BYTES;
-  const size_t widened = program->kernels->panel_width * (8 + (size_t)op->weights.depth);
-  if (op->weights.held == HELD_SUB_BYTE && widened > program->scratch_size)
-    program->scratch_size = widened;
+  const size_t across = program->kernels->panel_width;
+  const size_t widened = op->weights.held == HELD_SUB_BYTE ? across * (8 + op->weights.depth) : 0;
+  if (program->role && sums_size(across) + widened > program->scratch_size)
+    program->scratch_size = sums_size(across) + widened;
 }
 
 static size_t project_packed_size(const hdcc_program *program, const operation *op) {
@@ -60,6 +65,7 @@ DESCRIBE(project, ARGUMENTS(2, 2), .takes_activation = true, .parameters = {{"bi
 
 #else
 #include "families/sweeps.h"
+#include "families/chunks.h"
 #include "families/sub_byte.h"
 
 /* Multiply-adds below which waking a thread costs more than it saves. */
@@ -69,11 +75,11 @@ enum { WORTH_SPLITTING_IN_A_MODEL = 1 << 18 };
 
 /* Takes every token of the tile across outputs `first` to `stop - 1`. `plain[r]` is how many tokens
  * from `r` on have not escaped. */
-INLINE void sweep_tile(projection *p, const uint8_t *plain, size_t count, const uint8_t *panels,
-                       size_t first, size_t stop) {
+INLINE void sweep_tile(const projection *p, const uint8_t *plain, size_t count,
+                       const uint8_t *panels, size_t first, size_t stop) {
   sweep *const *sweeps = SWEEPS_FOR[p->weights];
   const size_t rest = stop - (stop - first) % PANEL_WIDTH;
-  for (size_t row = 0; row < count; p->ahead += FETCHES * p->depth / 8 * p->ahead_step) {
+  for (size_t row = 0; row < count;) {
     size_t size = 0;
     while (SWEEP_ROWS[size] > plain[row]) size++;
     sweeps[size](p, row, panels, first, stop);
@@ -81,6 +87,70 @@ INLINE void sweep_tile(projection *p, const uint8_t *plain, size_t count, const 
       for (size_t r = row; r < row + SWEEP_ROWS[size]; r++)
         sweeps[ONE_TOKEN](p, r, panels + (rest - first) * p->output_size, rest, stop);
     row += plain[row] ? SWEEP_ROWS[size] : 1;
+  }
+}
+
+/* The bytes of a chunk. A small one stays in the L1 cache. A tile of many tokens gains more from
+ * pausing its sums less often, unless it has to write the chunk. */
+enum { SMALL_CHUNK = 16 * 1024, LARGE_CHUNK = 64 * 1024, MANY_ROWS = 4 * BLOCK_ROWS };
+
+/* How a model's tile takes the whole panels of one matrix: see chunks.h. */
+typedef struct {
+  int bits;          /* that a weight is held in */
+  bool in_groups;    /* each group of tokens widens the weights for itself */
+  bool widens;       /* each chunk is first widened into the scratch */
+  size_t channels;   /* in a chunk */
+  size_t lead;       /* how many bytes ahead the weights are fetched */
+  size_t sixteenths; /* of a byte that each token fetches for every 8 channels */
+} chunking;
+
+static inline chunking chunking_of(const operation *op, const uint8_t *plain, size_t count) {
+  const bool sub_byte = op->weights.held == HELD_SUB_BYTE, all_plain = plain[0] == count;
+  chunking c = {sub_byte ? GIVEN(project, op).bits : op->weights.held == HELD_NIBBLES ? 4 : 8,
+                .channels = op->weights.depth, .lead = FETCH_AHEAD};
+  c.in_groups = sub_byte && all_plain && count <= FEW_ROWS;
+  c.widens = sub_byte && !c.in_groups;
+  const size_t step_size = PANEL_WIDTH * (size_t)c.bits;
+  c.sixteenths = (16 * step_size + count - 1) / count;
+  if (all_plain && count <= BLOCK_ROWS && !c.widens) return c; /* One group needs no chunks. */
+  const size_t size = c.widens || count < MANY_ROWS ? SMALL_CHUNK : LARGE_CHUNK;
+  c.channels = smaller(c.channels, size / (c.widens ? 8 * PANEL_WIDTH : step_size) / 4 * 32);
+  c.lead = c.channels / 8 * step_size;
+  return c;
+}
+
+/* Takes a model's tile across the whole panel of output `first`. */
+INLINE void sweep_chunks(const projection *p, const chunking *c, const uint8_t *plain,
+                         size_t count, const uint8_t *panel, size_t first, uint8_t *scratch) {
+  const uint8_t *lines = panel + 2 * SUMS_SIZE;
+  uint8_t *widened = scratch + sums_size(PANEL_WIDTH);
+  chunk_kernel *const *kernels = chunk_kernels(p->weights);
+  chunk_product job = {.short_run = p->short_run};
+  for (size_t start = 0; start < p->depth; start += c->channels) {
+    job.depth = smaller(c->channels, p->depth - start);
+    const bool last = start + job.depth == p->depth;
+    if (c->widens) widen_chunk(widened, lines, PANEL_WIDTH, job.depth, c->bits);
+    job.weights = c->widens ? widened : lines;
+    job.apart = start ? SUMS_SIZE : 0;
+    job.sums = scratch;
+    job.ahead = (uintptr_t)lines + c->lead;
+    for (size_t row = 0; row < count;) {
+      const size_t rows = plain[row] ? rows_at_once(plain[row]) : LIMBS;
+      const size_t tokens = plain[row] ? rows : 1;
+      job.activation = p->activation + row * p->stride + start;
+      job.stride = plain[row] ? p->stride : round_up(p->depth, ALIGNMENT);
+      job.starts = start ? job.sums : panel;
+      job.pace = (c->sixteenths * tokens + 15) / 16;
+      for (size_t r = row; last && r < row + tokens; r++) fetch_ends(p, r, first);
+      if (c->in_groups)
+        multiply_group(&job, rows, c->bits);
+      else
+        kernels[rows](&job);
+      if (last) finish_group(p, p->tokens + row, tokens, !plain[row], job.sums, panel, first);
+      row += tokens, job.sums += rows * SUMS_SIZE;
+      job.ahead += c->sixteenths * tokens * job.depth / (8 * 16);
+    }
+    lines += job.depth / 8 * PANEL_WIDTH * (size_t)c->bits;
   }
 }
 
@@ -116,25 +186,21 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
     };
     plain[r] = header->escaped && p.weights != HELD_HALVES ? 0 : (uint8_t)(plain[r + 1] + 1);
   }
-  if (sub_byte && count <= FEW_ROWS && plain[0] == count) {
-    sweep_sub_byte(&p, op, count, begin, end - end % PANEL_WIDTH);
-    begin = end - end % PANEL_WIDTH;
+  if (p.far && (sub_byte || count > 1) && p.weights != HELD_HALVES) {
+    const chunking chunks = chunking_of(op, plain, count);
+    for (; begin + PANEL_WIDTH <= end; begin += PANEL_WIDTH) {
+      const uint8_t *panel = op->data + begin * stored_size;
+      fetch_skipped(panel);
+      sweep_chunks(&p, &chunks, plain, count, panel, begin, t->scratch[part]);
+    }
   }
 
-  /* Weights from memory go a panel at a time, so that the next arrives while this one is in use. */
-  size_t stretch = end = round_up(end, LANES);
-  p.ahead_step = 0;
-  if (p.far && (sub_byte || count > 1)) {
-    const size_t fetches = FETCHES * p.depth / 8 * ((count + BLOCK_ROWS - 1) / BLOCK_ROWS);
-    p.ahead_step = smaller(ALIGNMENT, PANEL_WIDTH * stored_size / fetches + 1);
-    stretch = PANEL_WIDTH;
-  } else if (count > 1) {
-    stretch = round_up(STRETCH / stored_size + 1, PANEL_WIDTH);
-  }
+  /* That leaves a mesh's panels, those of a lone token or of 16 bits, and the last narrow ones. */
+  end = round_up(end, LANES);
+  const size_t stretch = count > 1 ? round_up(STRETCH / stored_size + 1, PANEL_WIDTH) : end;
   for (size_t first = begin; first < end; first += stretch) {
     const size_t stop = smaller(first + stretch, end);
     const uint8_t *panels = op->data + first * stored_size;
-    p.ahead = (uintptr_t)(p.far ? op->data + stop * stored_size : p.activation);
     if (sub_byte) widen_panels(t->scratch[part], panels, op, stop - first);
     sweep_tile(&p, plain, count, sub_byte ? t->scratch[part] : panels, first, stop);
   }

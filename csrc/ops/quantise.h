@@ -15,7 +15,8 @@ static range quantise_range(operation *op) {
 }
 
 DESCRIBE(quantise, ARGUMENTS(1, 1), .needs_model = true,
-         .parameters = {{"bits", 8, 16}, {"escape", -1, 62}}, .plan = activation_plan);
+         .parameters = {{"bits", 8, 16}, {"escape", -1, 62}}, .plan = activation_plan,
+         .by_rows = true);
 
 #else
 /* Float32 bits of the least integer of at most 8 significant bits that is at least peak / limit. */

@@ -18,7 +18,7 @@ static range rms_norm_range(operation *op) {
 
 DESCRIBE(rms_norm, ARGUMENTS(1, 1), .needs_model = true,
          .parameters = {{"group", 1, MAX_WIDTH}, {"centred", 0, 1}, {"epsilon_root", 1, 1 << 24}},
-         .overwrites = 1);
+         .overwrites = 1, .by_rows = true);
 
 #else
 /* The mean of a row of q64, from its channels rounded to 16 bits. */

@@ -35,7 +35,7 @@ static const char *rope_pack(const hdcc_program *program, operation *op, int16_t
 DESCRIBE(rope, ARGUMENTS(1, 1), .needs_model = true,
          .parameters = {{"group", 2, MAX_HEAD_WIDTH}, {"pairs", 1, MAX_HEAD_WIDTH / 2}},
          .blob_size = rope_blob_size, .packed_size = rope_packed_size, .pack = rope_pack,
-         .overwrites = 1);
+         .overwrites = 1, .by_rows = true);
 
 #else
 /* The sine as a real number, not as Q24. */

@@ -55,6 +55,7 @@ typedef struct {
   bool (*borrows)(const operation *op); /* its rows can point into other values */
   uint8_t overwrites;                   /* a bit for each argument whose rows it may write into */
   bool applies_clip;                    /* its kernel honours `ceiling` and `rectifies` */
+  bool by_rows;                         /* it reads only rows and positions, each on its own */
   void (*plan)(hdcc_program *program, operation *op);
 } rules;
 

@@ -104,14 +104,28 @@ static inline uint64_t low_bytes(const int16_t *eight) {
   return (uint64_t)__builtin_convertvector(values, eight_bytes);
 }
 
+/* Most kernels read a weight that is held in under 8 bits as the top of a byte, which shifts it up
+ * by so many bits. */
+static int shift_of(const hdcc_program *program, const operation *op) {
+  if (program->kernels->has_7_bit_dot) return 0;
+  if (op->weights.held == HELD_SUB_BYTE) return 8 - GIVEN(project, op).bits;
+  return op->weights.held == HELD_NIBBLES ? 4 : 0;
+}
+
+/* What is added to a weight that is HELD_SUB_BYTE, modulo 2^bits. */
+static uint32_t raise_of(const hdcc_program *program, const operation *op) {
+  return program->kernels->has_7_bit_dot ? 1u << (GIVEN(project, op).bits - 1) : 0;
+}
+
 /* Packs 32 weights into `bits` words: see HELD_SUB_BYTE. */
-static void pack_sub_byte(uint8_t *out, size_t step, const int16_t *weights, size_t bits) {
+static void pack_sub_byte(uint8_t *out, size_t step, const int16_t *weights, size_t bits,
+                          uint32_t raise) {
   const uint32_t ones = 0x01010101, field = ones * ((1u << bits) - 1);
   uint32_t lines[8] = {0};
   EACH(k, 8) {
     const size_t at = (size_t)k * bits, shift = at % 8;
     const uint32_t four = (uint32_t)(low_bytes(weights + k / 2 * 8) >> k % 2 * 32);
-    const uint32_t raised = (four ^ ones << (bits - 1)) & field, fits = ones * (0xffu >> shift);
+    const uint32_t raised = (four ^ ones * raise) & field, fits = ones * (0xffu >> shift);
     lines[at / 8] |= (raised & fits) << shift;
     lines[at / 8 + 1] |= (raised & ~fits) >> (8 - shift);
   }
@@ -123,29 +137,27 @@ static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
   const size_t depth = op->weights.depth, bits = (size_t)GIVEN(project, op).bits;
   size_t step;
   uint8_t *lane = lane_of(program->kernels, op, row, &step), *out = lane + 2 * step;
-  int exponent = row_exponent(op, row);
+  const int shift = shift_of(program, op);
   if (op->weights.held == HELD_HALVES) {
     for (size_t c = 0; c < depth; c += 2, out += step) memcpy(out, weights + c, 4);
     while (!runs_fit(weights, op->weights.depth, op->weights.run)) op->weights.run /= 2;
     total = 0;
   } else if (op->weights.held == HELD_SUB_BYTE) {
     for (size_t c = 0; c < depth; c += 32, out += bits * step)
-      pack_sub_byte(out, step, weights + c, bits);
+      pack_sub_byte(out, step, weights + c, bits, raise_of(program, op));
   } else if (op->weights.held == HELD_NIBBLES) {
     for (size_t c = 0; c < depth; c += 8, out += step) {
       const uint64_t nibbles = low_bytes(weights + c) & 0x0f0f0f0f0f0f0f0f;
       write_u32(out, (uint32_t)(nibbles | nibbles >> 28));
     }
-    /* Most kernels read a nibble as the top of a byte, which is 16 times its value. */
-    if (!program->kernels->has_7_bit_dot) total *= 16, exponent -= 4;
   } else {
     for (size_t c = 0; c < depth; c += 8, out += 2 * step) {
       const uint64_t eight = low_bytes(weights + c);
       write_u32(out, (uint32_t)eight), write_u32(out + step, (uint32_t)(eight >> 32));
     }
   }
-  write_u32(lane, -total * op->arguments[0]->activation.offset);
-  write_u32(lane + step, float_bits(op->blob[row], exponent));
+  write_u32(lane, -(total << shift) * op->arguments[0]->activation.offset);
+  write_u32(lane + step, float_bits(op->blob[row], row_exponent(op, row) - shift));
 }
 
 static void bound_row(operation *op, uint32_t row, const int16_t *weights, int64_t magnitudes) {
@@ -172,7 +184,8 @@ const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_
   return NULL;
 }
 
-static int32_t weight_at(const operation *op, const uint8_t *lines, size_t step, size_t c) {
+static int32_t weight_at(const operation *op, const uint8_t *lines, size_t step, size_t c,
+                         uint32_t raise) {
   const size_t bits = (size_t)GIVEN(project, op).bits, at = c / 4 * bits;
   switch (op->weights.held) {
     case HELD_HALVES: return (int16_t)read_u16(lines + c / 2 * step + 2 * (c % 2));
@@ -180,7 +193,7 @@ static int32_t weight_at(const operation *op, const uint8_t *lines, size_t step,
     case HELD_SUB_BYTE: {
       const int32_t both = lines[at / 8 * step + c % 4] | lines[(at + bits - 1) / 8 * step + c % 4]
                                                               << 8;
-      return (both >> at % 8 & ((1 << bits) - 1)) - (1 << (bits - 1));
+      return (int8_t)(((uint32_t)both >> at % 8 ^ raise) << (8 - bits)) >> (8 - bits);
     }
     default: return (int8_t)lines[c / 4 * step + c % 4];
   }
@@ -190,12 +203,12 @@ void hdcc_read_weights(const hdcc_program *program, const operation *op, uint32_
                        uint8_t *to) {
   size_t step;
   const uint8_t *lane = lane_of(program->kernels, op, row, &step);
-  const bool as_top = op->weights.held == HELD_NIBBLES && !program->kernels->has_7_bit_dot;
+  const int32_t factor = 1 << shift_of(program, op);
+  const uint32_t raise = raise_of(program, op);
   float scale;
   memcpy(&scale, lane + step, sizeof scale);
   for (size_t c = 0; c < op->arguments[0]->width; c++) {
-    const float exact =
-        (float)(weight_at(op, lane + 2 * step, step, c) * (as_top ? 16 : 1)) * scale;
+    const float exact = (float)(weight_at(op, lane + 2 * step, step, c, raise) * factor) * scale;
     memcpy(to + 4 * c, &exact, sizeof exact);
   }
 }

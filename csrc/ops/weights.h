@@ -38,9 +38,10 @@ static inline int row_exponent(const operation *op, size_t row) {
 /* Weights are packed in panels of panel_width outputs, then of halves of that, down to `lanes`.
  * A panel holds, each as a 32-bit lane an output: the starting sums, the scales, then the weights.
  *
- * As bytes, 32 channels would be 8 such lines. Weights of b < 8 bits take b lines instead: each
- * has 2^(b-1) added, and the 8 that would share a byte's place are laid end to end down the lines,
- * lowest bits first. With 3 bits, the first line has two of them and 2 bits of the third. */
+ * As bytes, 32 channels would be 8 such lines. Weights of b < 8 bits take b lines instead: the 8
+ * that would share a byte's place are laid end to end down the lines, lowest bits first. With 3
+ * bits, the first line has two of them and 2 bits of the third. For a kernel set with the 7-bit
+ * product, each has 2^(b-1) added. */
 static inline size_t bytes_per_output(const operation *op) {
   const size_t depth = op->weights.depth;
   if (op->weights.held == HELD_SUB_BYTE) return 8 + depth / 8 * (size_t)GIVEN(project, op).bits;

@@ -12,14 +12,14 @@ from hdcc.runtime.format.model_file import Role, encode_model
 from ..random_models import StageBuilder, random_model
 
 
-def model_with(head, width, vocabulary):
+def model_with(head, width, vocabulary, context=64):
     """A model whose logits are the last value of `head`, which reads a random row of each token."""
     table, entry = StageBuilder(1, width, 64), StageBuilder(2, width, 64)
     table.header = entry.header = head.header = 0, 40
     table.matrix(standardised(table, width), vocabulary, 8)
     entry.push(Opcode.BIND, width, 0, entry.table(np.full(width, 1 << 26)))
     stages = [table.stage(Role.TABLE), entry.stage(Role.ENTRY), head.stage(Role.HEAD)]
-    return encode_model(stages, vocabulary, 64, {})
+    return encode_model(stages, vocabulary, context, {})
 
 
 def standardised(stage, width):
@@ -62,6 +62,33 @@ def test_a_matrix_in_pieces_is_put_back_in_order(rows):
     order = np.argsort(np.argsort(owners, kind="stable"))
     head.push(Opcode.GATHER, width, head.push(Opcode.CONCATENATE, width, *pieces), indices=order)
     assert_every_way_agrees(model_with(head, 256, width), np.arange(19))
+
+
+@pytest.mark.parametrize("bits", range(2, 9))
+def test_any_number_of_tokens_takes_a_deep_matrix_in_chunks(bits):
+    """Each size of tile has several chunks, the last of them short. Some of the tokens escape."""
+    depth, sizes = 8192 + 96, [*range(1, 9), 11, 13, 18, 19, 23, 50]
+    head = StageBuilder(bits, 32, 256)
+    deep = head.push(Opcode.GATHER, depth, 0, indices=head.rng.integers(32, size=depth))
+    quantise = head.operations[head.matrix(deep, 150, bits) - 2]
+    ids, found = np.arange(sum(sizes)) % 150, set()
+    for escape in 62, 22:
+        quantise.parameters.update(bits=8, escape=escape)
+        data = model_with(head, 32, 150, 256)
+        found.add(expected := load(data, "literal")(ids).tobytes())
+        for isa, threads in itertools.product(kernel_sets(), (1, 2)):
+            stream = load(data, isa=isa, threads=threads).stream()
+            parts = [stream(part) for part in np.split(ids, np.cumsum(sizes[:-1]))]
+            assert np.concatenate(parts).tobytes() == expected, (isa, threads, escape)
+    assert len(found) == 2
+
+
+def test_threads_that_split_a_tiles_rows_give_what_one_thread_does():
+    codes = [Opcode.RMS_NORM, Opcode.HADAMARD, Opcode.ROPE, Opcode.ACTIVATE, Opcode.GATHER]
+    for seed in range(4):
+        data, ids = random_model(seed, codes, width=1024), np.arange(23)
+        expected = load(data, threads=1)(ids).tobytes()
+        assert [load(data, threads=count)(ids).tobytes() for count in (2, 5)] == [expected] * 2
 
 
 @pytest.mark.parametrize("width", [15, 16, 17, 40, 112, 113, 300])

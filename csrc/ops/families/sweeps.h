@@ -7,12 +7,24 @@ enum { PANEL_WIDTH = BLOCK_VECTORS * LANES, VECTOR_SIZE = 4 * LANES };
 /* A tile's tokens all pass over this many bytes of weights while they are in the L2 cache. */
 enum { STRETCH = 384 * 1024 };
 
-/* How many lines several tokens fetch in each step, and how many bytes ahead one token fetches. */
-enum { FETCHES = PANEL_WIDTH > 32 ? 3 : 1, FETCH_AHEAD = 8192 };
+/* A step of 8 channels has so many cache lines of bytes. A lone token fetches so far ahead. */
+enum { STEP_LINES = (8 * PANEL_WIDTH + ALIGNMENT - 1) / ALIGNMENT, FETCH_AHEAD = 8192 };
 
 /* Prefetches by an integer address, since it may lie past the weights, where a pointer may not. */
 INLINE void fetch(const uint8_t *from, size_t ahead) {
   __builtin_prefetch((const void *)((uintptr_t)from + ahead), 0, 3);
+}
+
+/* In each step of 8 channels, it fetches `lines` addresses that are `stride` apart. */
+typedef struct {
+  uintptr_t at;
+  size_t stride;
+  int lines;
+} prefetcher;
+
+INLINE void prefetch_step(prefetcher *next) {
+  UNROLLED(line, STEP_LINES)
+    if (line < next->lines) fetch(NULL, next->at += next->stride);
 }
 
 /* A token's output is its result times `unit`, plus `input`. Those are 1 and zeros, except where
@@ -31,20 +43,20 @@ typedef struct {
   limits bounds;
   uint32_t unit; /* float32 bits */
   bool far;      /* the weights come from memory, and not from a cache */
-  /* A sweep of several tokens then fetches a share of the next panel: from here, by these steps. */
-  uintptr_t ahead;
-  size_t ahead_step;
   token_rows tokens[TILE_ROWS];
 } projection;
 
-/* As a lone token begins a panel, this prefetches its addend and its output, and the lines of
- * weights that the loop's own prefetches skip. */
-INLINE void fetch_around(const projection *p, size_t row, const uint8_t *panel, size_t first) {
+/* Prefetches a token's addend and output, for the panel of output `first`. */
+INLINE void fetch_ends(const projection *p, size_t row, size_t first) {
   UNROLLED(line, (4 * PANEL_WIDTH + ALIGNMENT - 1) / ALIGNMENT) {
-    const size_t at = (size_t)line * ALIGNMENT;
-    fetch(p->tokens[row].addend, 4 * first + at), fetch(p->tokens[row].output, 4 * first + at);
-    fetch(panel, FETCH_AHEAD + at), fetch(panel, FETCH_AHEAD + 4 * PANEL_WIDTH + at);
+    const size_t at = 4 * first + (size_t)line * ALIGNMENT;
+    fetch(p->tokens[row].addend, at), fetch(p->tokens[row].output, at);
   }
+}
+
+/* As a panel begins, this prefetches the lines of weights that the loop's own prefetches skip. */
+INLINE void fetch_skipped(const uint8_t *panel) {
+  UNROLLED(line, STEP_LINES) fetch(panel, FETCH_AHEAD + (size_t)line * ALIGNMENT);
 }
 
 typedef ints block[BLOCK_ROWS][BLOCK_VECTORS];
@@ -133,13 +145,12 @@ INLINE void multiply_step(block sums, int rows, int vectors, holding held,
 
 #if HAS_7_BIT_DOT
 /* Widening a sum to 32 bits costs as much as its products, so small weights put it off. */
-INLINE void multiply_in_short_runs(block sums, const projection *p, int rows, int vectors,
-                                   holding held, const uint8_t *activation, size_t stride,
-                                   const uint8_t *step) {
+INLINE void multiply_in_short_runs(block sums, int rows, int vectors, holding held,
+                                   const uint8_t *activation, size_t stride, const uint8_t *step,
+                                   size_t depth, size_t short_run, prefetcher next) {
   const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
-  uintptr_t ahead = p->ahead;
-  for (const uint8_t *end = activation + p->depth; activation < end;) {
-    const uint8_t *stop = activation + smaller(p->short_run, (size_t)(end - activation));
+  for (const uint8_t *end = activation + depth; activation < end;) {
+    const uint8_t *stop = activation + smaller(short_run, (size_t)(end - activation));
     block pairs;
     EACH_SUM(r, v) pairs[r][v] = splat(0);
     do {
@@ -151,7 +162,7 @@ INLINE void multiply_in_short_runs(block sums, const projection *p, int rows, in
           pairs[r][v] = dot_to_halves(pairs[r][v], four, weights[v]);
         }
       }
-      __builtin_prefetch((const void *)(ahead += p->ahead_step), 0, 2);
+      prefetch_step(&next);
       step += step_size;
     } while ((activation += 8) < stop);
     EACH_SUM(r, v) sums[r][v] = dot_halves(sums[r][v], pairs[r][v], splat(0x00010001));
@@ -159,44 +170,63 @@ INLINE void multiply_in_short_runs(block sums, const projection *p, int rows, in
 }
 #endif
 
-INLINE void multiply_bytes(block sums, const projection *p, int rows, int vectors, holding held,
-                           const uint8_t *activation, size_t stride, const uint8_t *panel) {
-  const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = activation + p->depth;
-  /* Sums start from what undoes the activation's offset. */
+/* Rows of sums that are `apart` bytes from each other. A lone token gets its second row too. */
+INLINE void load_sums(block sums, const uint8_t *from, size_t apart, int rows, int vectors) {
   UNROLLED(r, rows) {
-    const uint8_t *starts = opaque(panel);
-    UNROLLED(v, vectors) sums[r][v] = load(starts, (size_t)v * LANES, LANES);
+    const uint8_t *own = opaque(from + (size_t)r * apart);
+    UNROLLED(v, vectors) sums[r][v] = load(own, (size_t)v * LANES, LANES);
   }
   EACH_SUM(r, v)
     if (rows == 1) sums[1][v] = splat(0);
+}
+
+/* Turns rows of sums into those of dot_row_pair, or back. */
+INLINE void swap_row_pairs(block sums, int rows, int vectors) {
+#ifdef HAS_ROW_PAIRS
+  EACH_SUM(r, v)
+    if (rows % 2 == 0 && r % 2) separate_row_pair(&sums[r - 1][v], &sums[r][v]);
+#endif
+  (void)sums, (void)rows, (void)vectors;
+}
+
+/* Adds the products of `depth` channels, which is at least 8, to the sums. */
+INLINE void multiply_steps(block sums, int rows, int vectors, holding held,
+                           const uint8_t *activation, size_t stride, const uint8_t *step,
+                           size_t depth, size_t short_run, prefetcher next) {
 #if HAS_7_BIT_DOT
-  if (rows > 1 && (held == HELD_NIBBLES || (held == HELD_7_BIT && p->short_run >= 8))) {
-    multiply_in_short_runs(sums, p, rows, vectors, held, activation, stride, step);
+  if (rows > 1 && (held == HELD_NIBBLES || (held == HELD_7_BIT && short_run >= 8))) {
+    multiply_in_short_runs(sums, rows, vectors, held, activation, stride, step, depth, short_run,
+                           next);
     return;
   }
 #endif
-  uintptr_t ahead = p->ahead;
-  const size_t ahead_step = p->ahead_step;
-  const int lines = (vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2) + 63) / ALIGNMENT;
-  const size_t step_size = (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
+  (void)short_run;
+  const uint8_t *end = activation + depth;
+  swap_row_pairs(sums, rows, vectors);
+  do {
+    multiply_step(sums, rows, vectors, held, activation, stride, step);
+    prefetch_step(&next);
+    step += (size_t)vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
+  } while ((activation += 8) < end);
+  swap_row_pairs(sums, rows, vectors);
+  EACH_SUM(r, v)
+    if (rows == 1) sums[0][v] += sums[1][v];
+}
+
+INLINE void multiply_bytes(block sums, const projection *p, int rows, int vectors, holding held,
+                           const uint8_t *activation, size_t stride, const uint8_t *panel) {
+  const uint8_t *step = panel + 2 * vectors * VECTOR_SIZE, *end = activation + p->depth;
+  load_sums(sums, panel, 0, rows, vectors); /* what undoes the activation's offset */
+  const int step_size = vectors * VECTOR_SIZE * (held == HELD_NIBBLES ? 1 : 2);
+  const int lines = (step_size + ALIGNMENT - 1) / ALIGNMENT;
   if (rows == 1 && vectors == BLOCK_VECTORS && p->far)
     for (;; activation += 8, step += step_size) {
       UNROLLED(line, lines) fetch(step, FETCH_AHEAD + (size_t)line * ALIGNMENT);
       if (activation + 8 >= end) break;
       multiply_step(sums, rows, vectors, held, activation, stride, step);
     }
-  do {
-    multiply_step(sums, rows, vectors, held, activation, stride, step);
-    if (rows > 1)
-      UNROLLED(line, FETCHES) __builtin_prefetch((const void *)(ahead += ahead_step), 0, 2);
-    step += step_size;
-  } while ((activation += 8) < end);
-#ifdef HAS_ROW_PAIRS
-  EACH_SUM(r, v)
-    if (rows % 2 == 0 && r % 2) separate_row_pair(&sums[r - 1][v], &sums[r][v]);
-#endif
-  EACH_SUM(r, v)
-    if (rows == 1) sums[0][v] += sums[1][v];
+  multiply_steps(sums, rows, vectors, held, activation, stride, step, (size_t)(end - activation),
+                 p->short_run, (prefetcher){0, 0, 0});
 }
 
 /* An escaped token's limbs are rows of bytes, and doubles join their sums exactly. */
@@ -268,7 +298,8 @@ INLINE void sweep_panels(const projection *p, size_t row, int rows, int vectors,
   for (; first < end; first += across, panel += across * p->output_size) {
     block sums;
     trimmed_block trimmed, spilled;
-    if (rows == 1 && vectors == BLOCK_VECTORS && p->far) fetch_around(p, row, panel, first);
+    if (rows == 1 && vectors == BLOCK_VECTORS && p->far)
+      fetch_ends(p, row, first), fetch_skipped(panel);
     if (held == HELD_HALVES) {
       multiply_runs(trimmed, p, rows, vectors, activation, panel);
     } else if (rows) {
