@@ -78,6 +78,11 @@ INLINE void store_low_halves(uint8_t *to, ints v) {
   _mm256_storeu_si256((__m256i *)to, _mm512_cvtepi32_epi16((__m512i)v));
 }
 
+#define HAS_WIDENED_BYTES
+INLINE ints widened_bytes(const uint8_t *from) {
+  return (ints)_mm512_cvtepi8_epi16(_mm256_loadu_si256((const __m256i *)from));
+}
+
 #define HAS_PARTIAL
 INLINE ints load_partial(const uint8_t *from, size_t lanes) {
   return (ints)_mm512_maskz_loadu_epi32((__mmask16)((1u << lanes) - 1), from);

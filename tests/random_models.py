@@ -89,7 +89,8 @@ class StageBuilder(Builder):
             heads, window = key_heads * pick((1, 2, 3, 7)), pick((0, 0, 1, 5, 70))
             given = [self.q64(size * count) for count in (heads, key_heads, key_heads)]
             factor = pick((1, 1 << 18, 1 << 22, 1 << 30))
-            self.push(code, size * heads, *given, heads=heads, window=window, factor=factor)
+            settings = {"heads": heads, "window": window, "factor": factor, "bytes": pick((0, 1))}
+            self.push(code, size * heads, *given, **settings)
         elif code is Opcode.CONVOLVE:
             taps, size = pick((2, 4, 4, 16)), 1 << pick((3, 24, 31))
             weights = self.rng.integers(-size, size, (taps, width))

@@ -49,12 +49,18 @@ class KeySmoothing(NamedTuple):
     """Attention is given `(keys - centre) * key_gains` and `queries * query_gains`.
 
     No gain is over 1, which keeps the range proof as it was. A key's gain times its query's is the
-    same in every channel, and attention's scale makes up for it.
+    same in every channel, and attention's scale makes up for it. Where `head_levels` allows, each
+    head of both then has a Hadamard rotation, which changes no score.
     """
 
     centre: Array
     key_gains: Array | None = None
     query_gains: Array | None = None
+
+
+def head_levels(width: int) -> int:
+    """Those of the Hadamard rotation of a head, or 0 if no rotation has its width."""
+    return width.bit_length() - 1 if width >= 64 and width.bit_count() == 1 else 0
 
 
 class Traced(NamedTuple):
@@ -226,14 +232,24 @@ class BlockTracer:
     ) -> Traced:
         if self._smoothing is not None:
             centre, key_gains, query_gains = self._smoothing
-            centred = self.settled(Traced(self.settled(keys), offset=-centre))
-            queries, keys = Traced(self.settled(queries), query_gains), Traced(centred, key_gains)
             if key_gains is not None and query_gains is not None:
                 scale /= key_gains[0] * query_gains[0]
+            q, k = self.settled(queries), self.settled(keys)
+            if levels := head_levels(self.listing.width(q) // heads):
+                queries = self._rotated_heads(q, query_gains, 0.0, levels)
+                keys = self._rotated_heads(k, key_gains, centre, levels)
+            else:
+                queries = Traced(q, query_gains)
+                keys = Traced(self.settled(Traced(k, offset=-centre)), key_gains)
         factor = round(scale / math.log(2) * 2**FRACTION_BITS)
-        return self._apply(
-            Opcode.ATTEND, queries, keys, values, heads=heads, window=window, factor=factor
-        )
+        settings = {"heads": heads, "window": window, "factor": factor, "bytes": 1}
+        return self._apply(Opcode.ATTEND, queries, keys, values, tables=None, **settings)
+
+    def _rotated_heads(
+        self, x: int, gains: Array | None, centre: Array | float, levels: int
+    ) -> Traced:
+        gains = 2 ** (-levels / 2) * (np.ones(self.listing.width(x)) if gains is None else gains)
+        return Traced(self._hadamard(x, gains, gains * centre, levels, MOST_ROTATED_BITS))
 
     def _apply(
         self,

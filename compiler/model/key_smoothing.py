@@ -59,6 +59,11 @@ def smooth_keys(
     return KeySmoothing(centre.ravel(), gains.ravel(), query_gains.ravel())
 
 
+def as_arrays(smoothing: KeySmoothing) -> dict[str, Array]:
+    centre, gains, _ = smoothing
+    return {"centre": centre, "gains": np.ones_like(centre) if gains is None else gains}
+
+
 def _sizes(squares: Array, pairs: int) -> Doubles:
     """From [heads, channels]. RoPE can bring all of a pair's length into either of its channels."""
     both = squares[:, :pairs] + squares[:, pairs : 2 * pairs]

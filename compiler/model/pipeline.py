@@ -81,7 +81,7 @@ def compile_model(
     widths, distance = widening.within(limit)
     widened = {str(which): _described(own) for which, own in widths.items()}
     record = {
-        "precision": _described(usual) | {"widened": widened},
+        "precision": _described(usual) | {"cache_bits": widening.cache_bits, "widened": widened},
         "probes": reference.record(distance, ids.size) | {"max_kl": limit},
     }
     return packer.finish(widening.widened(widths), record, reference.ids)

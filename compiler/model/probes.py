@@ -25,14 +25,14 @@ class Reference:
     """What the floating model predicts on some passages."""
 
     def __init__(self, native: NativeModel, ids: Ids) -> None:
-        self.ids, self._native, self._last = ids, native, native.last(ids)
+        self.ids, self.native, self._last = ids, native, native.last(ids)
         self._together = max(1, TOKENS_AT_ONCE // ids.shape[1])
         self._held: dict[int, Singles] = {}
 
     def _logs(self, row: int) -> Singles:
         """A passage's log-probabilities. Those of only a few passages are held at a time."""
         if row not in self._held:
-            some = self._native.logits_from(self._last[row : row + self._together])
+            some = self.native.logits_from(self._last[row : row + self._together])
             self._held = dict(enumerate(map(_to_log_probabilities, some), row))
         return self._held[row]
 
@@ -55,6 +55,11 @@ class Reference:
             "agreement": round(distance.agreement, 4),
             "kl_measured_on_tokens": self.ids.size,
         }
+
+    def kl_from(self, last: Singles) -> float:
+        """The KL of the first few passages, if these were the head's inputs."""
+        found = enumerate(self.native.logits_from(last))
+        return float(np.mean([divergences(self._logs(row), own).mean() for row, own in found]))
 
     def kl_of(self, row: int, change: Singles) -> float:
         """The KL that changing one passage's logits would cause."""

@@ -20,7 +20,7 @@ from ..quantise.hadamard import Rotation
 from ..quantise.hessian import FirstToken, RotatedInputs, column_norms
 from .block_quantiser import BlockQuantiser
 from .decoder import Attention, Parts
-from .key_smoothing import smooth_keys
+from .key_smoothing import as_arrays, smooth_keys
 from .lowering import Lowering
 from .native import Ids, NativeModel
 from .plan import EMBEDDING, HEAD, Map, Plan, Weighting, slices_of
@@ -52,6 +52,10 @@ class QuantisedModel:
         if which.block is not None:
             return [f"block {which.block}"]
         return [name for name in self.roles if name.startswith(which.name)]
+
+    def key_smoothing(self, block: int) -> Arrays:
+        """The `centre` and the `gains` of a block's keys, or nothing if it has no attention."""
+        return self.caches[-1].get(f"{_name_of(block)} keys")
 
     def rotation(self, which: Map) -> Rotation:
         return Rotation(**self.caches[-1][f"{which} rotation"])
@@ -128,6 +132,7 @@ class _Walk:
         a, smoothing = self._native.architecture, None
         if isinstance(own := a.attention[index], Attention) and quantiser.attended:
             smoothing = smooth_keys(*quantiser.attended, a.heads, own.scale, own.rotary, a.context)
+            self._cache[f"{_name_of(index)} keys"] = as_arrays(smoothing)
         program = self._lowering.block(index, parts, quantiser.maps, smoothing)
         self._cache.write(_name_of(index), program)
         for name, quantised in quantiser.maps.items():

@@ -21,6 +21,7 @@ from ..graph.ops import Array, Singles
 from ..mesh.projection import Widths
 from ..quantise.affine import Calibration, quantise_affine
 from ..quantise.codebook import EVEN_LEVELS
+from .kv_cache import suits_byte_cache, with_wide_cache
 from .lowering import projections
 from .packing import Packer
 from .plan import EMBEDDING, HEAD, Map
@@ -56,6 +57,7 @@ class Widening:
     usual: Widths
     free: Sequence[str]
     """The kinds whose bits the user has not forced."""
+    cache_bits: int = 8
 
     def within(self, limit: float) -> tuple[dict[Map, Widths], Distance]:
         tried: dict[tuple[Any, ...], Distance] = {}
@@ -68,6 +70,9 @@ class Widening:
         def passes(bits: int, sides: Sequence[Side]) -> bool:
             return distance(sides, bits).kl <= limit
 
+        if not suits_byte_cache(self.reference, self.model, min(distance(()).kl, limit)):
+            self.model, self.cache_bits = with_wide_cache(self.model, self.packer.scratch), 16
+            tried.clear()
         if (plain := distance(())).kl <= limit:
             return {}, plain
         ranked = [side for side in self._ranked(plain.kl) if side.kind in self.free]

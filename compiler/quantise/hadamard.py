@@ -61,7 +61,7 @@ class Rotation:
     def hadamard(self, rows: Singles) -> Singles:
         if rows.shape[1] < self.width:
             rows = np.pad(rows, [(0, 0), (0, self.width - rows.shape[1])])
-        matrix = _hadamard_matrix(self.levels)
+        matrix = hadamard_matrix(self.levels)
         return (rows.reshape(-1, len(matrix)) @ matrix).reshape(len(rows), -1)
 
     def covariance(self, variances: Singles, part: slice) -> Singles:
@@ -81,7 +81,7 @@ def padded_width(width: int) -> int:
 
 
 @cache
-def _hadamard_matrix(levels: int) -> Singles:
+def hadamard_matrix(levels: int) -> Singles:
     places = np.arange(1 << levels)
     return np.where(np.bitwise_count(places[:, None] & places) % 2, -1, 1).astype(np.float32)
 

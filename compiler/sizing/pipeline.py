@@ -148,7 +148,9 @@ class Sizer:
         search = PlanSearch(packer, sensitivities, overheads, fitted, validation, self.meshes, note)
         best = search.smallest(goal) if isinstance(goal := self.goal, Gate) else search.within(goal)
 
-        record["precision"] = _precision(best.allocation, overheads)
+        record["precision"] = _precision(best.allocation, overheads) | {
+            "cache_bits": best.cache_bits
+        }
         record["windows"] = [
             [m.first, m.last] for m in best.allocation.meshes if m.replaces == "window"
         ]

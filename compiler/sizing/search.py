@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from ...runtime import HdccError
+from ..model.kv_cache import suits_byte_cache, with_wide_cache
 from ..model.native import Ids
 from ..model.packing import Packer
 from ..model.plan import Plan
@@ -38,6 +39,7 @@ class Gate(NamedTuple):
 class Tried:
     allocation: Allocation
     stages: QuantisedModel
+    cache_bits: int
     distance: Distance
     cautious: Distance
     """The distance made worse by two standard errors, over the passages."""
@@ -102,6 +104,10 @@ class PlanSearch:
         cache = known.cache.made_from(self._fitted, allocation.meshes, [*allocation.bits.values()])
         stages = quantise_model(native, plan, self._fitted, cache)
         found = self.reference.by_passage(self._packer.run(stages))
+        cache_bits = 8 if suits_byte_cache(self.reference, stages, found[:, 0].mean()) else 16
+        if cache_bits > 8:
+            stages = with_wide_cache(stages, self._packer.scratch)
+            found = self.reference.by_passage(self._packer.run(stages))
         means, margins = found.mean(axis=0), 2 * found.std(axis=0) / math.sqrt(len(found) - 1 or 1)
         distance, cautious = (Distance(*own.tolist()) for own in (means, means + margins * [1, -1]))
         self._note(f"Validation KL is {distance.kl:.4f}, and agreement {distance.agreement:.2%}")
@@ -111,7 +117,7 @@ class PlanSearch:
             "predicted_kl": allocation.kl,
         }
         self.attempts.append(planned | distance._asdict())
-        return Tried(allocation, stages, distance, cautious)
+        return Tried(allocation, stages, cache_bits, distance, cautious)
 
     def smallest(self, gate: Gate) -> Tried:
         """Each try corrects the prediction, the more boldly the longer none has passed."""

@@ -52,6 +52,11 @@ INLINE void store_low_halves(uint8_t *to, ints v) {
   _mm_storeu_si128((__m128i *)to, _mm256_castsi256_si128(_mm256_permute4x64_epi64(fours, 8)));
 }
 
+#define HAS_WIDENED_BYTES
+INLINE ints widened_bytes(const uint8_t *from) {
+  return (ints)_mm256_cvtepi8_epi16(_mm_loadu_si128((const __m128i *)from));
+}
+
 #define HAS_PARTIAL
 INLINE __m256i first_lanes(size_t lanes) {
   return (__m256i)(lane_numbers() < splat((uint32_t)lanes));

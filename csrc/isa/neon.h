@@ -55,6 +55,11 @@ INLINE ints pick(const uint8_t *table, ints index) {
   return (ints)vqtbl4q_u8(all, (uint8x16_t)((index & 15) * 0x04040404 + 0x03020100));
 }
 
+#define HAS_WIDENED_BYTES
+INLINE ints widened_bytes(const uint8_t *from) {
+  return (ints)vmovl_s8(vld1_s8((const int8_t *)from));
+}
+
 #define HAS_LOW_BYTES
 INLINE void store_low_bytes(uint8_t *to, ints v) {
   write_u32(to, vget_lane_u32((uint32x2_t)vqtbl1_u8((uint8x16_t)v, vcreate_u8(0x0c080400)), 0));

@@ -103,6 +103,17 @@ INLINE void store_low_halves(uint8_t *to, ints v) {
 }
 #endif
 
+#ifndef HAS_WIDENED_BYTES
+/* Two signed bytes for each lane, as its two halves. */
+INLINE ints widened_bytes(const uint8_t *from) {
+  typedef int8_t byte_pairs __attribute__((vector_size(2 * LANES)));
+  typedef int16_t half_pairs __attribute__((vector_size(4 * LANES)));
+  byte_pairs given;
+  memcpy(&given, from, sizeof given);
+  return (ints)CONVERT(given, half_pairs);
+}
+#endif
+
 #ifndef HAS_PARTIAL
 KERNEL ints load_partial(const uint8_t *from, size_t lanes) {
   ints v = {0};

@@ -3,32 +3,43 @@
  * Keys and values are quantised once, as they enter the cache. In a page, each KV head has, in
  * order: its keys, as [pair of channels][token]; its values, as [64 channels][pair of
  * tokens][channel]; each key's step, as float32; and each value's exponent, times 2^HALVING_BITS.
- * Both matrices are thus runs of LINE bytes that dot_halves takes whole, whatever the kernel
- * set. */
+ * Both matrices are thus runs of lines that dot_halves takes whole, whatever the kernel set. With
+ * `bytes`, each element is stored in one byte, and is widened as it is read. */
 typedef struct {
-  int32_t heads, window, factor;
+  int32_t heads, window, factor, bytes;
 } attend_parameters;
 
-enum {
-  KEY_BITS = 13,
-  VALUE_BITS = 11,
-  LINE = 4 * PAGE_TOKENS,
-  VALUE_PANEL = LINE * PAGE_TOKENS / 2
-};
+enum { KEY_BITS = 13, VALUE_BITS = 11, WORD_LINE = 4 * PAGE_TOKENS };
 
 typedef struct {
   size_t width, key_heads, queries_per_key;
+  bool bytes;
+  int key_bits, value_bits;
   size_t values_at, steps_at, exponents_at, size; /* within one head of a page */
 } head_layout;
+
+/* The bytes that so many elements take. A line has a pair for each token of a page. */
+static inline size_t stored_size(bool bytes, size_t elements) { return elements << !bytes; }
+
+static inline size_t key_at(const head_layout *h, size_t slot, size_t c) {
+  return stored_size(h->bytes, c / 2 * 2 * PAGE_TOKENS + 2 * slot + c % 2);
+}
+
+static inline size_t value_at(const head_layout *h, size_t slot, size_t c) {
+  const size_t line = c / 64 * (PAGE_TOKENS / 2) + slot / 2;
+  return h->values_at + stored_size(h->bytes, line * 2 * 64 + 2 * (c % 64) + slot % 2);
+}
 
 static inline head_layout layout_of_heads(const operation *op) {
   head_layout h = {.width = op->width / (size_t)GIVEN(attend, op).heads};
   h.key_heads = op->arguments[1]->width / h.width;
   h.queries_per_key = (size_t)GIVEN(attend, op).heads / h.key_heads;
-  h.values_at = (h.width + 1) / 2 * LINE;
-  h.steps_at = h.values_at + round_up(h.width, 64) / 64 * VALUE_PANEL;
-  h.exponents_at = h.steps_at + LINE;
-  h.size = h.exponents_at + LINE;
+  h.bytes = GIVEN(attend, op).bytes;
+  h.key_bits = h.bytes ? 8 : KEY_BITS, h.value_bits = h.bytes ? 8 : VALUE_BITS;
+  h.values_at = key_at(&h, 0, round_up(h.width, 2));
+  h.steps_at = value_at(&h, 0, round_up(h.width, 64));
+  h.exponents_at = h.steps_at + WORD_LINE;
+  h.size = h.exponents_at + WORD_LINE;
   return h;
 }
 
@@ -38,40 +49,49 @@ static inline size_t score_stride(size_t keys) {
   return 4 * round_up(keys, PAGE_TOKENS) | ALIGNMENT;
 }
 
-static inline size_t key_at(size_t slot, size_t c) { return c / 2 * LINE + 4 * slot + 2 * (c % 2); }
-
-static inline size_t value_at(size_t slot, size_t c) {
-  return c / 64 * VALUE_PANEL + slot / 2 * LINE + 4 * (c % 64) + 2 * (slot % 2);
-}
-
-/* Two tokens share each word of a line: this writes one's halves, in a way that vectorises. */
+/* Two tokens share each pair of a line: this writes one's, in a way that vectorises. */
 static inline __attribute__((always_inline)) void put_in_line(uint8_t *restrict line,
                                                               const uint8_t *restrict value,
-                                                              size_t count, size_t half) {
+                                                              size_t count, size_t half,
+                                                              bool bytes) {
   const uint32_t shift = 16 * (uint32_t)half, kept = 0xffff0000u >> shift;
-  for (size_t c = 0; c < count; c++) {
-    uint16_t own;
-    memcpy(&own, value + 2 * c, sizeof own);
-    write_u32(line + 4 * c, (read_u32(line + 4 * c) & kept) | (uint32_t)own << shift);
+  for (size_t c = 0; c < count && !bytes; c++)
+    write_u32(line + 4 * c, (read_u32(line + 4 * c) & kept) | (uint32_t)read_u16(value + 2 * c)
+                                                                  << shift);
+  for (size_t c = 0; c < count && bytes; c++) {
+    const uint16_t pair = (uint16_t)((read_u16(line + 2 * c) & 0xff00u >> shift / 2) |
+                                     (uint32_t)value[c] << shift / 2);
+    memcpy(line + 2 * c, &pair, sizeof pair);
   }
 }
 
-static inline void put_in_kv_cache(uint8_t *head, const head_layout *h, size_t slot,
-                                   int key_exponent, int value_exponent, const uint8_t *key,
+/* `key` and `value` are elements as the cache stores them, and `key_step` is float32 bits. */
+static inline void put_in_kv_cache(uint8_t *head, const head_layout *layout, size_t slot,
+                                   uint32_t key_step, int value_exponent, const uint8_t *key,
                                    const uint8_t *value) {
-  const size_t width = h->width;
-  uint8_t *values = head + h->values_at, *keys = head + key_at(slot, 0);
+  const head_layout h = *layout;
+  uint8_t *keys = head + key_at(&h, slot, 0);
+  if (h.bytes) {
 #pragma GCC unroll 4
-  for (size_t pair = 0; pair < width / 2; pair++) memcpy(keys + pair * LINE, key + 4 * pair, 4);
-  if (width % 2) memcpy(head + key_at(slot, width - 1), key + 2 * (width - 1), 2);
-  size_t start = 0;
-  for (; start + 64 <= width; start += 64)
-    put_in_line(values + value_at(slot - slot % 2, start), value + 2 * start, 64, slot % 2);
-  if (start < width)
-    put_in_line(values + value_at(slot - slot % 2, start), value + 2 * start, width - start,
-                slot % 2);
-  write_u32(head + h->steps_at + 4 * slot, power_bits(key_exponent));
-  write_u32(head + h->exponents_at + 4 * slot, (uint32_t)value_exponent << HALVING_BITS);
+    for (size_t c = 0; c + 1 < h.width; c += 2) memcpy(keys + c * PAGE_TOKENS, key + c, 2);
+  } else {
+#pragma GCC unroll 4
+    for (size_t c = 0; c + 1 < h.width; c += 2) memcpy(keys + 2 * c * PAGE_TOKENS, key + 2 * c, 4);
+  }
+  if (h.width % 2)
+    memcpy(head + key_at(&h, slot, h.width - 1), key + stored_size(h.bytes, h.width - 1),
+           stored_size(h.bytes, 1));
+  for (size_t start = 0; start < h.width; start += 64) {
+    uint8_t *line = head + value_at(&h, slot - slot % 2, start);
+    if (start + 64 > h.width)
+      put_in_line(line, value + stored_size(h.bytes, start), h.width - start, slot % 2, h.bytes);
+    else if (h.bytes)
+      put_in_line(line, value + start, 64, slot % 2, true);
+    else
+      put_in_line(line, value + 2 * start, 64, slot % 2, false);
+  }
+  write_u32(head + h.steps_at + 4 * slot, key_step);
+  write_u32(head + h.exponents_at + 4 * slot, (uint32_t)value_exponent << HALVING_BITS);
 }
 
 #ifdef RULES
@@ -92,39 +112,58 @@ static size_t attend_page_size(const operation *op) {
   return h.key_heads * h.size;
 }
 
-/* A token is saved as int16: for each KV head, two exponents, the key, then the value. */
+/* A token is saved as elements: for each KV head, the key's exponent, the value's, with `bytes` the
+ * multiplier of the key's step less 128, the key, and then the value. */
+static size_t saved_head_size(const head_layout *h) {
+  return stored_size(h->bytes, 2 + h->bytes + 2 * h->width);
+}
+
 static size_t attend_saved_size(const operation *op) {
   const head_layout h = layout_of_heads(op);
-  return h.key_heads * 4 * (1 + h.width);
+  return h.key_heads * saved_head_size(&h);
 }
 
 static void attend_save(const operation *op, const uint8_t *page, size_t slot, uint8_t *to) {
   const head_layout h = layout_of_heads(op);
-  for (size_t i = 0; i < h.key_heads; i++, page += h.size, to += 4 * (1 + h.width)) {
-    write_u32(to, ((read_u32(page + h.steps_at + 4 * slot) >> 23) - 127) |
-                      read_u32(page + h.exponents_at + 4 * slot) >> HALVING_BITS << 16);
+  const size_t size = stored_size(h.bytes, 1);
+  for (size_t i = 0; i < h.key_heads; i++, page += h.size, to += saved_head_size(&h)) {
+    const uint32_t step = read_u32(page + h.steps_at + 4 * slot);
+    const int exponent = (int)larger((int)(step >> 23) - 127 - 7 * h.bytes, 0);
+    const int words[] = {exponent,
+                         (int)(read_u32(page + h.exponents_at + 4 * slot) >> HALVING_BITS),
+                         (int)nearest_integer(step, -exponent) - 128};
+    for (size_t k = 0; k < 2u + h.bytes; k++) memcpy(to + k * size, &words[k], size);
+    uint8_t *key = to + (2 + h.bytes) * size, *value = key + h.width * size;
     for (size_t c = 0; c < h.width; c++) {
-      memcpy(to + 4 + 2 * c, page + key_at(slot, c), 2);
-      memcpy(to + 4 + 2 * (h.width + c), page + h.values_at + value_at(slot, c), 2);
+      memcpy(key + c * size, page + key_at(&h, slot, c), size);
+      memcpy(value + c * size, page + value_at(&h, slot, c), size);
     }
   }
 }
 
-static bool fits_bits(const uint8_t *elements, size_t count, uint32_t exponent, int bits) {
-  bool fits = exponent <= (uint32_t)(Q64_BITS + 2 - bits);
-  for (size_t c = 0; c < count; c++)
-    fits &= magnitude((int16_t)read_u16(elements + 2 * c)) < 1 << (bits - 1);
+static int element_at(const head_layout *h, const uint8_t *elements, size_t c) {
+  return h->bytes ? (int8_t)elements[c] : (int16_t)read_u16(elements + 2 * c);
+}
+
+static bool fits_bits(const head_layout *h, const uint8_t *elements, int exponent, int bits) {
+  bool fits = exponent >= 0 && exponent <= Q64_BITS + 2 - bits;
+  for (size_t c = 0; c < h->width; c++)
+    fits &= magnitude(element_at(h, elements, c)) < 1 << (bits - 1);
   return fits;
 }
 
 static bool attend_restore(const operation *op, uint8_t *page, size_t slot, const uint8_t *from) {
   const head_layout h = layout_of_heads(op);
-  for (size_t i = 0; i < h.key_heads; i++, page += h.size, from += 4 * (1 + h.width)) {
-    const uint8_t *key = from + 4, *value = key + 2 * h.width;
-    if (!fits_bits(key, h.width, read_u16(from), KEY_BITS) ||
-        !fits_bits(value, h.width, read_u16(from + 2), VALUE_BITS))
+  for (size_t i = 0; i < h.key_heads; i++, page += h.size, from += saved_head_size(&h)) {
+    const int exponent = element_at(&h, from, 0), value_exponent = element_at(&h, from, 1);
+    const int multiplier = h.bytes ? element_at(&h, from, 2) + 128 : 1;
+    const uint8_t *key = from + stored_size(h.bytes, 2 + h.bytes);
+    const uint8_t *value = key + stored_size(h.bytes, h.width);
+    if (!fits_bits(&h, key, exponent, h.key_bits) ||
+        !fits_bits(&h, value, value_exponent, h.value_bits) ||
+        multiplier < (h.bytes && exponent ? 128 : 1))
       return false;
-    put_in_kv_cache(page, &h, slot, (int)read_u16(from), (int)read_u16(from + 2), key, value);
+    put_in_kv_cache(page, &h, slot, float_bits(multiplier, exponent), value_exponent, key, value);
   }
   return true;
 }
@@ -140,7 +179,8 @@ static const history_rules ATTEND_HISTORY = {attend_page_size, attend_saved_size
 DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
          .parameters = {{"heads", 1, MAX_WIDTH},
                         {"window", 0, MAX_CONTEXT},
-                        {"factor", 1, 1 << 30}},
+                        {"factor", 1, 1 << 30},
+                        {"bytes", 0, 1}},
          .history = &ATTEND_HISTORY, .plan = attend_plan);
 
 #else
@@ -155,11 +195,15 @@ KERNEL void append_to_kv_cache(const tile *t, const operation *op, const head_la
                                size_t head, size_t first, size_t end) {
   uint8_t key[2 * MAX_HEAD_WIDTH], value[2 * MAX_HEAD_WIDTH];
   for (size_t r = first, at = 4 * h->width * head; r < end; r++) {
-    int key_exponent = round_head(key, rows_of(t, op->arguments[1])[r] + at, h->width, KEY_BITS);
-    int value_exponent =
-        round_head(value, rows_of(t, op->arguments[2])[r] + at, h->width, VALUE_BITS);
+    const uint8_t *given = rows_of(t, op->arguments[1])[r] + at;
+    const uint32_t key_step =
+        h->bytes ? round_to_step(key, given, h->width)
+                 : power_bits(round_head(key, given, h->width, KEY_BITS, AS_HALVES));
+    given = rows_of(t, op->arguments[2])[r] + at;
+    const int value_exponent = h->bytes ? round_head(value, given, h->width, 8, AS_BYTES)
+                                        : round_head(value, given, h->width, VALUE_BITS, AS_HALVES);
     put_in_kv_cache(page_of(t, op, r, t->position[r]) + head * h->size, h,
-                    t->position[r] % PAGE_TOKENS, key_exponent, value_exponent, key, value);
+                    t->position[r] % PAGE_TOKENS, key_step, value_exponent, key, value);
   }
 }
 

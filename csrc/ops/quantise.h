@@ -26,14 +26,20 @@ static inline uint32_t step_for(uint32_t peak, int64_t limit) {
   return float_bits(((least - 1) >> excess) + 1, excess);
 }
 
-INLINE void quantise_row(uint8_t *row, const uint8_t *from, size_t width, element_format as,
-                         uint32_t offset) {
-  const floats reciprocal = power_of_two(0) / (floats)splat(((activation_header *)row)->step);
+INLINE void quantise_elements(uint8_t *to, const uint8_t *from, size_t width, uint32_t step,
+                              element_format as, uint32_t offset) {
+  const floats reciprocal = power_of_two(0) / (floats)splat(step);
   const floats lift = lift_for(as, offset);
   EACH_VECTOR(width, {
     ints lifted = (ints)(round_even((floats)load(from, c, n) * reciprocal) + lift);
-    store_elements(row + sizeof(activation_header), c, width, lifted, as, offset);
+    store_elements(to, c, width, lifted, as, offset);
   });
+}
+
+INLINE void quantise_row(uint8_t *row, const uint8_t *from, size_t width, element_format as,
+                         uint32_t offset) {
+  const uint32_t step = ((activation_header *)row)->step;
+  quantise_elements(row + sizeof(activation_header), from, width, step, as, offset);
 }
 
 KERNEL void run_quantise(tile *t, const operation *op) {

@@ -97,7 +97,8 @@ def _like_argument(op: "Operation", given: Sequence["Operation"]) -> Axes:
 
 def _keys_and_values(op: "Operation", given: Sequence["Operation"]) -> tuple[str, int]:
     key_heads = given[1].width * op.parameters["heads"] // op.width
-    return "<i2", 2 * (key_heads + given[1].width)
+    words = 2 * (key_heads + given[1].width)
+    return ("i1", words + key_heads) if op.parameters["bytes"] else ("<i2", words)
 
 
 def _planes(op: "Operation", given: Sequence["Operation"]) -> Axes:
@@ -151,7 +152,7 @@ DESCRIPTIONS = {
         Table("frequencies", "<u4", lambda op, _: {"pair": op.parameters["pairs"]}),
     ),
     Opcode.ATTEND: Description(
-        Type.Q64, ("heads", "window", "factor"), history=_keys_and_values, needs_model=True
+        Type.Q64, ("heads", "window", "factor", "bytes"), history=_keys_and_values, needs_model=True
     ),
     Opcode.DELTA_RULE: Description(
         Type.Q64,

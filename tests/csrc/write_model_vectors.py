@@ -68,8 +68,9 @@ class StageDraft(Draft):
         given = {"pairs": len(frequencies), "frequencies": np.asarray(frequencies), "curve": sine}
         return self.map(Opcode.ROPE, source, group=group, **given)
 
-    def attend(self, *given, heads=1, window=0, factor=1 << 23):
-        return self.map(Opcode.ATTEND, *given, heads=heads, window=window, factor=factor)
+    def attend(self, *given, heads=1, window=0, factor=1 << 23, bytes=0):
+        settings = {"heads": heads, "window": window, "factor": factor, "bytes": bytes}
+        return self.map(Opcode.ATTEND, *given, **settings)
 
     def stage(self, role):
         return Stage(role, self.data())
@@ -197,7 +198,7 @@ def model_weights():
 
 
 def attention():
-    rng = np.random.default_rng(0)
+    rng, rng_of_bytes = np.random.default_rng(0), np.random.default_rng(1)
     rows, scales = noise(8, 8), ([1, 255, 3, 90], [9, 2, 8, 3, 10])
 
     def case(name, size, heads=1, key_heads=1, context=200, **given):
@@ -229,6 +230,15 @@ def attention():
     d = StageDraft(2, exponent=-20)
     d.attend(d.times(0), d.times(0), d.times(0, 1 << 30, 8))
     yield shown("held", d, edges, 1, [-20, 9, 0, 20], 16).run([0, 2, 5, 3, 6, 1]).stream().text
+
+    yield comment("With bytes: two pages, odd and wide heads, a window, and the same edges.")
+    yield case("byte-pages", 3, 4, 2, bytes=1).run(rng_of_bytes.integers(8, size=67)).stream().text
+    for size in 64, 65:
+        own = case(f"byte-head-{size}", size, 2, window=4, factor=(1 << 25) - 3, bytes=1)
+        yield own.run(rng_of_bytes.integers(8, size=9)).text
+    d = StageDraft(2)
+    d.attend(*[d.times(0)] * 3, factor=1 << 30, bytes=1)
+    yield shown("byte-edges", d, edges, *sizes, 16).run([4, 0, 1, 2, 3, 6, 5, 4, 5]).stream().text
 
     yield comment("Long and flat, with the largest values: the weighted sums pass 2^32.")
     d = StageDraft(2)

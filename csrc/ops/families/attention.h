@@ -5,21 +5,32 @@ _Static_assert(BLOCK_ROWS <= ATTENTION_ROWS, "the scratch has a row for each que
 
 enum {
   SCORE_BITS = 29,
-  UNSEEN = -(1 << 30),                /* the score of a key that the query cannot see */
-  WEIGHT_SHIFT = 9,                   /* from the exponential's 24 bits to a weight's 15 */
-  SAFE_TOTAL = 1 << (32 - VALUE_BITS) /* weights that sum to this, times values, fit in 32 bits */
+  UNSEEN = -(1 << 30), /* the score of a key that the query cannot see */
+  WEIGHT_SHIFT = 9     /* from the exponential's 24 bits to a weight's 15 */
 };
 
-/* Rounds a head to int16 elements of `bits`, and returns its exponent. The rest of the last vector
+/* Rounds a head to elements of `bits`, and returns its exponent. The rest of the last vector
  * becomes zero. */
-INLINE int round_head(uint8_t *to, const uint8_t *from, size_t width, int bits) {
+INLINE int round_head(uint8_t *to, const uint8_t *from, size_t width, int bits, element_format as) {
   const int exponent = token_exponent(peak_of(from, width, HELD_Q64, (floats){0}), bits);
-  const floats factor = power_of_two(-exponent), lift = lift_for(AS_HALVES, 0);
+  const floats factor = power_of_two(-exponent), lift = lift_for(as, 0);
   EACH_VECTOR(width, {
     ints lifted = (ints)exact_product_plus((floats)load(from, c, n), factor, lift);
-    store_elements(to, c, width, lifted, AS_HALVES, 0);
+    store_elements(to, c, width, lifted, as, 0);
   });
   return exponent;
+}
+
+/* Rounds a head to bytes as `quantise` does, which wastes none of so few bits. Returns its step. */
+INLINE uint32_t round_to_step(uint8_t *to, const uint8_t *from, size_t width) {
+  const uint32_t step = step_for(peak_of(from, width, HELD_Q64, (floats){0}), INT8_MAX);
+  quantise_elements(to, from, width, step, AS_BYTES, 0);
+  return step;
+}
+
+/* Vector `v` of a line of the KV cache, as pairs of int16. */
+INLINE ints stored_pairs(const uint8_t *line, int v, bool bytes) {
+  return bytes ? widened_bytes(line + v * VECTOR_SIZE / 2) : load(line, (size_t)v * LANES, LANES);
 }
 
 /* The keys that a block reads, in one head of each page. */
@@ -34,32 +45,35 @@ typedef struct {
 /* Multiplies `pairs` lines of the KV cache by as many pairs of elements of each row, and adds that
  * to the sums. Meanwhile it prefetches `next`, which lies too far off for the CPU to guess. */
 INLINE void multiply_lines(block sums, int rows, const uint8_t *elements, size_t stride,
-                           const uint8_t *line, const uint8_t *next, size_t pairs) {
+                           const uint8_t *line, const uint8_t *next, size_t pairs, bool bytes) {
+  const size_t line_size = stored_size(bytes, 2 * PAGE_TOKENS);
   const int vectors = BLOCK_VECTORS;
   do {
     ints stored[BLOCK_VECTORS];
     UNROLLED(v, vectors) {
-      stored[v] = in_register(load(line, (size_t)v * LANES, LANES));
-      if (v * VECTOR_SIZE % ALIGNMENT == 0) __builtin_prefetch(next + v * VECTOR_SIZE, 0, 3);
+      stored[v] = in_register(stored_pairs(line, v, bytes));
+      const size_t at = stored_size(bytes, (size_t)v * 2 * LANES);
+      if (at % ALIGNMENT == 0) __builtin_prefetch(next + at, 0, 3);
     }
     EACH_SUM(r, v)
       sums[r][v] =
           dot_halves(sums[r][v], splat(read_u32(elements + (size_t)r * stride)), stored[v]);
-    elements += 4, line += LINE, next += LINE;
+    elements += 4, line += line_size, next += line_size;
   } while (--pairs);
 }
 
 INLINE void score_keys(const key_range *keys, const head_layout *h, const uint8_t *queries,
-                       int rows) {
+                       int rows, bool bytes) {
   const int vectors = BLOCK_VECTORS;
   for (size_t first = 0; first < keys->count; first += PANEL_WIDTH) {
-    const size_t page = first / PAGE_TOKENS, at = keys->head_at + 4 * (first % PAGE_TOKENS);
+    const size_t page = first / PAGE_TOKENS,
+                 at = keys->head_at + stored_size(bytes, 2 * (first % PAGE_TOKENS));
     const bool last = (page + 1) * PAGE_TOKENS >= keys->count;
     const uint8_t *next = last ? keys->pages[0] + h->values_at : keys->pages[page + 1];
     block sums;
     EACH_SUM(r, v) sums[r][v] = splat(0);
     multiply_lines(sums, rows, queries, QUERY_STRIDE, keys->pages[page] + at, next + at,
-                   (h->width + 1) / 2);
+                   (h->width + 1) / 2, bytes);
     EACH_SUM(r, v)
       store(keys->scores + (size_t)r * keys->stride, first + (size_t)v * LANES, LANES, sums[r][v]);
   }
@@ -107,7 +121,7 @@ INLINE void find_scores(query *q, const key_range *keys, const head_layout *h) {
       }
       store(row, j, LANES, score);
       best = larger_ints(best, score);
-      heaviest = larger_ints(heaviest, score + load(steps + LINE, slot, LANES));
+      heaviest = larger_ints(heaviest, score + load(steps + WORD_LINE, slot, LANES));
     }
   }
   q->top = (int32_t)largest_lane(best);
@@ -153,31 +167,34 @@ KERNEL void weigh_block(query_block *b, const head_layout *layout) {
 
 /* Sums one panel of channels over pages `page` to `end - 1`. */
 INLINE void sum_values(block sums, const key_range *keys, size_t at, size_t page, size_t end,
-                       int rows) {
+                       int rows, bool bytes) {
   const int vectors = BLOCK_VECTORS;
   EACH_SUM(r, v) sums[r][v] = splat(0);
   for (; page < end; page++) {
     const size_t left = keys->count - page * PAGE_TOKENS;
     multiply_lines(sums, rows, keys->scores + 2 * PAGE_TOKENS * page, keys->stride,
                    keys->pages[page] + at, keys->pages[page + (left > PAGE_TOKENS)] + at,
-                   (smaller(left, PAGE_TOKENS) + 1) / 2);
+                   (smaller(left, PAGE_TOKENS) + 1) / 2, bytes);
   }
 }
 
 typedef void key_scorer(const key_range *keys, const head_layout *h, const uint8_t *queries);
 typedef void value_summer(block out, const key_range *keys, size_t at, size_t page, size_t end);
 
-#define FOR_ROWS(count)                                                                            \
-  KERNEL void score_##count(const key_range *keys, const head_layout *h, const uint8_t *queries) { \
-    const key_range own = *keys;                                                                   \
-    score_keys(&own, h, queries, count);                                                           \
-  }                                                                                                \
-  KERNEL void sum_##count(block out, const key_range *keys, size_t at, size_t page, size_t end) {  \
-    const int rows = count, vectors = BLOCK_VECTORS;                                               \
-    block sums;                                                                                    \
-    sum_values(sums, keys, at, page, end, rows);                                                   \
-    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                         \
+#define FOR_ROWS_AND_SIZE(count, bytes)                                                       \
+  KERNEL void score_##count##_##bytes(const key_range *keys, const head_layout *h,            \
+                                      const uint8_t *queries) {                               \
+    const key_range own = *keys;                                                              \
+    score_keys(&own, h, queries, count, bytes);                                               \
+  }                                                                                           \
+  KERNEL void sum_##count##_##bytes(block out, const key_range *keys, size_t at, size_t page, \
+                                    size_t end) {                                             \
+    const int rows = count, vectors = BLOCK_VECTORS;                                          \
+    block sums;                                                                               \
+    sum_values(sums, keys, at, page, end, rows, bytes);                                       \
+    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                    \
   }
+#define FOR_ROWS(count) FOR_ROWS_AND_SIZE(count, 0) FOR_ROWS_AND_SIZE(count, 1)
 #if BLOCK_ROWS == 6
 #define EACH_COUNT(X) X(1) X(2) X(3) X(4) X(5) X(6)
 #elif BLOCK_ROWS == 4
@@ -186,19 +203,19 @@ typedef void value_summer(block out, const key_range *keys, size_t at, size_t pa
 #define EACH_COUNT(X) X(1) X(2) X(3)
 #endif
 EACH_COUNT(FOR_ROWS)
-#define BOTH(count) {score_##count, sum_##count},
+#define BOTH(count) {{score_##count##_0, sum_##count##_0}, {score_##count##_1, sum_##count##_1}},
 static const struct {
   key_scorer *score;
   value_summer *sum;
-} ATTENTION_FOR[BLOCK_ROWS] = {EACH_COUNT(BOTH)};
+} ATTENTION_FOR[BLOCK_ROWS][2] = {EACH_COUNT(BOTH)};
 
 /* One page's sums always fit in 32 bits, and doubles join them exactly. */
-KERNEL void sum_page_by_page(double *out, const query_block *b, size_t at) {
+KERNEL void sum_page_by_page(double *out, const query_block *b, size_t at, bool bytes) {
   doubles totals[BLOCK_ROWS][BLOCK_VECTORS];
   memset(totals, 0, b->rows * sizeof *totals);
   for (size_t page = 0; page * PAGE_TOKENS < b->keys.count; page++) {
     block sums;
-    ATTENTION_FOR[b->rows - 1].sum(sums, &b->keys, at, page, page + 1);
+    ATTENTION_FOR[b->rows - 1][bytes].sum(sums, &b->keys, at, page, page + 1);
     for (size_t r = 0; r < b->rows; r++)
       UNROLLED(v, BLOCK_VECTORS) totals[r][v] += CONVERT(sums[r][v], doubles);
   }
@@ -226,7 +243,7 @@ KERNEL void score_block(query_block *b, const tile *t, const operation *op,
                         const head_layout *layout, size_t head, size_t first, page_range pages,
                         uint8_t *scratch) {
   const head_layout h = *layout;
-  const int query_bits = (int)smaller(16, (size_t)(33 - KEY_BITS - bit_length(h.width - 1)));
+  const int query_bits = (int)smaller(16, (size_t)(33 - h.key_bits - bit_length(h.width - 1)));
   const size_t rows = b->rows, skipped = pages.first * PAGE_TOKENS, stop = pages.end * PAGE_TOKENS;
   size_t row = first / h.queries_per_key;
   const size_t count =
@@ -237,8 +254,9 @@ KERNEL void score_block(query_block *b, const tile *t, const operation *op,
   for (size_t r = 0, own = first % h.queries_per_key; r < rows; r++) {
     const size_t at = 4 * h.width * (head * h.queries_per_key + own), end = t->position[row] + 1;
     const size_t begin = end - smaller(end, window_of(op));
-    const int exponent = round_head(scratch + r * QUERY_STRIDE,
-                                    rows_of(t, op->arguments[0])[row] + at, h.width, query_bits);
+    const int exponent =
+        round_head(scratch + r * QUERY_STRIDE, rows_of(t, op->arguments[0])[row] + at, h.width,
+                   query_bits, AS_HALVES);
     b->queries[r] = (query){.row = keys.scores + r * keys.stride,
                             .output = rows_of(t, op)[row] + at,
                             .begin = begin - smaller(begin, skipped),
@@ -246,12 +264,12 @@ KERNEL void score_block(query_block *b, const tile *t, const operation *op,
                             .factor = float_bits(GIVEN(attend, op).factor, exponent - 60)};
     if (++own == h.queries_per_key) own = 0, row++;
   }
-  ATTENTION_FOR[rows - 1].score(&keys, layout, scratch);
+  ATTENTION_FOR[rows - 1][h.bytes].score(&keys, layout, scratch);
   for (size_t r = 0; r < rows; r++) find_scores(&b->queries[r], &keys, &h);
 }
 
 static inline size_t values_from(const query_block *b, const head_layout *h, size_t channel) {
-  return b->keys.head_at + h->values_at + value_at(0, channel);
+  return b->keys.head_at + value_at(h, 0, channel);
 }
 
 /* The factor from a query's sums to its result, which divides by the softmax denominator. */
@@ -277,7 +295,7 @@ KERNEL void attend_block(const tile *t, const operation *op, const head_layout *
   bool fits = true;
   floats factors[BLOCK_ROWS];
   for (size_t r = 0; r < rows; r++) {
-    fits &= b.queries[r].total <= SAFE_TOTAL;
+    fits &= b.queries[r].total <= (uint64_t)1 << (32 - h->value_bits); /* so its sums fit 32 bits */
     factors[r] = last_factor(&b.queries[r]);
   }
 
@@ -285,10 +303,10 @@ KERNEL void attend_block(const tile *t, const operation *op, const head_layout *
     block sums;
     double totals[BLOCK_ROWS * PANEL_WIDTH];
     if (fits)
-      ATTENTION_FOR[rows - 1].sum(sums, &b.keys, values_from(&b, h, start), 0,
-                                  pages.end - pages.first);
+      ATTENTION_FOR[rows - 1][h->bytes].sum(sums, &b.keys, values_from(&b, h, start), 0,
+                                            pages.end - pages.first);
     else
-      sum_page_by_page(totals, &b, values_from(&b, h, start));
+      sum_page_by_page(totals, &b, values_from(&b, h, start), h->bytes);
     for (size_t r = 0; r < rows; r++)
       EACH_VECTOR(smaller(PANEL_WIDTH, h->width - start), {
         doubles total = {0};

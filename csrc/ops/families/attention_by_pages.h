@@ -76,7 +76,7 @@ KERNEL void sum_own_pages(const tile *t, const operation *op, unsigned part, uns
     query_block *b = block_of(&s, t, part, i);
     weigh_block(b, &s.h);
     for (size_t start = 0; start < s.h.width; start += PANEL_WIDTH)
-      sum_page_by_page(sums_of_block(&s, b, start), b, values_from(b, &s.h, start));
+      sum_page_by_page(sums_of_block(&s, b, start), b, values_from(b, &s.h, start), s.h.bytes);
   }
 }
 

@@ -1,15 +1,17 @@
 """`attend`: causal softmax attention.
 
-Its history is the KV cache. For each token and KV head: two exponents, the key, then the value.
+Its history is the KV cache. For each token and KV head: two exponents, with `bytes` the
+multiplier of the key's step less 128, the key, and then the value.
 """
 
 import numpy as np
 
 from ...format.ir import Integers
-from ..arithmetic import SATURATION, inverse, scaled, token_exponent, trim
+from ..arithmetic import SATURATION, inverse, scaled, split, token_exponent, trim, trimmed
 from ..curves import HALVING_BITS, power, shifted_down
 from ..planes import dot_products, matrix_planes
 from ..step import Step
+from .quantise import quantised
 
 KEY_BITS, VALUE_BITS, WEIGHT_BITS = 13, 11, 16
 SCORE_LIMIT, UNSEEN = 1 << 29, -(1 << 30)
@@ -19,12 +21,14 @@ def run(step: Step) -> Integers:
     assert step.history is not None
     tokens, heads = len(step.u), step.op.parameters["heads"]
     width, end = step.op.width // heads, step.position + tokens
-    query_bits = min(16, 33 - KEY_BITS - (width - 1).bit_length())
-    (queries, query_exponents), (keys, key_exponents), (values, value_exponents) = (
-        _rounded(given.reshape(tokens, -1, width), bits)
-        for given, bits in zip(step.given, (query_bits, KEY_BITS, VALUE_BITS), strict=True)
-    )
-    entering = np.concatenate([key_exponents, value_exponents, keys, values], axis=2)
+    as_bytes = step.op.parameters["bytes"]
+    key_bits, value_bits = (8, 8) if as_bytes else (KEY_BITS, VALUE_BITS)
+    query_bits = min(16, 33 - key_bits - (width - 1).bit_length())
+    queries, keys, values = (given.reshape(tokens, -1, width) for given in step.given)
+    queries, query_exponents = _rounded(queries, query_bits)
+    values, value_exponents = _rounded(values, value_bits)
+    keys, key_exponents, *multipliers = _to_bytes(keys) if as_bytes else _rounded(keys, key_bits)
+    entering = np.concatenate([key_exponents, value_exponents, *multipliers, keys, values], axis=2)
     step.history[step.position : end] = entering.reshape(tokens, -1)
     step.note("queries", queries, ("head", "channel"), 16)
     step.note("query_exponents", query_exponents[..., 0], ("head",), 8, signed=False)
@@ -36,15 +40,16 @@ def run(step: Step) -> Integers:
         array.reshape(tokens, len(cache), heads // len(cache), -1).transpose(1, 0, 2, 3)
         for array in (queries, query_exponents)
     )
-    dots = _products(queries, query_bits, cache[..., 2 : 2 + width], KEY_BITS)
-    exponents = query_exponents + cache[:, None, None, :, 0] - 60
-    scores = np.clip(
-        scaled(dots, step.op.parameters["factor"], exponents), -SCORE_LIMIT, SCORE_LIMIT
-    )
+    keys, values = cache[..., -2 * width : -width], cache[..., -width:]
+    factor, excess = split(step.op.parameters["factor"])
+    factors = trimmed(factor * (cache[:, None, None, :, 2] + 128)) if as_bytes else factor
+    exponents = query_exponents + cache[:, None, None, :, 0] + excess - 60
+    dots = _products(queries, query_bits, keys, key_bits)
+    scores = np.clip(scaled(dots, factors, exponents), -SCORE_LIMIT, SCORE_LIMIT)
     back = step.positions[:, None, None] - np.arange(end)
     seen = (back >= 0) & (back < (step.op.parameters["window"] or end))
     weights, shares, units = _softmax(np.where(seen, scores, UNSEEN), cache[:, None, None, :, 1])
-    sums = _products(weights, WEIGHT_BITS, cache[..., 2 + width :].transpose(0, 2, 1), VALUE_BITS)
+    sums = _products(weights, WEIGHT_BITS, values.transpose(0, 2, 1), value_bits)
 
     inverses = np.array([inverse(int(trim(total))) for total in shares.ravel().tolist()])
     reciprocals, shifts = inverses.T.reshape(2, *shares.shape)
@@ -66,6 +71,15 @@ def _rounded(heads: Integers, bits: int) -> tuple[Integers, Integers]:
     peaks = np.abs(heads).max(axis=2, keepdims=True)
     exponents = np.reshape([token_exponent(peak, bits) for peak in peaks.flat], peaks.shape)
     return scaled(heads, 1, -exponents), exponents
+
+
+def _to_bytes(heads: Integers) -> tuple[Integers, ...]:
+    """The elements, and the exponent and the stored multiplier of each head's step."""
+    rows = heads.reshape(-1, heads.shape[2])
+    elements, steps = quantised(rows, np.full(len(rows), 8))
+    exponents = np.array([max(step.bit_length() - 8, 0) for step in steps.tolist()])
+    parts = elements, exponents, (steps >> exponents) - 128
+    return tuple(part.reshape(*heads.shape[:2], -1) for part in parts)
 
 
 def _products(rows: Integers, row_bits: int, matrices: Integers, bits: int) -> Integers:

@@ -12,13 +12,19 @@ def run(step: Step) -> Integers:
     peaks = np.abs(a).max(axis=1)
     escaped = (escape >= 0) & ((step.positions == 0) | (peaks >> max(escape, 0) > 0))
     widths = np.where(escaped, 16, bits)
-    steps = np.array([*map(_step, peaks.tolist(), widths.tolist())], np.int64)
-    reciprocals, shifts = np.array([*map(inverse, steps.tolist())]).T[:, :, None]
-    elements = scaled(a, reciprocals, -shifts)
+    elements, steps = quantised(a, widths)
     step.note("bits", widths, (), 8, signed=False)
     step.note("step", steps, (), 64)
     step.set_activation(QuantisedActivation(elements, widths, steps, 16 if escape >= 0 else bits))
     return elements
+
+
+def quantised(rows: Integers, bits: Integers) -> tuple[Integers, Integers]:
+    """Each row's elements, and its step."""
+    peaks = np.abs(rows).max(axis=1)
+    steps = np.array([*map(_step, peaks.tolist(), bits.tolist())], np.int64)
+    reciprocals, shifts = np.array([*map(inverse, steps.tolist())]).T[:, :, None]
+    return scaled(rows, reciprocals, -shifts), steps
 
 
 def _step(peak: int, bits: int) -> int:
