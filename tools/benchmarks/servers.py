@@ -42,6 +42,18 @@ class Server:
         pieces = (choice.delta.content or "" for chunk in chunks for choice in chunk.choices)
         return Reply("".join(pieces), chunks[-1].usage.completion_tokens)
 
+    async def timings(self, message: str, tokens: int, temperature: float) -> Any:
+        """What llama-server says that a reply took. It samples from all tokens, as hdcc does."""
+        answer: Any = await self._client.chat.completions.create(
+            model="model",
+            messages=[{"role": "user", "content": message}],
+            max_tokens=tokens,
+            temperature=temperature,
+            seed=0,
+            extra_body={"top_k": 0, "top_p": 1, "min_p": 0},
+        )
+        return answer.timings
+
     async def together(
         self, chats: Sequence[Messages], tokens: int, **options: Any
     ) -> tuple[list[Reply], float]:

@@ -124,7 +124,7 @@ def test_its_state_is_not_kept_for_each_token(chatting):
     stream = load(chatting).stream()
     empty = len(stream.save())
     stream(IDS[:100])
-    keys_and_values = 2 * 2 * (2 + 16 + 16)  # of the one block that attends
+    keys_and_values = 2 * (3 + 16 + 16)  # in bytes, of the one block that attends
     assert len(stream.save()) - empty == 100 * (4 + keys_and_values)
 
 

@@ -182,6 +182,7 @@ def _occupied(target: Path, what: str) -> HdccError:
 def _summarise_model(output: Path, report: dict[str, Any]) -> None:
     probes, precision = report["probes"], report["precision"]
     say(f"{output}: {report['bytes']:,} bytes, {report['model']}, {_bits(precision)}")
+    say(f"  KV cache: {precision['cache_bits']} bits")
     if revision := report.get("revision"):
         say(f"  revision: {revision}")
     if adapter := report.get("adapter"):
