@@ -63,6 +63,19 @@ INLINE uint64_t sum_of_lanes(words v) {
                                            _mm512_srli_epi64((__m512i)v, 32));
 }
 
+#define HAS_LOOK_UP 1
+INLINE ints look_up(ints table, ints indices) {
+  return (ints)_mm512_shuffle_epi8((__m512i)table, (__m512i)indices);
+}
+
+/* By the low six bits of each byte, in a table of 64. It is assembly, since it needs VBMI. */
+#define HAS_WIDE_LOOK_UP (hdcc_cpu_features() & CPU_AVX512_VBMI)
+INLINE ints wide_look_up(ints table, ints indices) {
+  ints found;
+  __asm__("vpermb %2, %1, %0" : "=v"(found) : "v"(indices), "v"(table));
+  return found;
+}
+
 #define HAS_PICK
 INLINE ints pick(const uint8_t *table, ints index) {
   return (ints)_mm512_permutexvar_epi32((__m512i)index, _mm512_loadu_si512(table));

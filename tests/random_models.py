@@ -6,6 +6,7 @@ from hdcc.runtime.format.artifact import Artifact, encode
 from hdcc.runtime.format.draft import DraftMesh
 from hdcc.runtime.format.ir import NO_ESCAPE, Opcode, to_planes
 from hdcc.runtime.format.model_file import Role, Stage, encode_model
+from hdcc.runtime.format.trellis import HALF_BITS
 
 from .random_programs import WIDTHS, Builder, random_program
 
@@ -32,21 +33,25 @@ class StageBuilder(Builder):
     def divisor(self, width, least=1):
         return self.pick([n for n in range(least, width + 1) if width % n == 0])
 
-    def matrix(self, source, rows, bits=None):
+    def matrix(self, source, rows, bits=None, half_bits=None):
         wide = self.pick((8, 8, 16))
         escape = self.pick((NO_ESCAPE, 0, 26, 62)) if wide == 8 else NO_ESCAPE
         columns, bits = self.width(source), bits or self.pick((2, 4, 5, 7, 8, 8, 12, 16))
+        if half_bits:
+            code, bits = Opcode.PROJECT_TRELLIS, 8
+            weights = {"half_bits": half_bits, "levels": self.rng.integers(-128, 128, (4, 16))}
+            weights["strands"] = self.rng.integers(0, 256, (rows, columns // 64 * half_bits, 4))
+        else:
+            integers = self.rng.integers(-1 << bits - 1, 1 << bits - 1, (rows, columns))
+            code, weights = Opcode.PROJECT, {"bits": bits, "planes": to_planes(integers, bits)}
         return self.push(
-            Opcode.PROJECT,
+            code,
             rows,
             self.push(Opcode.QUANTISE, columns, source, bits=wide, escape=escape),
             self.table(self.rng.integers(-(1 << 20), 1 << 20, rows)),
-            bits=bits,
             multipliers=self.rng.integers(0, 256, rows),
             exponents=self.rng.integers(-2, 1, rows) - bits - 7 - columns.bit_length() // 2,
-            planes=to_planes(
-                self.rng.integers(-1 << bits - 1, 1 << bits - 1, (rows, columns)), bits
-            ),
+            **weights,
         )
 
     def draw(self, code):
@@ -73,6 +78,8 @@ class StageBuilder(Builder):
             )
         elif code is Opcode.QUANTISE:
             self.matrix(a, pick(WIDTHS))
+        elif code is Opcode.PROJECT_TRELLIS:
+            self.matrix(self.q64(pick((64, 192, 576))), pick(WIDTHS), half_bits=pick(HALF_BITS))
         elif code is Opcode.ACTIVATE:
             given = [a, self.q64(width)][: pick((1, 2))]
             self.push(code, width, *given, shift=pick((20, 23, 24, 30)), curve=self.curve())

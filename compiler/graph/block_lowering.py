@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
+from ...runtime.format.trellis import arithmetic_bits
 from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
 from .listing import CLIP_BITS, Listing, as_shifted, epsilon_root
 from .ops import CLIP, Array
@@ -273,7 +274,7 @@ def fitted_curve(function: Callable[[Array], Array], end: float) -> Array:
 def _bits_of_row_sums(own: LoweredMap) -> int:
     """Enough bits for the sum of any row's magnitudes, even if it is later widened."""
     largest = max(
-        np.ldexp(op.tables["multipliers"], op.tables["exponents"] + op.parameters["bits"] - 1).max()
+        np.ldexp(op.tables["multipliers"], op.tables["exponents"] + arithmetic_bits(op) - 1).max()
         for _, op in own.projections
     )
     return math.frexp(largest * (-(-len(own.gains) >> own.levels) << own.levels))[1]

@@ -5,6 +5,7 @@ import math
 import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation, to_planes
+from ...runtime.format.trellis import to_strands
 from .ops import CLIP, UNIT_EPSILON, Array
 
 CLIP_BITS = FRACTION_BITS + int(math.log2(CLIP))
@@ -55,6 +56,15 @@ def projection(integers: Array, bits: int, multipliers: Array, exponents: Array)
     planes = to_planes(integers, bits)
     tables = {"multipliers": multipliers, "exponents": exponents, "planes": planes}
     return Operation(Opcode.PROJECT, len(integers), (), {"bits": bits}, tables)
+
+
+def trellis_projection(
+    branches: Array, half_bits: int, levels: Array, multipliers: Array, exponents: Array
+) -> Operation:
+    """The same, for weights in a trellis code."""
+    tables = {"multipliers": multipliers, "exponents": exponents, "levels": levels}
+    tables["strands"] = to_strands(branches, half_bits)
+    return Operation(Opcode.PROJECT_TRELLIS, len(branches), (), {"half_bits": half_bits}, tables)
 
 
 def epsilon_root(epsilon: float) -> int:

@@ -14,7 +14,7 @@ from ...runtime.format.ir import FRACTION_BITS, MAX_GAIN, MUTED, NO_ESCAPE, Opco
 from ..graph.listing import projection
 from ..graph.ops import Singles
 from ..quantise.codebook import EVEN_LEVELS, MOST_SUM, SUMMED_COLUMNS, as_steps
-from ..quantise.gptq import ldl, quantise_matrix
+from ..quantise.gptq import column_factor, quantise_matrix
 from ..quantise.hessian import column_parts, damped
 from .calibration import Affine
 from .floating import Floats
@@ -144,7 +144,7 @@ def _term(
             factors = _gptq_factors(affine, columns, live * 2.0**gains) if use_gptq else []
             bits = np.full(len(rows), widths.weights)
             matrix = quantise_matrix(left.astype(np.float32), bits, EVEN_LEVELS, factors)
-            integers, _, multipliers, exponents = matrix
+            integers, _, multipliers, exponents, *_ = matrix
             integers = integers * live
         else:
             multipliers, exponents = _row_steps(left, widths.weights)
@@ -165,7 +165,7 @@ def _gptq_factors(affine: Affine, columns: Indices, gains: Floats) -> list[Singl
     rows = (affine.seen - affine.centre)[:, columns] * gains
     rows = (rows / (np.abs(rows).max() or 1)).astype(np.float32)
     parts = (np.ascontiguousarray(rows[:, part]) for part in column_parts(len(columns)))
-    return [ldl(damped(x.T @ x, 0.02 + 0.25 * x.shape[1] / len(x)))[0] for x in parts]
+    return [column_factor(damped(x.T @ x, 0.02 + 0.25 * x.shape[1] / len(x))) for x in parts]
 
 
 def _least_exponent(peak: float, bits: int) -> int:

@@ -8,7 +8,7 @@ import numpy as np
 from ...runtime.format.artifact import Artifact, encode
 from ...runtime.format.ir import Operation
 from ..graph.block_lowering import BlockTracer, KeySmoothing, LoweredMap, Traced
-from ..graph.listing import projection
+from ..graph.listing import projection, trellis_projection
 from ..graph.ops import Array
 from ..quantise.affine import QuantisedAffine
 from ..quantise.codebook import QuantisedMatrix
@@ -62,11 +62,17 @@ class Lowering:
 
 
 def projections(matrix: QuantisedMatrix) -> Iterator[tuple[Array, Operation]]:
-    """For each number of bits, the rows that have it and their `project`."""
+    """For each number of bits, the rows that have it and their projection."""
     for bits in np.unique(matrix.bits).tolist():
         rows = np.flatnonzero(matrix.bits == bits)
         steps = matrix.multipliers[rows], matrix.exponents[rows]
-        yield rows, projection(matrix.integers[rows], bits, *steps)
+        if code := matrix.codebook.codes.get(bits):
+            yield (
+                rows,
+                trellis_projection(matrix.branches[rows], int(2 * bits), code.levels, *steps),
+            )
+        else:
+            yield rows, projection(matrix.integers[rows], int(bits), *steps)
 
 
 def _lowered(part: Part, quantised: QuantisedAffine) -> LoweredMap:

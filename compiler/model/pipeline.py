@@ -19,6 +19,7 @@ from ..mesh.projection import Widths
 from ..mesh.search import check_widths
 from ..names import public_name
 from ..prompts import FITTING, SCORING
+from ..quantise.codebook import EVEN_LEVELS, TRELLIS
 from .checkpoint import read_json
 from .native import Ids, NativeModel, compilable_checkpoint
 from .packing import Packer
@@ -68,7 +69,8 @@ def compile_model(
     packer = Packer.of(native, checkpoint, name, scratch)
 
     usual = Widths(weight_bits or 8, operand_bits or 8)
-    plan = Plan(usual.weights, operand_bits, error_feedback=usual.weights <= 8)
+    codebook = EVEN_LEVELS if operand_bits else TRELLIS  # Forcing both asks for one plain datapath.
+    plan = Plan(usual.weights, operand_bits, error_feedback=usual.weights <= 8, codebook=codebook)
     ids, probe_ids = _passages(
         packer, GPTQ_PASSAGES if plan.error_feedback else CALIBRATION_PASSAGES
     )

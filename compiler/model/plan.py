@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph.ops import Singles
 from ..quantise.affine import Calibration
-from ..quantise.codebook import EVEN_LEVELS, Bits, Codebook
+from ..quantise.codebook import TRELLIS, Bits, Codebook
 from ..quantise.hessian import FirstToken
 from . import native
 from .decoder import Parts
@@ -73,7 +73,7 @@ class Plan:
     """With these, each map is also refitted to the inputs that the quantised model gives it."""
     meshes: Sequence[MeshToFit] = ()
     """They need `sensitivities`."""
-    codebook: Codebook = EVEN_LEVELS
+    codebook: Codebook = TRELLIS
 
     def bits_of(self, which: Map, rows: int) -> Bits:
         return self.bits[which] if isinstance(self.bits, Mapping) else np.full(rows, self.bits)

@@ -14,7 +14,8 @@ import numpy as np
 
 from ...runtime import HdccError
 from ...runtime.format.artifact import decode, encode
-from ...runtime.format.ir import NO_ESCAPE, Opcode, Operation, from_planes
+from ...runtime.format.ir import NO_ESCAPE, PROJECTIONS, Opcode, Operation
+from ...runtime.format.trellis import integers_of
 from ..disk_cache import DiskCache, Scratch
 from ..graph.block_arrays import BlockArrays
 from ..graph.ops import Array, Singles
@@ -152,12 +153,9 @@ class Widening:
         rotation, weights = self.model.rotation(which), weights_of(self.packer.native, which)
         for stage, weight in zip(self.model.stages_with(which), weights, strict=True):
             operations = decode(self.model.program(stage)).operations
-            tables, rotated = (
-                operations[_place_of(which, operations)].tables,
-                rotation.weights(weight),
-            )
-            steps = np.ldexp(tables["multipliers"].astype(np.float32), tables["exponents"])
-            yield rotated, from_planes(tables["planes"], rotation.width) * steps[:, None] - rotated
+            op, rotated = operations[_place_of(which, operations)], rotation.weights(weight)
+            steps = np.ldexp(op.tables["multipliers"].astype(np.float32), op.tables["exponents"])
+            yield rotated, integers_of(op, rotation.width) * steps[:, None] - rotated
 
     def _error(self, side: Side, x: Singles) -> Singles:
         """What quantising that side adds to the map's outputs."""
@@ -177,8 +175,8 @@ def _sides(*maps: Map) -> list[Side]:
 
 
 def _place_of(which: Map, operations: Sequence[Operation]) -> int:
-    """The index of a map's `project` in its stage. Under a uniform plan it has just one."""
-    places = [at for at, op in enumerate(operations) if op.code is Opcode.PROJECT]
+    """The index of a map's projection in its stage. Under a uniform plan it has just one."""
+    places = [at for at, op in enumerate(operations) if op.code in PROJECTIONS]
     return places[0 if which.block is None else BLOCK_MAPS.index(which.name)]
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..graph.ops import Singles
 from .codebook import Bits, Codebook, QuantisedMatrix
-from .gptq import ldl, quantise_matrix
+from .gptq import column_factor, quantise_matrix
 from .hadamard import Rotation
 from .hessian import RotatedInputs
 from .refit import Refit
@@ -21,13 +21,13 @@ class Calibration(NamedTuple):
 
     rotation: Rotation
     factors: Sequence[Singles] = ()
-    """The `ldl` factors of the input Hessian's parts. With none, there is no error feedback."""
+    """The `column_factor` of each part of the input Hessian. With none, there is no feedback."""
     first_mean: Singles | None = None
     """The mean rotated first token, if first tokens have a bias of their own."""
 
     @classmethod
     def of(cls, inputs: RotatedInputs, hessians: Sequence[Singles]) -> "Calibration":
-        return cls(inputs.rotation, [ldl(hessian)[0] for hessian in hessians], inputs.first_mean)
+        return cls(inputs.rotation, [*map(column_factor, hessians)], inputs.first_mean)
 
 
 class QuantisedAffine(NamedTuple):
@@ -71,7 +71,7 @@ def quantise_affine(
             first_correction[rows] = (rotated - bands[-1].weights) @ first_mean
     if refit is not None:
         correction, first_correction = refit.bias, first_correction + refit.first_bias
-    matrix = QuantisedMatrix(*map(np.concatenate, zip(*bands, strict=True)))
+    matrix = QuantisedMatrix.stacked(bands)
     return QuantisedAffine(
         rotation, matrix, correction, None if first_mean is None else first_correction
     )

@@ -3,22 +3,27 @@
 The cost of a matrix's errors E is taken to be trace(E H E' G), where H is the Hessian of its inputs
 and G is that of its outputs. With H alone this is GPTQ (arXiv 2210.17323), and with both it is YAQA
 (arXiv 2505.22988). The codebook rounds each run of columns; this file carries errors between runs.
+
+Columns are rounded strand by strand, since a trellis code runs along every fourth column.
 """
 
-from collections.abc import Sequence
-from functools import cache
-from typing import Any
+import math
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
-import numba
 import numpy as np
 from numpy.typing import NDArray
 
+from ...runtime.format.ir import STRANDS
+from ...runtime.format.trellis import Bytes
 from ...runtime.literal.jit import jit
 from ..graph.ops import Array, Singles
-from .codebook import Bits, Codebook, QuantisedMatrix, RunRounder, as_steps
+from .beam_search import SearchTables, add_multiple, search
+from .codebook import Bits, Codebook, QuantisedMatrix, as_steps, nearest_even_levels
 from .hessian import column_parts, damped
 
-RUN_COLUMNS, TILE_ROWS = 64, 64
+RUN_COLUMNS, SEARCHED_COLUMNS, TILE_ROWS = 64, 384, 64
+"""A search has longer runs, since at the end of each it must give up all paths but one."""
 OUTPUT_DAMPING = 0.15
 
 
@@ -29,7 +34,7 @@ def quantise_matrix(
     factors: Sequence[Singles] = (),
     output_hessian: Singles | None = None,
 ) -> QuantisedMatrix:
-    """Round to the nearest levels; or by GPTQ, given the `ldl` factor of each of the
+    """Round to the nearest levels; or by GPTQ, given the `column_factor` of each of the
     `column_parts`; or by YAQA, given the Hessian of the outputs too."""
     best = np.empty(len(weight))
     for own in np.unique(bits).tolist():
@@ -37,19 +42,22 @@ def quantise_matrix(
     multipliers, exponents = as_steps(best, round_up=bool(bits.max() > 6))
     steps = np.ldexp(multipliers, exponents)
     scaled = np.asarray(weight / steps[:, None].astype(np.float32), np.float32)
-    if not factors:
-        return QuantisedMatrix(codebook.nearest(scaled, bits), bits, multipliers, exponents)
-
-    order: Array = slice(None)
-    integers, row_factor = np.empty(weight.shape, np.int16), None
-    if output_hessian is not None:
-        # The costliest rows go first, so that the most others can make up for them.
-        costs = output_hessian * np.outer(steps, steps)
-        order = np.argsort(-costs.diagonal(), kind="stable")
-        row_factor, _ = ldl(damped(costs[np.ix_(order, order)], OUTPUT_DAMPING))
-    for part, factor in zip(column_parts(weight.shape[1]), factors, strict=True):
-        integers[order, part] = ldlq(scaled[order, part], bits[order], codebook, factor, row_factor)
-    return QuantisedMatrix(integers, bits, multipliers, exponents)
+    integers, branches = np.empty(weight.shape, np.int16), np.zeros(weight.shape, np.uint8)
+    if factors or codebook.coded(bits).any():
+        order: Array | slice = slice(None)
+        row_factor = None
+        if factors and output_hessian is not None:
+            # The costliest rows go first, so that the most others can make up for them.
+            costs = output_hessian * np.outer(steps, steps)
+            order = np.argsort(-costs.diagonal(), kind="stable")
+            row_factor, _ = ldl(damped(costs[np.ix_(order, order)], OUTPUT_DAMPING))
+        parts = column_parts(weight.shape[1])
+        factors = factors or [np.eye(part.stop - part.start, dtype=np.float32) for part in parts]
+        found = ldlq(scaled[order], bits[order], codebook, factors, row_factor)
+        integers[order], branches[order] = found
+    else:
+        integers = nearest_even_levels(scaled, bits)
+    return QuantisedMatrix(integers, bits, multipliers, exponents, branches, codebook)
 
 
 def ldl(hessian: Array) -> tuple[Singles, float]:
@@ -63,74 +71,104 @@ def ldl(hessian: Array) -> tuple[Singles, float]:
     return np.ascontiguousarray(factor / diagonal, np.float32), float(diagonal @ diagonal)
 
 
+def column_factor(hessian: Array) -> Singles:
+    """The `ldl` factor of an input Hessian, with the columns in the order of their rounding."""
+    order = np.argsort(np.arange(len(hessian)) % STRANDS, kind="stable")
+    return ldl(hessian[np.ix_(order, order)])[0]
+
+
 def ldlq(
     scaled: Singles,
     bits: Bits,
     codebook: Codebook,
-    column_factor: Singles,
+    factors: Sequence[Singles],
     row_factor: Singles | None = None,
-) -> NDArray[np.int16]:
-    """The feedback loop, on weights in units of their steps.
+) -> tuple[NDArray[np.int16], Bytes]:
+    """The feedback loop, on weights in units of their steps. Gives their integers and branches.
 
-    A weight makes up for those to its left. With a `row_factor`, it also makes up for those above.
+    A weight makes up for those before it in its row. With a `row_factor`, it also makes up for
+    those above.
     """
-    errors, integers = np.empty(scaled.shape, np.float32), np.empty(scaled.shape, np.int16)
-    round_run = _compiled(codebook.round_run)
-    for left in range(0, scaled.shape[1], RUN_COLUMNS):
-        run = slice(left, left + RUN_COLUMNS)
-        weights, within = np.ascontiguousarray(scaled[:, run]), np.triu(column_factor[run, run])
-        carried = errors[:, :left] @ column_factor[:left, run]
-        targets, rounded = weights + carried, np.empty_like(weights)
-        if row_factor is None:
-            _round_rows(round_run, weights, targets, carried, rounded, bits, within, None)
-        else:
-            for top in range(0, len(scaled), TILE_ROWS):
-                rows = slice(top, top + TILE_ROWS)
-                targets[rows] += row_factor[:top, rows].T @ carried[:top]
-                tile = weights[rows], targets[rows], carried[rows], rounded[rows], bits[rows]
-                _round_rows(round_run, *tile, within, row_factor[rows, rows].T.copy())
-        integers[:, run], errors[:, run] = rounded, weights - rounded
-    return integers
+    (height, width), coded = scaled.shape, codebook.coded(bits)
+    tables, longest = (codebook.tables, SEARCHED_COLUMNS) if coded.any() else (None, RUN_COLUMNS)
+    rates = np.where(coded, 2 * bits, -bits).astype(np.int64)
+    integers, branches = np.empty(scaled.shape, np.int16), np.empty(scaled.shape, np.uint8)
+    for part, factor in zip(column_parts(width), factors, strict=True):
+        errors = np.empty((height, len(factor)), np.float32)
+        for run, columns in _runs(part, longest):
+            weights, within = np.ascontiguousarray(scaled[:, columns]), np.triu(factor[run, run])
+            carried = errors[:, : run.start] @ factor[: run.start, run]
+            targets, rounded = weights + carried, np.empty_like(weights)
+            path = np.zeros((height, 2 + len(within)), np.uint8)
+            before = branches[:, columns.start % STRANDS : columns.start : STRANDS][:, -2:]
+            path[:, 2 - before.shape[1] : 2] = before
+            arrays = weights, targets, carried, rounded, path, rates
+            shared = within, tables, columns.start // STRANDS
+            if row_factor is None:
+                _round_rows(*arrays, *shared, None)
+            else:
+                for top in range(0, height, TILE_ROWS):
+                    rows = slice(top, top + TILE_ROWS)
+                    targets[rows] += row_factor[:top, rows].T @ carried[:top]
+                    above = row_factor[rows, rows].T.copy()
+                    _round_rows(*(own[rows] for own in arrays), *shared, above)
+            integers[:, columns], branches[:, columns] = rounded, path[:, 2:]
+            errors[:, run] = weights - rounded
+    return integers, branches
 
 
-@cache
-def _compiled(round_run: RunRounder) -> Any:
-    """As a C function, so that numba compiles and caches one loop for all codebooks."""
-    row, square = numba.float32[::1], numba.float32[:, ::1]
-    signature = numba.void(row, row, square, numba.int64, row)
-    try:
-        return numba.cfunc(signature, cache=True)(round_run)
-    except RuntimeError:  # a read-only install with no home folder
-        return numba.cfunc(signature)(round_run)
+def _runs(part: slice, longest: int) -> Iterator[tuple[slice, slice]]:
+    """Each run's places in the order of rounding, and its columns."""
+    done = 0
+    for first in range(part.start, min(part.start + STRANDS, part.stop)):
+        length = len(range(first, part.stop, STRANDS))
+        count = math.ceil(length / longest)
+        for start, stop in pairwise(length * n // count for n in range(count + 1)):
+            columns = slice(first + STRANDS * start, first + STRANDS * (stop - 1) + 1, STRANDS)
+            yield slice(done + start, done + stop), columns
+        done += length
 
 
 @jit
 def _round_rows(
-    round_run: RunRounder,
     weights: Singles,
     targets: Singles,
     carried: Singles,
     rounded: Singles,
-    bits: Bits,
+    path: Bytes,
+    rates: NDArray[np.int64],
     within: Singles,
+    tables: SearchTables | None,
+    first_step: int,
     above: Singles | None,
 ) -> None:
-    """Round one run of each row. `above[i, j]` is how much row i makes up for row j.
+    """Round one run of each row. A rate is a trellis's half-bits, or minus the bits of even levels.
 
-    `carried` holds each row's errors times the columns' factor, which the rows below it read.
+    `targets` are the weights with the feedback from outside the run. The error of column i, which
+    is its weight less its level, adds `within[i, j]` times itself to target j.
+    `above[i, j]` is how much row i makes up for row j, and `carried` holds each row's errors times
+    the columns' factor, which the rows below it read.
     """
     for row in range(len(weights)):
+        own, wanted, levels, rate = weights[row], targets[row], rounded[row], rates[row]
         if above is not None:
             for earlier in range(row):
-                _add_multiple(targets[row], above[row, earlier], carried[earlier])
-        round_run(weights[row], targets[row], within, bits[row], rounded[row])
+                add_multiple(wanted, above[row, earlier], carried[earlier])
+        if rate < 0:
+            edge = np.float32(1 << (-rate - 1))
+            for column in range(len(own)):
+                levels[column] = min(max(np.rint(wanted[column]), -edge), edge - np.float32(1))
+                _feed(wanted, own[column] - levels[column], within, column)
+        elif tables is not None:
+            search(own, wanted, within, rate, tables, first_step, levels, path[row])
         if above is not None:
-            for column in range(len(within)):
-                error = weights[row, column] - rounded[row, column]
-                _add_multiple(carried[row], error, within[column])
+            total = carried[row]
+            for column in range(len(own)):
+                _feed(total, own[column] - levels[column], within, column)
 
 
 @jit
-def _add_multiple(total: Singles, factor: float, row: Singles) -> None:
-    for column in range(len(total)):
-        total[column] += factor * row[column]
+def _feed(total: Singles, error: float, within: Singles, column: int) -> None:
+    """Adds a row of the triangle. Its start is rounded down, which suits the vector units."""
+    for later in range(np.uint(column & -RUN_COLUMNS), np.uint(len(total))):
+        total[later] += error * within[np.uint(column), later]

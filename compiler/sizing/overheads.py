@@ -1,4 +1,4 @@
-"""The bytes of a model's file that are not bit-planes. Each figure is an upper bound."""
+"""The bytes of a model's file that are not the weights' bits. Each figure is an upper bound."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -22,6 +22,8 @@ from ..quantise.hadamard import Rotation, padded_width
 AN_OPERATION = OPERATION.size + ALIGNMENT
 BIAS, STEP, INDEX = 4, 2, 2
 """The bytes of each of these, for one row."""
+LEVELS = 64
+"""Those of a trellis code's table, which each projection has."""
 PROBES_RECORD, A_LINE_OF_RECORD = 1024, 48
 
 
@@ -60,7 +62,7 @@ class Overheads:
         head, entry = len(lowering.head(a_row, blank)), lowering.entry(blank.rotation)
         front = len(packer.pack([Stage(Role.ENTRY, entry)], record)) + PROBES_RECORD
         fixed = front + sum(blocks) + len(tables) * a.vocabulary * (BIAS + STEP)
-        a_slice = head + STAGE.size + 2 * ALIGNMENT + A_LINE_OF_RECORD
+        a_slice = head + STAGE.size + 2 * ALIGNMENT + LEVELS + A_LINE_OF_RECORD
         return cls(shapes, fixed, a_slice, (), blocks, ("qkv", "up") if a.gated else ("qkv",))
 
     def change(self, native: NativeModel, blocks: range, parts: Parts) -> "Overheads":
@@ -82,7 +84,7 @@ class Overheads:
 
     def of_pieces(self, which: Map, count: int) -> int:
         """The bytes added to a block's matrix whose rows have so many different widths."""
-        each = (5 if which in self.firsts else 3) * AN_OPERATION + A_LINE_OF_RECORD
+        each = (5 if which in self.firsts else 3) * AN_OPERATION + LEVELS + A_LINE_OF_RECORD
         gathering = 0 if which.name in self.gathered else INDEX * self.shapes[which][0]
         return 0 if count == 1 else count * each + gathering
 
@@ -104,7 +106,7 @@ def _measured(
     program = Lowering(native).block(index, parts, maps, KeySmoothing(keys, keys, queries))
     shapes = {name: own.matrix.integers.shape for name, own in maps.items()}
     planes = sum(rows * width // 8 for rows, width in shapes.values())
-    lines = len(shapes) * (ALIGNMENT + A_LINE_OF_RECORD)
+    lines = len(shapes) * (ALIGNMENT + LEVELS + A_LINE_OF_RECORD)
     return len(program) + STAGE.size + lines - planes, shapes
 
 
@@ -112,6 +114,7 @@ def _blank(weight: Array) -> QuantisedAffine:
     """A map of this shape, whose weights are one plane of zeros."""
     rows, columns = weight.shape
     integers = np.zeros((rows, padded_width(columns)), np.int16)
-    matrix = QuantisedMatrix(integers, np.full(rows, 1), np.ones(rows), np.zeros(rows, np.int32))
+    steps = np.ones(rows), np.zeros(rows, np.int32)
+    matrix = QuantisedMatrix(integers, np.full(rows, 1), *steps, np.zeros(integers.shape, np.uint8))
     rotation = Rotation(np.zeros(columns), np.ones(columns))
     return QuantisedAffine(rotation, matrix, np.zeros(rows, np.float32))

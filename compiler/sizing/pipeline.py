@@ -11,6 +11,7 @@ import numpy as np
 
 from ...runtime import HdccError
 from ...runtime.files import MANIFEST, PathLike
+from ...runtime.format.trellis import in_bits
 from ..compiled import Compiled
 from ..disk_cache import Arrays, DiskCache, Folder, Scratch
 from ..model.native import Ids, NativeModel, compilable_checkpoint
@@ -127,7 +128,7 @@ class Sizer:
         if isinstance(self.goal, int) and self.goal < (least := overheads.uniform(BITS[0])):
             raise HdccError(
                 f"--size is {self.goal:,} bytes, and {self.packer.about['model']} needs at least "
-                f"{in_megabytes(least)}, at {BITS[0]} bits for every weight"
+                f"{in_megabytes(least)}, at {BITS[0]:g} bits for every weight"
             )
         return overheads
 
@@ -197,11 +198,13 @@ def _precision(plan: Allocation, overheads: Overheads) -> dict[str, Any]:
     for which, bits in plan.bits.items():
         if which.block is None:
             rows[str(which)] = [
-                [int(bits[own.start]), own.stop - own.start] for own in slices_of(bits)
+                [in_bits(int(2 * bits[own.start])), own.stop - own.start] for own in slices_of(bits)
             ]
         else:
-            rows[str(which)] = np.transpose(np.unique(bits, return_counts=True)).tolist()
-    planes = {which: int(bits.sum()) * plan.widths[which] for which, bits in plan.bits.items()}
+            halves, counts = np.unique((2 * bits).astype(int), return_counts=True)
+            pairs = zip(halves.tolist(), counts.tolist(), strict=True)
+            rows[str(which)] = [[in_bits(own), count] for own, count in pairs]
+    planes = {which: int(bits.sum() * plan.widths[which]) for which, bits in plan.bits.items()}
     weights = {which: math.prod(shape) for which, shape in overheads.shapes.items()}
     windows = {
         n: range(m.first, m.last + 1) for m in plan.meshes for n in range(m.first, m.last + 1)

@@ -14,16 +14,18 @@ import numpy as np
 
 from ..graph.ops import Singles
 from ..model.plan import Map, slices_of
-from ..quantise.codebook import Bits
+from ..quantise.codebook import TRELLIS, Bits
 from .meshes import PlannedMesh
 from .overheads import Overheads
 
-BITS = np.arange(2, 9)
-DISTORTIONS = np.array([0.17, 0.042, 0.0112, 0.0032, 0.00087, 0.00023, 0.00006])
+BITS = np.array([*TRELLIS.codes, 7, 8], np.float64)
+DISTORTIONS = np.array([*(code.distortion for code in TRELLIS.codes.values()), 0.00023, 0.00006])
 """For each of `BITS`, the variance that rounding adds to a row of Gaussian weights, over theirs."""
 ROWS_TOGETHER, TOKENS_TOGETHER = 64, 256
 SLOWING = 0.005
 """A matrix runs slower in pieces, so a further one must gain as much as this share of its bytes."""
+MOST_PIECES = 7
+"""The fast engine gathers the rows of so many pieces at full speed."""
 PRICES, HALVINGS = (-40.0, 10.0), 20
 """The search for a price is between these powers of ten."""
 
@@ -171,25 +173,31 @@ class _Matrix:
         self._bytes = np.outer(np.bincount(places) * self.plane, BITS)
 
     def bits_at(self, price: float) -> Bits:
-        """The cheapest path through the runs, on which each change of bits has a price too."""
         if not price:
             return np.full(len(self._runs), BITS[-1])
-        totals, cut = self._kl + price * self._bytes, price * self._cut
+        path = self._cheapest(price, cut := price * self._cut)
+        while self.which.block is not None and len(set(path)) > MOST_PIECES:
+            path = self._cheapest(price, cut := 2 * cut)
+        return BITS[path][self._runs]
+
+    def _cheapest(self, price: float, cut: float) -> list[int]:
+        """The cheapest path through the runs, on which each change of bits costs `cut`."""
+        totals = self._kl + price * self._bytes
         for before, own in pairwise(totals):
             own += np.minimum(before, before.min() + cut)
         path = [int(totals[-1].argmin())]
         for own in totals[-2::-1]:
             path.append(path[-1] if own[path[-1]] <= own.min() + cut else int(own.argmin()))
-        return BITS[path[::-1]][self._runs]
+        return path[::-1]
 
     def kl_with(self, bits: Bits) -> float:
-        return float(self.costs @ DISTORTIONS[bits - BITS[0]])
+        return float(self.costs @ DISTORTIONS[BITS.searchsorted(bits)])
 
     def worth(self, bits: Bits, price: float) -> float:
         return self.kl_with(bits) + price * self.bytes_with(bits)
 
     def bytes_with(self, bits: Bits) -> int:
-        planes = int(bits.sum()) * self.plane
+        planes = int(bits.sum() * self.plane)
         if self.which.block is None:
             return planes + len(slices_of(bits)) * self._overheads.slice
         return planes + self._overheads.of_pieces(self.which, len(np.unique(bits)))

@@ -141,7 +141,7 @@ class PlanSearch:
         if best is None:
             raise HdccError(
                 f"no size is sure to pass the gate of KL {gate.kl:g} and agreement "
-                f"{gate.agreement:.2%}: at {BITS[-1]} bits, validation KL is up to "
+                f"{gate.agreement:.2%}: at {BITS[-1]:g} bits, validation KL is up to "
                 f"{tried.cautious.kl:.3g} and agreement down to {tried.cautious.agreement:.2%}. "
                 "Ease --gate-kl or --gate-agreement, or give --size"
             )

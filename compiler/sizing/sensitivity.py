@@ -20,7 +20,7 @@ from ..model.native import Ids, NativeModel
 from ..model.plan import EMBEDDING, HEAD, Map, Weighting
 from ..model.quantiser import head_inputs, weights_of
 from ..quantise.affine import Calibration
-from ..quantise.gptq import ldl
+from ..quantise.gptq import column_factor, ldl
 from ..quantise.hadamard import Rotation
 from ..quantise.hessian import (
     FirstToken,
@@ -65,7 +65,7 @@ class RowSensitivities:
 
     def calibration(self, which: Map) -> Calibration:
         hessian = self.cache[f"{which} inputs"]["hessian"]
-        factors = [ldl(hessian[part, part])[0] for part in column_parts(len(hessian))]
+        factors = [column_factor(hessian[part, part]) for part in column_parts(len(hessian))]
         return Calibration(Rotation(**self.cache[f"{which} rotation"]), factors)
 
     def input(self, index: int) -> Singles:

@@ -23,6 +23,7 @@ typedef enum {
   HELD_HALVES,  /* the same, as int16 */
   HELD_7_BIT,   /* weights of at most 7 bits, as bytes, for a kernel set that gains by it */
   HELD_NIBBLES, /* weights of at most 4 bits, two to a byte */
+  HELD_TRELLIS, /* weights in a trellis code, as the file has their strands */
   HELD_SUB_BYTE /* a model's weights of 2, 3, 5, 6 or 7 bits, in just those: see weights.h */
 } holding;
 
@@ -69,6 +70,9 @@ typedef struct operation {
 
   struct {
     holding held;
+    int bits;       /* of its integers */
+    int half_bits;  /* twice the bits that each takes in a trellis code, or 0 if it has none */
+    const uint8_t *levels; /* of that code: each row is repeated to fill a cache line */
     uint32_t depth; /* the activation's padded width */
     uint32_t run;   /* at 16 bits, so many products always fit in 32 bits */
     /* A matrix stored as several projections runs as one, at the last, so threads meet once. */
@@ -101,6 +105,8 @@ struct hdcc_program {
 };
 
 static inline bool is_activation(const operation *op) { return op->activation.bits; }
+
+static inline bool is_projection(const operation *op) { return op->weights.bits; }
 
 static inline bool adds_to_input(const hdcc_program *program) {
   return program->role == ROLE_ALONE || program->role == ROLE_BLOCK;

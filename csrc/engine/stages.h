@@ -13,7 +13,7 @@ static inline void enter_stage(lane *l, const stage *s, size_t rows) {
     __builtin_prefetch((const char *)s->program->operations + at);
   hdcc_place_rows(t, l->buffer, rows);
   t->page_at = s->page_at;
-  t->fused = last_operation(s->program)->code == OP_PROJECT;
+  t->fused = is_projection(last_operation(s->program));
 }
 
 static inline void embed(const hdcc_model *model, uint32_t token, uint8_t *row) {

@@ -45,6 +45,12 @@ enum { LOGITS_IN_A_RUN = 128, LOGIT_BITS = 37, GAP_BITS = 38 };
 
 typedef void kernel(tile *t, const operation *op);
 
+enum { MOST_PANEL_WIDTH = 64 };
+
+typedef struct {
+  uint32_t total, magnitudes; /* of a row of weights; the first wraps */
+} row_sums;
+
 struct kernel_set {
   const char *name;
   uint32_t lanes, panel_width, activation_offset;
@@ -58,6 +64,8 @@ struct kernel_set {
   /* The denominator of the softmax, for log-probabilities. */
   uint64_t (*softmax_total)(const float *logits, size_t count, int64_t top);
   void (*mask_logits)(float *to, const float *logits, const uint32_t *mask, size_t count);
+  /* Sums each row of a panel that is HELD_TRELLIS. It is NULL if the set cannot decode quickly. */
+  void (*sum_trellis)(const operation *op, const uint8_t *lines, size_t across, row_sums *to);
   kernel *run[OPCODES];
 };
 

@@ -33,6 +33,11 @@ INLINE uint32_t largest_lane(ints v) {
   return (uint32_t)_mm_cvtsi128_si32(_mm_max_epi32(half, _mm_shuffle_epi32(half, 0xb1)));
 }
 
+#define HAS_LOOK_UP 1
+INLINE ints look_up(ints table, ints indices) {
+  return (ints)_mm256_shuffle_epi8((__m256i)table, (__m256i)indices);
+}
+
 #define HAS_PICK
 INLINE ints pick(const uint8_t *table, ints index) {
   const __m256 low = _mm256_permutevar8x32_ps(_mm256_loadu_ps((const void *)table), (__m256i)index);

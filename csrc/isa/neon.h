@@ -48,6 +48,11 @@ INLINE floats exact_product_plus(floats a, floats b, floats c) {
 #define HAS_LARGEST_LANE
 INLINE uint32_t largest_lane(ints v) { return (uint32_t)vmaxvq_s32((int32x4_t)v); }
 
+#define HAS_LOOK_UP 1
+INLINE ints look_up(ints table, ints indices) {
+  return (ints)vqtbl1q_u8((uint8x16_t)table, (uint8x16_t)indices);
+}
+
 #define HAS_PICK
 INLINE ints pick(const uint8_t *table, ints index) {
   const uint8x16x4_t all = {

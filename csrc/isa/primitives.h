@@ -91,6 +91,17 @@ INLINE ints pick(const uint8_t *table, ints index) {
 }
 #endif
 
+#ifndef HAS_LOOK_UP
+#define HAS_LOOK_UP 0
+/* Each byte of `indices` is below 16, and names a byte of the table, which has its 16 repeated
+ * across the vector. This one is too slow to use: such a set decodes a trellis code as it loads. */
+INLINE ints look_up(ints table, ints indices) {
+  uint8_t *const each = (uint8_t *)&indices;
+  for (size_t i = 0; i < sizeof indices; i++) each[i] = ((const uint8_t *)&table)[each[i]];
+  return indices;
+}
+#endif
+
 #ifndef HAS_SHIFTED_DOWN
 /* `v` is below 2^31, and `by` is any number that is not negative. */
 INLINE words shifted_down(words v, ints by) { return v >> (words)smaller_ints(by, splat(31)); }

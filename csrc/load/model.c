@@ -152,7 +152,7 @@ static const char *join_stages(hdcc_model *model) {
     return "the head and the embedding must each have a row for every token";
   for (const stage *s = model->tables; s < model->tables_end; s++) {
     const operation *last = last_operation(s->program);
-    if (last->code != OP_PROJECT || last->arguments[0]->width != entry->program->info.width)
+    if (!is_projection(last) || last->arguments[0]->width != entry->program->info.width)
       return "the embedding must end in a projection whose rows are as wide as the entry's input";
   }
   for (const stage *s = entry + 1; s < end; s++) {

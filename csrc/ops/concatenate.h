@@ -12,7 +12,7 @@ static range concatenate_range(operation *op) { return of_arguments(op); }
 /* Whether a part is a piece of one matrix: a projection that nothing else reads, and whose addend
  * is a constant or a choice of two. */
 static bool is_piece(const operation *part, const operation *whole) {
-  if (part->code != OP_PROJECT || part->home != whole || part->readers != 1) return false;
+  if (!is_projection(part) || part->home != whole || part->readers != 1) return false;
   const operation *addend = part->arguments[1];
   if (addend->code != OP_FIRST) return addend->code == OP_CONSTANT;
   return addend->borrows && addend->arguments[0]->code == OP_CONSTANT &&

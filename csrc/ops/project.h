@@ -4,18 +4,22 @@
 static inline size_t sums_size(size_t panel_width) { return TILE_ROWS * LIMBS * 4 * panel_width; }
 
 #ifdef RULES
-static const char *project_type(operation *op) {
+static const char *projection_type(operation *op, int bits) {
   operation *activation = op->arguments[0], *addend = op->arguments[1];
   if (addend->held != HELD_Q64) return "its addend must be q64, and not the input";
   op->held = HELD_Q64;
   op->weights.depth = (uint32_t)round_up(activation->width, 8);
-  activation->activation.weight_bits =
-      (uint32_t)larger(activation->activation.weight_bits, GIVEN(project, op).bits);
+  op->weights.bits = bits;
+  activation->activation.weight_bits = (uint32_t)larger(activation->activation.weight_bits, bits);
   return addend->width == op->width ? NULL : WRONG_WIDTH;
 }
 
+static const char *project_type(operation *op) {
+  return projection_type(op, GIVEN(project, op).bits);
+}
+
 static uint64_t project_blob_size(const operation *op) {
-  return (uint64_t)op->width * (2 + (uint32_t)GIVEN(project, op).bits * op->weights.depth / 8);
+  return (uint64_t)op->width * (2 + (uint32_t)op->weights.bits * op->weights.depth / 8);
 }
 
 static const char *project_check(const operation *op) {
@@ -27,7 +31,7 @@ static const char *project_check(const operation *op) {
 
 static void project_plan(hdcc_program *program, operation *op) {
   const operation *activation = op->arguments[0];
-  const int bits = GIVEN(project, op).bits;
+  const int bits = op->weights.bits;
   const bool nibbles = bits <= 4;
   op->weights.run = MAX_WIDTH;
   /* In a model the last projection always writes the stage's output, and not rows of its own. */
@@ -35,6 +39,8 @@ static void project_plan(hdcc_program *program, operation *op) {
     op->stride = 0;
   if (activation->held == HELD_HALVES)
     op->weights.held = HELD_HALVES;
+  else if (op->weights.half_bits && program->kernels->sum_trellis)
+    op->weights.held = HELD_TRELLIS;
   else if (program->role && bits < 8 && bits != 4 && op->weights.depth % 32 == 0 &&
            (!program->kernels->has_7_bit_dot || takes_7_bit_dot(program, activation)))
     op->weights.held = HELD_SUB_BYTE;
@@ -43,7 +49,8 @@ static void project_plan(hdcc_program *program, operation *op) {
   else
     op->weights.held = nibbles && !program->kernels->has_7_bit_dot ? HELD_NIBBLES : HELD_BYTES;
   const size_t across = program->kernels->panel_width;
-  const size_t widened = op->weights.held == HELD_SUB_BYTE ? across * (8 + op->weights.depth) : 0;
+  const bool widens = op->weights.held == HELD_SUB_BYTE || op->weights.held == HELD_TRELLIS;
+  const size_t widened = widens ? across * (8 + op->weights.depth) : 0;
   if (program->role && sums_size(across) + widened > program->scratch_size)
     program->scratch_size = sums_size(across) + widened;
 }
@@ -67,6 +74,7 @@ DESCRIBE(project, ARGUMENTS(2, 2), .takes_activation = true, .parameters = {{"bi
 #include "families/sweeps.h"
 #include "families/chunks.h"
 #include "families/sub_byte.h"
+#include "families/trellis.h"
 
 /* Multiply-adds below which waking a thread costs more than it saves. */
 enum { WORTH_SPLITTING = 1 << 23, PARTS_PER_THREAD = 4 };
@@ -96,7 +104,8 @@ enum { SMALL_CHUNK = 16 * 1024, LARGE_CHUNK = 64 * 1024, MANY_ROWS = 4 * BLOCK_R
 
 /* How a model's tile takes the whole panels of one matrix: see chunks.h. */
 typedef struct {
-  int bits;          /* that a weight is held in */
+  int bits;          /* that a weight is held in, unless it is in a trellis code */
+  size_t step_size;  /* the bytes of 8 channels of a panel */
   bool in_groups;    /* each group of tokens widens the weights for itself */
   bool widens;       /* each chunk is first widened into the scratch */
   size_t channels;   /* in a chunk */
@@ -104,13 +113,18 @@ typedef struct {
   size_t sixteenths; /* of a byte that each token fetches for every 8 channels */
 } chunking;
 
+static inline bool held_in_trellis(const operation *op) {
+  return HAS_LOOK_UP && op->weights.held == HELD_TRELLIS;
+}
+
 static inline chunking chunking_of(const operation *op, const uint8_t *plain, size_t count) {
   const bool sub_byte = op->weights.held == HELD_SUB_BYTE, all_plain = plain[0] == count;
-  chunking c = {sub_byte ? GIVEN(project, op).bits : op->weights.held == HELD_NIBBLES ? 4 : 8,
+  chunking c = {sub_byte ? op->weights.bits : op->weights.held == HELD_NIBBLES ? 4 : 8,
                 .channels = op->weights.depth, .lead = FETCH_AHEAD};
   c.in_groups = sub_byte && all_plain && count <= FEW_ROWS;
-  c.widens = sub_byte && !c.in_groups;
-  const size_t step_size = PANEL_WIDTH * (size_t)c.bits;
+  c.widens = held_in_trellis(op) || (sub_byte && !c.in_groups);
+  const size_t step_size = c.step_size =
+      PANEL_WIDTH * (size_t)(held_in_trellis(op) ? op->weights.half_bits : 2 * c.bits) / 2;
   c.sixteenths = (16 * step_size + count - 1) / count;
   if (all_plain && count <= BLOCK_ROWS && !c.widens) return c; /* One group needs no chunks. */
   const size_t size = c.widens || count < MANY_ROWS ? SMALL_CHUNK : LARGE_CHUNK;
@@ -120,16 +134,22 @@ static inline chunking chunking_of(const operation *op, const uint8_t *plain, si
 }
 
 /* Takes a model's tile across the whole panel of output `first`. */
-INLINE void sweep_chunks(const projection *p, const chunking *c, const uint8_t *plain,
-                         size_t count, const uint8_t *panel, size_t first, uint8_t *scratch) {
+INLINE void sweep_chunks(const projection *p, const operation *op, const chunking *c,
+                         const uint8_t *plain, size_t count, const uint8_t *panel, size_t first,
+                         uint8_t *scratch) {
   const uint8_t *lines = panel + 2 * SUMS_SIZE;
   uint8_t *widened = scratch + sums_size(PANEL_WIDTH);
   chunk_kernel *const *kernels = chunk_kernels(p->weights);
   chunk_product job = {.short_run = p->short_run};
+  trellis_reader reader;
+  if (held_in_trellis(op)) start_reading(&reader, op);
   for (size_t start = 0; start < p->depth; start += c->channels) {
     job.depth = smaller(c->channels, p->depth - start);
     const bool last = start + job.depth == p->depth;
-    if (c->widens) widen_chunk(widened, lines, PANEL_WIDTH, job.depth, c->bits);
+    if (held_in_trellis(op))
+      decode_chunk(&reader, widened, lines, PANEL_WIDTH, job.depth);
+    else if (c->widens)
+      widen_chunk(widened, lines, PANEL_WIDTH, job.depth, c->bits);
     job.weights = c->widens ? widened : lines;
     job.apart = start ? SUMS_SIZE : 0;
     job.sums = scratch;
@@ -150,7 +170,7 @@ INLINE void sweep_chunks(const projection *p, const chunking *c, const uint8_t *
       row += tokens, job.sums += rows * SUMS_SIZE;
       job.ahead += c->sixteenths * tokens * job.depth / (8 * 16);
     }
-    lines += job.depth / 8 * PANEL_WIDTH * (size_t)c->bits;
+    lines += job.depth / 8 * c->step_size;
   }
 }
 
@@ -159,17 +179,19 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
                             unsigned part) {
   const operation *activation = op->arguments[0];
   const bool fused = t->fused && op == last_operation(t->program);
-  const bool sub_byte = op->weights.held == HELD_SUB_BYTE;
+  const bool sub_byte = op->weights.held == HELD_SUB_BYTE, coded = held_in_trellis(op);
   const size_t count = t->count, stored_size = bytes_per_output(op);
   projection p; /* not zeroed: most of it is unused in a short call */
   p.activation = rows_of(t, activation)[0] + sizeof(activation_header);
   p.stride = activation->stride;
   p.depth = op->weights.depth;
   p.run = op->weights.run;
-  p.output_size = sub_byte ? 8 + p.depth : stored_size;
+  p.output_size = sub_byte || coded ? 8 + p.depth : stored_size;
   p.width = op->width;
-  p.weights = !sub_byte ? op->weights.held : HAS_7_BIT_DOT ? HELD_7_BIT : HELD_BYTES;
-  p.short_run = (size_t)512 >> GIVEN(project, op).bits;
+  p.weights = sub_byte && HAS_7_BIT_DOT ? HELD_7_BIT
+              : sub_byte || coded       ? HELD_BYTES
+                                        : op->weights.held;
+  p.short_run = (size_t)512 >> op->weights.bits;
   p.bounds = limits_of(t, op);
   p.unit = power_bits(fused ? t->program->info.exponent - 24 : 0);
   p.far = t->program->role != ROLE_ALONE;
@@ -186,12 +208,15 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
     };
     plain[r] = header->escaped && p.weights != HELD_HALVES ? 0 : (uint8_t)(plain[r + 1] + 1);
   }
-  if (p.far && (sub_byte || count > 1) && p.weights != HELD_HALVES) {
+  if (p.far && (sub_byte || coded || count > 1) && p.weights != HELD_HALVES) {
     const chunking chunks = chunking_of(op, plain, count);
     for (; begin + PANEL_WIDTH <= end; begin += PANEL_WIDTH) {
       const uint8_t *panel = op->data + begin * stored_size;
       fetch_skipped(panel);
-      sweep_chunks(&p, &chunks, plain, count, panel, begin, t->scratch[part]);
+      if (coded && plain[0] == count && count <= FEW_TRELLIS_ROWS)
+        sweep_trellis(&p, op, count, panel, begin, t->scratch[part]);
+      else
+        sweep_chunks(&p, op, &chunks, plain, count, panel, begin, t->scratch[part]);
     }
   }
 
@@ -202,7 +227,8 @@ KERNEL void project_outputs(const tile *t, const operation *op, size_t begin, si
     const size_t stop = smaller(first + stretch, end);
     const uint8_t *panels = op->data + first * stored_size;
     if (sub_byte) widen_panels(t->scratch[part], panels, op, stop - first);
-    sweep_tile(&p, plain, count, sub_byte ? t->scratch[part] : panels, first, stop);
+    if (coded) decode_panels(t->scratch[part], panels, op, stop - first);
+    sweep_tile(&p, plain, count, sub_byte || coded ? t->scratch[part] : panels, first, stop);
   }
 }
 

@@ -30,7 +30,8 @@
   X(ATTEND, attend)           \
   X(DELTA_RULE, delta_rule)   \
   X(CONVOLVE, convolve)       \
-  X(SPLINE, spline)
+  X(SPLINE, spline)           \
+  X(PROJECT_TRELLIS, project_trellis)
 #endif
 
 #ifdef WITH_OPERATIONS
@@ -59,4 +60,5 @@
 #include "delta_rule.h"
 #include "convolve.h"
 #include "spline.h"
+#include "project_trellis.h"
 #endif

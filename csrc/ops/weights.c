@@ -45,7 +45,7 @@ static inline void unpack_bytes(sixteen_bytes v[8], const uint8_t *const planes[
 
 /* It reads up to 15 bytes past a plane, which the file's hash leaves room for. */
 static void unpack_row(const operation *op, uint32_t row, int16_t *weights) {
-  const size_t bits = (size_t)GIVEN(project, op).bits, plane_size = op->weights.depth / 8;
+  const size_t bits = (size_t)op->weights.bits, plane_size = op->weights.depth / 8;
   const uint8_t *planes[16]; /* repeating the top plane extends the sign */
   for (size_t p = 0; p < 16; p++)
     planes[p] = op->blob + 2 * op->width + (row * bits + smaller(p, bits - 1)) * plane_size;
@@ -63,9 +63,55 @@ static void unpack_row(const operation *op, uint32_t row, int16_t *weights) {
   }
 }
 
+/* Where a row of a trellis code has got to in one of its strands. */
 typedef struct {
-  uint32_t total, magnitudes; /* the first wraps, and the second is at most 2^31 */
-} row_sums;
+  const uint8_t *bytes;
+  size_t at; /* of the next byte */
+  uint32_t bits, branch;
+  int count; /* of `bits` that have been read and not yet taken */
+  uint8_t to_next, to_one_after;
+} strand;
+
+static strand strand_at(const operation *op, const uint8_t *first) {
+  const uint8_t *levels = op->weights.levels, last = levels[3 * ALIGNMENT];
+  return (strand){first, .to_next = (uint8_t)(levels[2 * ALIGNMENT] + last), .to_one_after = last};
+}
+
+/* The weight of channel `c`, which is the strand's next. Its bytes are `step` apart. */
+static inline int8_t next_weight(const operation *op, strand *s, size_t c, size_t step) {
+  const int size = branch_bits(op->weights.half_bits);
+  const int own = (op->weights.half_bits + (int)(c / 4 % 2)) / 2;
+  if (s->count < own)
+    s->bits |= (uint32_t)s->bytes[s->at] << s->count, s->count += 8, s->at += step;
+  s->branch = (s->branch | s->bits << size) >> own & ((1u << size) - 1);
+  s->bits >>= own, s->count -= own;
+  const uint8_t *entry = op->weights.levels + s->branch;
+  const int weight = entry[OWN_LEVELS * ALIGNMENT] + s->to_next;
+  s->to_next = (uint8_t)(entry[2 * ALIGNMENT] + s->to_one_after);
+  s->to_one_after = entry[3 * ALIGNMENT];
+  return (int8_t)weight;
+}
+
+static const uint8_t *stored_strands(const operation *op, size_t row) {
+  return op->blob + 2 * op->width + TRELLIS_TERMS * TRELLIS_ENTRIES + row * strands_size(op);
+}
+
+static void decode_row(const operation *op, uint32_t row, int16_t *weights) {
+  for (size_t first = 0; first < 4; first++) {
+    strand s = strand_at(op, stored_strands(op, row) + first);
+    for (size_t c = first; c < op->weights.depth; c += 4) weights[c] = next_weight(op, &s, c, 4);
+  }
+}
+
+static void pack_levels(const hdcc_program *program, operation *op) {
+  const uint8_t *stored = op->blob + 2 * op->width;
+  uint8_t *levels = op->data + round_up(op->width, program->kernels->lanes) * bytes_per_output(op);
+  for (size_t i = 0; i < TRELLIS_TERMS * ALIGNMENT; i++)
+    levels[i] = stored[i / ALIGNMENT * TRELLIS_ENTRIES + i % TRELLIS_ENTRIES];
+  for (int i = 0, fine = branch_bits(op->weights.half_bits) - 4; i < ALIGNMENT; i++)
+    levels[OWN_LEVELS * ALIGNMENT + i] = (uint8_t)(levels[i >> fine] + levels[ALIGNMENT + i]);
+  op->weights.levels = levels;
+}
 
 /* `count` is a multiple of 8. */
 static row_sums sums_of(const int16_t *weights, size_t count) {
@@ -108,13 +154,13 @@ static inline uint64_t low_bytes(const int16_t *eight) {
  * by so many bits. */
 static int shift_of(const hdcc_program *program, const operation *op) {
   if (program->kernels->has_7_bit_dot) return 0;
-  if (op->weights.held == HELD_SUB_BYTE) return 8 - GIVEN(project, op).bits;
+  if (op->weights.held == HELD_SUB_BYTE) return 8 - op->weights.bits;
   return op->weights.held == HELD_NIBBLES ? 4 : 0;
 }
 
 /* What is added to a weight that is HELD_SUB_BYTE, modulo 2^bits. */
 static uint32_t raise_of(const hdcc_program *program, const operation *op) {
-  return program->kernels->has_7_bit_dot ? 1u << (GIVEN(project, op).bits - 1) : 0;
+  return program->kernels->has_7_bit_dot ? 1u << (op->weights.bits - 1) : 0;
 }
 
 /* Packs 32 weights into `bits` words: see HELD_SUB_BYTE. */
@@ -134,7 +180,7 @@ static void pack_sub_byte(uint8_t *out, size_t step, const int16_t *weights, siz
 
 static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
                      const int16_t *weights, uint32_t total) {
-  const size_t depth = op->weights.depth, bits = (size_t)GIVEN(project, op).bits;
+  const size_t depth = op->weights.depth, bits = (size_t)op->weights.bits;
   size_t step;
   uint8_t *lane = lane_of(program->kernels, op, row, &step), *out = lane + 2 * step;
   const int shift = shift_of(program, op);
@@ -142,6 +188,8 @@ static void pack_row(const hdcc_program *program, operation *op, uint32_t row,
     for (size_t c = 0; c < depth; c += 2, out += step) memcpy(out, weights + c, 4);
     while (!runs_fit(weights, op->weights.depth, op->weights.run)) op->weights.run /= 2;
     total = 0;
+  } else if (op->weights.held == HELD_TRELLIS) {
+    /* `copy_strands` has done the rest. */
   } else if (op->weights.held == HELD_SUB_BYTE) {
     for (size_t c = 0; c < depth; c += 32, out += bits * step)
       pack_sub_byte(out, step, weights + c, bits, raise_of(program, op));
@@ -172,9 +220,35 @@ static void bound_row(operation *op, uint32_t row, const int16_t *weights, int64
                                       row_exponent(op, row) + 1));
 }
 
+/* Fills the panel that begins at row `first`, and sums its rows. Returns how many it has. */
+static uint32_t copy_strands(const kernel_set *kernels, operation *op, uint32_t first,
+                             row_sums *sums) {
+  size_t step;
+  uint8_t *lines = lane_of(kernels, op, first, &step);
+  lines += 2 * step;
+  for (size_t row = 0, size = strands_size(op); row < step / 4 && first + row < op->width; row++) {
+    const uint8_t *from = stored_strands(op, first + row);
+    for (size_t at = 0; at < size; at += 4) memcpy(lines + at / 4 * step + 4 * row, from + at, 4);
+  }
+  kernels->sum_trellis(op, lines, step / 4, sums);
+  return (uint32_t)step / 4;
+}
+
+static void pack_trellis(const hdcc_program *program, operation *op, int16_t *weights) {
+  row_sums sums[MOST_PANEL_WIDTH];
+  for (uint32_t row = 0, first = 0, end = 0; row < op->width; row++) {
+    if (row == end) end += copy_strands(program->kernels, op, first = row, sums);
+    if (op->arguments[0]->activation.gains) decode_row(op, row, weights);
+    bound_row(op, row, weights, sums[row - first].magnitudes);
+    pack_row(program, op, row, weights, sums[row - first].total);
+  }
+}
+
 const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_t *weights) {
+  if (op->weights.half_bits) pack_levels(program, op);
+  if (op->weights.held == HELD_TRELLIS) return pack_trellis(program, op, weights), NULL;
   for (uint32_t row = 0; row < op->width; row++) {
-    unpack_row(op, row, weights);
+    (op->weights.half_bits ? decode_row : unpack_row)(op, row, weights);
     for (uint32_t c = op->arguments[0]->width; c < op->weights.depth; c++)
       if (weights[c]) return "padding bits are set";
     const row_sums sums = sums_of(weights, op->weights.depth);
@@ -186,7 +260,7 @@ const char *hdcc_pack_weights(const hdcc_program *program, operation *op, int16_
 
 static int32_t weight_at(const operation *op, const uint8_t *lines, size_t step, size_t c,
                          uint32_t raise) {
-  const size_t bits = (size_t)GIVEN(project, op).bits, at = c / 4 * bits;
+  const size_t bits = (size_t)op->weights.bits, at = c / 4 * bits;
   switch (op->weights.held) {
     case HELD_HALVES: return (int16_t)read_u16(lines + c / 2 * step + 2 * (c % 2));
     case HELD_NIBBLES: return (int8_t)(lines[c / 8 * step + c % 4] << (c & 4 ? 0 : 4)) >> 4;
@@ -207,8 +281,13 @@ void hdcc_read_weights(const hdcc_program *program, const operation *op, uint32_
   const uint32_t raise = raise_of(program, op);
   float scale;
   memcpy(&scale, lane + step, sizeof scale);
+  const bool coded = op->weights.held == HELD_TRELLIS;
+  strand strands[4];
+  for (size_t i = 0; coded && i < 4; i++) strands[i] = strand_at(op, lane + 2 * step + i);
   for (size_t c = 0; c < op->arguments[0]->width; c++) {
-    const float exact = (float)(weight_at(op, lane + 2 * step, step, c, raise) * factor) * scale;
+    const int32_t weight = coded ? next_weight(op, &strands[c % 4], c, step)
+                                 : weight_at(op, lane + 2 * step, step, c, raise);
+    const float exact = (float)(weight * factor) * scale;
     memcpy(to + 4 * c, &exact, sizeof exact);
   }
 }

@@ -10,6 +10,25 @@ typedef struct {
   int32_t bits;
 } project_parameters;
 
+typedef struct {
+  int32_t half_bits;
+} project_trellis_parameters;
+
+/* A trellis code: see docs/spec/models.md. In a group of channels each of the four strands takes
+ * TRELLIS_STEPS steps, and so a whole number of bytes. */
+enum { LEAST_HALF_BITS = 4, MOST_HALF_BITS = 12, TRELLIS_TERMS = 4, TRELLIS_ENTRIES = 16 };
+enum { TRELLIS_STEPS = 16, TRELLIS_GROUP = 4 * TRELLIS_STEPS };
+
+/* The loader adds a row to the levels: for each branch, the sum of its entries in the first two. */
+enum { OWN_LEVELS = TRELLIS_TERMS, LEVEL_ROWS };
+
+static inline int branch_bits(int half_bits) { return half_bits > 8 ? (half_bits + 1) / 2 : 4; }
+
+/* The bytes of a row's four strands. */
+static inline size_t strands_size(const operation *op) {
+  return (size_t)(op->weights.depth / TRELLIS_STEPS) * (size_t)op->weights.half_bits;
+}
+
 /* This comes before each token's elements in a quantised activation. An escaped token has 16-bit
  * elements; where the others are bytes, its own are split into LIMBS rows of bytes, highest
  * first. */
@@ -41,10 +60,11 @@ static inline int row_exponent(const operation *op, size_t row) {
  * As bytes, 32 channels would be 8 such lines. Weights of b < 8 bits take b lines instead: the 8
  * that would share a byte's place are laid end to end down the lines, lowest bits first. With 3
  * bits, the first line has two of them and 2 bits of the third. For a kernel set with the 7-bit
- * product, each has 2^(b-1) added. */
+ * product, each has 2^(b-1) added. A trellis code's strands run down the lines in the same way. */
 static inline size_t bytes_per_output(const operation *op) {
   const size_t depth = op->weights.depth;
-  if (op->weights.held == HELD_SUB_BYTE) return 8 + depth / 8 * (size_t)GIVEN(project, op).bits;
+  if (op->weights.held == HELD_TRELLIS) return 8 + strands_size(op);
+  if (op->weights.held == HELD_SUB_BYTE) return 8 + depth / 8 * (size_t)op->weights.bits;
   return 8 + (op->weights.held == HELD_NIBBLES  ? depth / 2
               : op->weights.held == HELD_HALVES ? depth * 2
                                                 : depth);

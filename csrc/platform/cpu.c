@@ -22,7 +22,7 @@ static unsigned detect(void) {
   found |= CPU_AVX2;
   if (all(saved_registers, 0xe0) && all(c, bit_AVX512VNNI) &&
       all(b, bit_AVX512F | bit_AVX512BW | bit_AVX512DQ | bit_AVX512VL))
-    found |= CPU_AVX512_VNNI;
+    found |= CPU_AVX512_VNNI | (all(c, bit_AVX512VBMI) ? CPU_AVX512_VBMI : 0u);
   if (a >= 1 && __get_cpuid_count(7, 1, &a, &b, &c, &d) && all(a, 1 << 4)) found |= CPU_AVX_VNNI;
   return found;
 }

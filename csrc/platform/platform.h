@@ -15,7 +15,8 @@ enum {
   CPU_AVX512_VNNI = 1 << 2, /* with F, BW, DQ and VL */
   CPU_SHA = 1 << 3,
   CPU_DOTPROD = 1 << 4,
-  CPU_I8MM = 1 << 5
+  CPU_I8MM = 1 << 5,
+  CPU_AVX512_VBMI = 1 << 6
 };
 
 /* What this CPU, and the system that runs on it, can do. */

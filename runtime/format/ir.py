@@ -21,6 +21,7 @@ MUTED = 255
 """In place of a gain: the channel counts as zero."""
 NO_ESCAPE = -1
 ROW_EXPONENTS = (-100, 24)
+STRANDS = 4
 
 Integers = NDArray[np.int64]
 
@@ -51,6 +52,10 @@ class Opcode(IntEnum):
     DELTA_RULE = 22
     CONVOLVE = 23
     SPLINE = 24
+    PROJECT_TRELLIS = 25
+
+
+PROJECTIONS = (Opcode.PROJECT, Opcode.PROJECT_TRELLIS)
 
 
 class Type(Enum):
@@ -105,6 +110,12 @@ def _planes(op: "Operation", given: Sequence["Operation"]) -> Axes:
     return {"row": op.width, "plane": op.parameters["bits"], "byte": (given[0].width + 7) // 8}
 
 
+def _strands(op: "Operation", given: Sequence["Operation"]) -> Axes:
+    size = given[0].width // (16 * STRANDS) * op.parameters["half_bits"]
+    return {"row": op.width, "byte": size, "strand": STRANDS}
+
+
+ROW_STEPS = Table("multipliers", "u1"), Table("exponents", "i1")
 CURVE = Table("curve", "<i4", lambda *_: {"term": 4, "piece": 16})
 
 DESCRIPTIONS = {
@@ -126,11 +137,7 @@ DESCRIPTIONS = {
         ("bits", "centre_shift", "escape"),
         (Table("centres", "<i2"), Table("gains", "u1")),
     ),
-    Opcode.PROJECT: Description(
-        Type.Q64,
-        ("bits",),
-        (Table("multipliers", "u1"), Table("exponents", "i1"), Table("planes", "u1", _planes)),
-    ),
+    Opcode.PROJECT: Description(Type.Q64, ("bits",), (*ROW_STEPS, Table("planes", "u1", _planes))),
     Opcode.RMS_NORM: _in_model(Type.Q64, ("group", "centred", "epsilon_root")),
     Opcode.HADAMARD: _in_model(
         Type.Q64,
@@ -172,6 +179,13 @@ DESCRIPTIONS = {
     ),
     Opcode.SPLINE: _in_model(
         Type.Q64, ("shift",), CURVE._replace(name="below"), CURVE._replace(name="above")
+    ),
+    Opcode.PROJECT_TRELLIS: _in_model(
+        Type.Q64,
+        ("half_bits",),
+        *ROW_STEPS,
+        Table("levels", "i1", lambda *_: {"term": 4, "entry": 16}),
+        Table("strands", "u1", _strands),
     ),
 }
 

@@ -11,8 +11,8 @@ from numpy.typing import NDArray
 
 from ..feeds import Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens
 from ..format.artifact import decode
-from ..format.ir import from_planes
 from ..format.model_file import VERSION, ModelFile, Role
+from ..format.trellis import integers_of
 from . import boundary
 from .arithmetic import Words
 from .interpreter import Interpreter
@@ -218,7 +218,7 @@ class LiteralModel:
             if token < (op := operations[-1]).width:
                 break
             token -= op.width
-        row = from_planes(op.tables["planes"][token], operations[op.arguments[0]].width)
+        row = integers_of(op, operations[op.arguments[0]].width, slice(token, token + 1))[0]
         weights = row.astype(np.int64) * int(op.tables["multipliers"][token])
         return boundary.to_floats(weights, int(op.tables["exponents"][token]) + 24)
 

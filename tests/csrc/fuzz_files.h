@@ -57,10 +57,10 @@ static void mend_blob(uint8_t *blob, opcode code, size_t width, size_t source, s
       memset(blob + 2 * c, 0, 2);
     } else if (code == OP_NARROW) {
       blob[2 * width + c] &= MAX_GAIN;
-    } else if (code == OP_PROJECT) {
+    } else if (code == OP_PROJECT || code == OP_PROJECT_TRELLIS) {
       if ((uint8_t)(blob[width + c] + 100) > 124)
         blob[width + c] = (uint8_t)(blob[width + c] % 32 - 40);
-      for (size_t plane = 1; source % 8 && plane <= planes; plane++)
+      for (size_t plane = 1; code == OP_PROJECT && source % 8 && plane <= planes; plane++)
         blob[2 * width + (c * planes + plane) * ((source + 7) / 8) - 1] &= (1 << source % 8) - 1;
     }
   }
@@ -72,6 +72,7 @@ static uint64_t blob_size(const uint8_t *op, uint64_t width, uint64_t source, ui
     case OP_GATHER: return 2 * width;
     case OP_NARROW: return 3 * width;
     case OP_PROJECT: return width * (2 + planes * ((source + 7) / 8));
+    case OP_PROJECT_TRELLIS: return width * (2 + planes * (source / 16)) + 64;
     case OP_HADAMARD: return 8 * source;
     case OP_ACTIVATE: return 256;
     case OP_SPLINE: return 512;

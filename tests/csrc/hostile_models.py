@@ -168,6 +168,13 @@ BLOCKS = {
         MAY_OVERFLOW,
         lambda d: d.product(d.quantised(_huge(d)), [[1] * 6], 2, 0),
     ),
+    "trellis-of-a-ragged-width": (MALFORMED, lambda d: d.coded(d.quantised(d.zeros(96)), 6, 8)),
+    "trellis-of-too-few-bits": (MALFORMED, lambda d: d.coded(d.quantised(d.zeros(64)), 6, 3)),
+    "trellis-of-too-many-bits": (MALFORMED, lambda d: d.coded(d.quantised(d.zeros(64)), 6, 13)),
+    "decoded-too-far": (
+        MAY_OVERFLOW,
+        lambda d: d.coded(d.quantised(d.constants([2**31 - 1] * 64, 29)), 6, 8),
+    ),
     "queries-unlike-keys": (MALFORMED, _delta_net(4, 2, 4, 2, 2)),
     "values-in-uneven-heads": (MALFORMED, _delta_net(2, 2, 5, 2, 2)),
     "shares-of-other-heads": (MALFORMED, _delta_net(2, 2, 4, 2, 1)),

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 from hdcc.runtime.format.ir import NO_ESCAPE, Opcode, to_planes
 from hdcc.runtime.format.model_file import Role, Stage, encode_model
+from hdcc.runtime.format.trellis import HALF_BITS
 
 from .vector_format import ModelCase, comment
 from .write_vectors import Draft
@@ -63,6 +64,21 @@ class StageDraft(Draft):
 
     def mapped(self, operand, rows, bits=8):
         return self.product(operand, self.weights(rows, self.width(operand), bits), bits, -bits - 8)
+
+    def coded(self, operand, rows, half_bits, addend=None, levels=None):
+        """A `project_trellis` of random strands, and by default of levels whose sums wrap."""
+        size = self.width(operand) // 64 * half_bits
+        return self.push(
+            Opcode.PROJECT_TRELLIS,
+            rows,
+            operand,
+            self.zeros(rows) if addend is None else addend,
+            half_bits=half_bits,
+            multipliers=self.rng.integers(1, 256, rows),
+            exponents=np.full(rows, -16),
+            levels=self.rng.integers(-128, 128, (4, 16)) if levels is None else levels,
+            strands=self.rng.integers(0, 256, (rows, size, 4)),
+        )
 
     def rope(self, source, group, frequencies, sine=SINE):
         given = {"pairs": len(frequencies), "frequencies": np.asarray(frequencies), "curve": sine}
@@ -197,6 +213,35 @@ def model_weights():
         yield case.run(np.arange(17) % 7).text
 
 
+def trellis():
+    yield comment("project_trellis: each rate, in whole and narrow panels, with escaped tokens.")
+    rows = [*noise(5, 6), [32767] * 6, [-32767] * 6]
+    for half_bits in HALF_BITS:
+        d = StageDraft(6, 40, seed=half_bits)
+        wide = d.picked(d.times(0), np.arange(128) % 6)
+        panels = d.coded(d.quantised(wide, 8, 30), 67, half_bits)
+        total = d.picked(panels, [0, 9, 22, 39, 52, 63, 66])
+        d.coded(d.quantised(d.picked(wide, range(64)), 16), 7, half_bits, total)
+        case = shown(f"trellis-{half_bits}", d, rows, 255, [0, 2, 9], 32)
+        yield case.run(np.arange(17) % 7).text
+
+    yield comment("The extreme weights, a deep row, and an activation from `narrow`.")
+    d, total = StageDraft(6, 40), None
+    wide = d.picked(d.times(0), np.arange(320) % 6)
+    for levels in np.full((4, 16), -32), np.full((4, 16), 32) - [[1], [0], [0], [0]], None:
+        total = d.coded(d.quantised(wide), 7, 5, total, levels)
+    d.coded(d.operand(wide, "8", gains=np.arange(320) % 3), 7, 9, total)
+    yield shown("trellis-extremes", d, rows, 255, [0, 2, 9], 32).run(np.arange(17) % 7).text
+
+    yield comment("A head in a trellis code, which is also the embedding.")
+    for half_bits in 7, 11:
+        entry, head = StageDraft(64, 40), StageDraft(64, 40, seed=half_bits)
+        entry.times(0)
+        head.coded(head.quantised(head.standardised(0)), 7, half_bits)
+        data = encode_model([entry.stage(Role.ENTRY), head.stage(Role.HEAD)], 7, 8, {})
+        yield ModelCase(f"trellis-tied-{half_bits}", data).run(range(7)).text
+
+
 def attention():
     rng, rng_of_bytes = np.random.default_rng(0), np.random.default_rng(1)
     rows, scales = noise(8, 8), ([1, 255, 3, 90], [9, 2, 8, 3, 10])
@@ -326,6 +371,6 @@ def models():
 
 
 if __name__ == "__main__":
-    for group in model_operations, model_weights, attention, models:
+    for group in model_operations, model_weights, trellis, attention, models:
         name = group.__name__.replace("_", "-")
         Path(sys.argv[1], f"{name}.txt").write_text("".join(group()))

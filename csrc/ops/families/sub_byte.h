@@ -53,7 +53,7 @@ KERNEL void widen_panels(uint8_t *to, const uint8_t *from, const operation *op, 
   for (size_t across = PANEL_WIDTH; across >= LANES; across /= 2) {
     if (!(outputs & across)) continue;
     memcpy(to, from, 8 * across);
-    widen_chunk(to + 8 * across, from + 8 * across, across, depth, GIVEN(project, op).bits);
+    widen_chunk(to + 8 * across, from + 8 * across, across, depth, op->weights.bits);
     to += across * (8 + depth), from += across * bytes_per_output(op);
   }
 }

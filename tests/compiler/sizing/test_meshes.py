@@ -9,7 +9,7 @@ from hdcc.compiler.model.plan import Map
 from hdcc.compiler.sizing import Sizer, pipeline
 from hdcc.compiler.sizing.meshes import HALVES, PlannedMesh, fitted_maps
 from hdcc.compiler.sizing.overheads import Overheads
-from hdcc.compiler.sizing.planner import DISTORTIONS, MeshCandidate, Planner
+from hdcc.compiler.sizing.planner import BITS, DISTORTIONS, MeshCandidate, Planner
 from hdcc.runtime import load
 
 from ...checkpoints import VOCABULARY, byte_tokenizer, kl, logits_of, saved, tiny_model
@@ -41,7 +41,7 @@ def test_the_best_meshes_are_chosen_and_none_overlap(seed):
     kls = {mesh: random.uniform(8, 20) * len(mesh.halves) for mesh in places}
     candidates = [MeshCandidate(mesh, own, {}, Overheads({}, 0, 0)) for mesh, own in kls.items()]
     plan = Planner(dict.fromkeys(maps, np.ones(64, "f")), overheads, candidates).reaching(45)
-    a_matrix = min(64 * DISTORTIONS + plan.price * 512 * np.arange(2, 9))
+    a_matrix = min(64 * DISTORTIONS + plan.price * 512 * BITS)
 
     def apart(meshes):
         halves = sorted((mesh.halves.start, mesh.halves.stop) for mesh in meshes)

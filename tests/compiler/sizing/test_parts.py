@@ -9,11 +9,11 @@ from hdcc.compiler.graph.block_gradients import BlockGradients, Taped
 from hdcc.compiler.model import decoder
 from hdcc.compiler.model.native import NativeModel
 from hdcc.compiler.model.plan import HEAD, Map, slices_of
-from hdcc.compiler.quantise.codebook import EVEN_LEVELS
+from hdcc.compiler.quantise.codebook import TRELLIS
 from hdcc.compiler.quantise.gptq import quantise_matrix
 from hdcc.compiler.sizing import parse_size
 from hdcc.compiler.sizing.overheads import Overheads
-from hdcc.compiler.sizing.planner import BITS, DISTORTIONS, Planner
+from hdcc.compiler.sizing.planner import BITS, DISTORTIONS, MOST_PIECES, Planner
 from hdcc.runtime import HdccError
 
 from ...checkpoints import saved, tiny_model
@@ -42,9 +42,10 @@ def test_gradients_are_those_of_torch(family, settings, tmp_path):
 
 
 def test_the_planner_knows_what_each_number_of_bits_loses():
-    weight, bits = np.random.default_rng(0).normal(size=(700, 576)).astype("f"), BITS.repeat(100)
-    grid = quantise_matrix(weight, bits, EVEN_LEVELS)
-    assert (np.abs(grid.integers + 0.5).max(axis=1) < 2.0 ** (bits - 1)).all()
+    bits = BITS.repeat(100)
+    weight = np.random.default_rng(0).standard_normal((len(bits), 576), "f")
+    grid = quantise_matrix(weight, bits, TRELLIS)
+    assert (np.abs(grid.integers + 0.5)[bits == 7] < 64).all()
     lost = ((grid.weights - weight) ** 2).reshape(len(BITS), -1).mean(axis=1)
     np.testing.assert_allclose(lost, DISTORTIONS, rtol=0.2)
 
@@ -56,7 +57,9 @@ def test_no_plan_of_its_size_is_better():
     for size in range(1000 + 6 * 512, 1000 + 25 * 512, 700):
         plan = planner.within(size)
         rivals = [
-            own for own in product(range(7), repeat=3) if 512 * (sum(own) + 6) + 1000 <= plan.size
+            own
+            for own in product(range(len(BITS)), repeat=3)
+            if 512 * BITS[list(own)].sum() + 1000 <= plan.size
         ]
         assert size - 1024 < plan.size <= size
         assert plan.kl == pytest.approx(
@@ -75,7 +78,13 @@ def test_rows_that_matter_get_more_bits_wherever_they_are():
     for bits, costs in zip(plan.bits.values(), (head, block), strict=True):
         assert bits[costs > 1].min() >= bits[costs == 1].max() + 3
     stops = [own.stop for own in slices_of(plan.bits[HEAD])]
-    assert stops == [1024, 2048, 10_240, 18_432, 20_224, 20_480]
+    assert stops == [1024, 3328, 11_520, 19_712, 20_224, 20_480]
+
+
+def test_a_matrix_has_no_more_pieces_than_the_engine_gathers():
+    which, costs = Map("qkv", 0), np.geomspace(1e-6, 1, 64 * 44, dtype="f")
+    plan = Planner({which: costs}, Overheads({which: (len(costs), 8192)}, 0, 0)).within(14_000_000)
+    assert 4 < len(set(plan.bits[which])) <= MOST_PIECES
 
 
 def test_sizes_are_powers_of_ten():
@@ -94,6 +103,6 @@ def test_what_is_no_size_is_refused(size):
 
 def test_tokens_that_cost_alike_share_the_bytes_that_are_left():
     planner = Planner({HEAD: np.ones(8192, "f")}, Overheads({HEAD: (8192, 512)}, 0, 100))
-    plan = planner.within(size := 8192 * 64 * 9 // 2)
+    plan = planner.within(size := 8192 * 64 * 17 // 4)
     assert size - 256 * 64 <= plan.size <= size
-    assert set(plan.bits[HEAD]) == {4, 5}
+    assert set(plan.bits[HEAD]) == {4, 4.5}

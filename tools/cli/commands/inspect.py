@@ -6,8 +6,9 @@ from typing import Any
 
 from ....runtime import HdccError, Model, Program, load
 from ....runtime.format.artifact import Artifact, decode
-from ....runtime.format.ir import FRACTION_BITS, Opcode
+from ....runtime.format.ir import FRACTION_BITS, PROJECTIONS
 from ....runtime.format.model_file import Role
+from ....runtime.format.trellis import stored_bits
 from ....runtime.program import Proof
 from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
 from ..terminal import JsonOption, print_table, say
@@ -89,13 +90,13 @@ def _stages(model: Model) -> Iterator[dict[str, Any]]:
 def _stage(
     role: str, blocks: tuple[int, int] | None, artifact: Artifact, size: int
 ) -> dict[str, Any]:
-    products = [op for op in artifact.operations if op.code is Opcode.PROJECT]
+    products = [op for op in artifact.operations if op.code in PROJECTIONS]
     activations = [artifact.operations[op.arguments[0]] for op in products]
     return {
         "role": role,
         "blocks": blocks,
         "operations": len(artifact.operations),
-        "weight_bits": [op.parameters["bits"] for op in products],
+        "weight_bits": [*map(stored_bits, products)],
         "operand_bits": [op.parameters["bits"] for op in activations],
         "bytes": size,
     }
