@@ -155,6 +155,8 @@ typedef struct {
   const uint32_t *draft_tokens; /* rising */
   size_t draft_size;            /* in the file */
   uint8_t draft_digest[32];
+  uint32_t window;                /* the longest sliding window, or 0 */
+  size_t sliding_bytes_per_token; /* the part of `bytes_per_token` that is freed behind it */
 } hdcc_model_info;
 
 /* As hdcc_load. `threads` may be NULL; if not, they share the load, and call your allocator. */
@@ -186,8 +188,10 @@ size_t hdcc_streams_size(hdcc_stream *const *streams, size_t count);
 uint32_t hdcc_stream_position(const hdcc_stream *stream);
 void hdcc_stream_tokens(const hdcc_stream *stream, uint32_t *tokens); /* `position` of them */
 hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens);
-/* A state such as Qwen3.5's cannot be wound back: after a truncation, the next advance first reads
- * again the tokens since the last snapshot, or else all of them. `mark` takes a snapshot. */
+/* A state such as Qwen3.5's cannot be wound back, and a sliding window only by HDCC_WAY_BACK
+ * tokens. After such a truncation, the next advance first reads again the tokens since the last
+ * snapshot, or else all of them. `mark` takes a snapshot. */
+enum { HDCC_WAY_BACK = 256 };
 hdcc_status hdcc_stream_mark(hdcc_stream *stream);
 uint32_t hdcc_stream_settled(const hdcc_stream *stream); /* the tokens that need no reading again */
 size_t hdcc_stream_saved_size(const hdcc_stream *stream);

@@ -79,6 +79,9 @@ class Model:
         self.context: int = fast.info.context
         self.width: int = fast.info.width
         self.bytes_per_token: int = fast.info.bytes_per_token
+        self.window: int = fast.info.window
+        self.sliding_bytes_per_token: int = fast.info.sliding_bytes_per_token
+        """The part of `bytes_per_token` that is freed behind the sliding `window`."""
         self.needs_snapshots = bool(fast.info.snapshot_size)
         self.provenance = self.file.record
         self.name = self.provenance.get("model")
@@ -91,7 +94,7 @@ class Model:
         if engine == "literal":
             from .literal.model import LiteralModel
 
-            self.engine = LiteralModel(self.file, fast.new_cache)
+            self.engine = LiteralModel(self.file, self.context, fast.new_cache)
 
     def _reader(self, source: Path | bytes) -> Reader:
         """The file stays open, so that it can be read again even after another takes its name."""

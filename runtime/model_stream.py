@@ -103,7 +103,7 @@ class ModelStream:
 
     @property
     def unsettled(self) -> int:
-        """How many of them a recurrent state has to read again, after a truncation."""
+        """How many of them have to be read again, after a truncation."""
         return self.cache.position - self.cache.settled
 
     @property
@@ -113,8 +113,9 @@ class ModelStream:
     def truncate(self, tokens: int) -> None:
         """Keep the first `tokens`, exactly as if no later one had been given.
 
-        A recurrent state, such as Qwen3.5's, cannot be wound back. The next call first reads the
-        tokens since the last snapshot again, or else all of them, and takes a snapshot there.
+        A recurrent state, such as Qwen3.5's, cannot be wound back, and a sliding window only a
+        short way. The next call then first reads the tokens since the last snapshot again, or else
+        all of them, and takes a snapshot there.
         """
 
         def cut() -> None:

@@ -44,7 +44,7 @@ static void replay(tile *t, const operation *op, const hdcc_stream *stream, uint
     for (uint32_t r = 0; r < t->count; r++) {
       t->state[r] = state;
       t->position[r] = first + r;
-      t->pages[r] = stream->pages;
+      t->pages[r] = stream->pages[LASTING];
       inputs[r] = input_in_history(t, op, r);
     }
     t->program->kernels->run[op->code](t, op);
@@ -84,7 +84,8 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
   const hdcc_model *model = call->workspace->model;
   const uint32_t count = (uint32_t)smaller(call->rows, call->total - first);
   tile *t = &l->t;
-  uint8_t *states[TILE_ROWS], *logits[TILE_ROWS];
+  const hdcc_stream *streams[TILE_ROWS];
+  uint8_t *logits[TILE_ROWS];
   float *hidden[TILE_ROWS];
   bool any_wanted = false;
   for (uint32_t r = 0; r < count; r++) {
@@ -94,8 +95,7 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
     t->input[r] = t->output[r] = l->residuals[r];
     const size_t depth = call->trees ? call->trees[feed - call->feeds]->depths[index] : index;
     t->position[r] = feed->stream->settled + (uint32_t)depth;
-    t->pages[r] = feed->stream->pages;
-    states[r] = feed->stream->state;
+    streams[r] = feed->stream;
     logits[r] = index < unwanted
                     ? NULL
                     : (uint8_t *)(feed->logits + (index - unwanted) * model->info.vocabulary);
@@ -110,7 +110,8 @@ static void run_model_tile(const model_call *call, lane *l, cursor *at, size_t f
   t->count = count;
   for (const stage *s = model->entry; s < model->heads; s++) {
     enter_stage(l, s, count);
-    for (uint32_t r = 0; r < count; r++) t->state[r] = states[r] + s->state_at;
+    for (uint32_t r = 0; r < count; r++)
+      t->state[r] = streams[r]->state + s->state_at, t->pages[r] = streams[r]->pages[s->page_kind];
     admit_held(t);
     if (call->trees)
       hdcc_run_over_trees(t, model, s, call->trees, call->sharing);
@@ -182,8 +183,10 @@ static void settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t 
 hdcc_status hdcc_settle(hdcc_model_workspace *workspace, hdcc_stream *stream, size_t most) {
   if (!workspace || !stream) return HDCC_BAD_ARGUMENT;
   if (stream->model != workspace->model) return HDCC_BAD_STATE;
-  if (!hdcc_stream_reserve(stream, stream->position)) return HDCC_NO_MEMORY;
+  most = smaller(stream->position - stream->settled, most);
+  if (!hdcc_stream_reserve(stream, stream->settled + most)) return HDCC_NO_MEMORY;
   settle(workspace, stream, most);
+  hdcc_stream_slide(stream);
   return HDCC_OK;
 }
 
@@ -207,6 +210,7 @@ hdcc_status hdcc_advance_trees(hdcc_model_workspace *workspace, hdcc_feed *feeds
     hdcc_stream *stream = feeds[i].stream;
     stream->settled = stream->position += trees ? 1 : (uint32_t)feeds[i].count;
     stream->guesser = NULL;
+    hdcc_stream_slide(stream);
   }
   return HDCC_OK;
 }

@@ -5,9 +5,13 @@
 
 #include "../ops/rules.h"
 
+/* A stage with a sliding window keeps its history in pages that are freed as the window passes. */
+typedef enum { LASTING, SLIDING, PAGE_KINDS } page_kind;
+
 typedef struct {
   hdcc_program *program;
-  size_t state_at, page_at; /* in a stream's state, and in each of its pages */
+  page_kind page_kind;
+  size_t state_at, page_at; /* in a stream's state, and in each of its pages of that kind */
   size_t record_at;         /* in each record of a tree's journal */
   uint32_t first_token;     /* of a table or a slice of the head */
 } stage;
@@ -19,7 +23,7 @@ struct hdcc_model {
   const stage *entry, *heads, *end;
   const stage *tables, *tables_end; /* the head's own, where they are tied */
   stage draft;                      /* its program is NULL if the file has none */
-  size_t state_size, page_size, saved_token_size;
+  size_t state_size, page_size[PAGE_KINDS], saved_token_size[PAGE_KINDS];
   size_t carried_size; /* of the states that cannot be wound back, such as the gated delta rule's */
   size_t largest_state; /* of one stage; 0 if no operation has a state */
   uint64_t record_size; /* of one node, in a tree's journal */
@@ -42,8 +46,11 @@ enum { SNAPSHOT_ASKED_FOR, SNAPSHOT_GONE_BACK_TO, SNAPSHOTS };
  * A carried state has no history either. Going back puts it at the last snapshot before, or the
  * start, and the next call first takes the tokens since then through the model again.
  *
+ * A sliding page is kept only while a window needs it: that at the stream's end, or a short way
+ * back from there, or at a snapshot. Going back to where one is missing is as for a carried state.
+ *
  * Copies of a stream share its pages, and a stream copies a shared page before it writes there.
- * Two streams that share a page also share every page before it. */
+ * Two streams that share a lasting page also share every one before it. */
 struct hdcc_stream {
   const hdcc_model *model;
   hdcc_options options;
@@ -54,8 +61,8 @@ struct hdcc_stream {
   bool claimed;                /* by the call that is checking its sequences */
   const hdcc_guesser *guesser; /* whose tree it is in, until something else moves it */
   size_t page_count;
-  uint8_t **pages; /* blocks; the table has room for the model's context */
-  uint8_t *state;  /* each stage's, in order */
+  uint8_t **pages[PAGE_KINDS]; /* blocks, or NULL; each table has room for the model's context */
+  uint8_t *state;              /* each stage's, in order */
 };
 
 /* What one thread needs to take a tile through every stage. The stages share its scratch. */
@@ -95,15 +102,25 @@ static inline const stage *next_to_run(const hdcc_model *model, const stage *s) 
 }
 
 static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {
-  return stream->pages[position / PAGE_TOKENS] + 4 * (position % PAGE_TOKENS);
+  return stream->pages[LASTING][position / PAGE_TOKENS] + 4 * (position % PAGE_TOKENS);
+}
+
+/* The first page that the sliding window needs, to go on from so many tokens. */
+static inline size_t first_in_window(const hdcc_model *model, size_t tokens) {
+  return (tokens - smaller(tokens, model->info.window)) / PAGE_TOKENS;
 }
 
 #pragma GCC visibility push(hidden)
 /* Lets the stream write from its settled tokens up to `end`, in pages of its own. Returns whether
  * there was memory. */
 bool hdcc_stream_reserve(hdcc_stream *stream, size_t end);
+/* The same, with sliding pages only for some tokens. */
+bool hdcc_stream_make_room(hdcc_stream *stream, size_t end, size_t sliding_first,
+                           size_t sliding_end);
 /* Releases the pages past the stream's position. */
 void hdcc_stream_trim(hdcc_stream *stream);
+/* Releases the sliding pages that no window needs any more. */
+void hdcc_stream_slide(hdcc_stream *stream);
 /* Sets one of the stream's snapshots to its state. Returns whether there was memory. */
 bool hdcc_take_snapshot(hdcc_stream *stream, int which);
 #pragma GCC visibility pop

@@ -8,14 +8,24 @@ static bool can_release(const hdcc_stream *stream) {
   return !stream->options.allocate || stream->options.release;
 }
 
+static size_t kinds_of(const hdcc_model *model) { return model->info.window ? PAGE_KINDS : 1; }
+
+static void release_last_page(hdcc_stream *stream) {
+  stream->page_count--;
+  for (int kind = 0; kind < PAGE_KINDS && stream->pages[kind]; kind++)
+    hdcc_block_release(&stream->options, stream->pages[kind][stream->page_count]);
+}
+
 hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **created) {
   if (!model || !created) return HDCC_BAD_ARGUMENT;
-  const size_t table = pages_for(model->info.context) * sizeof(uint8_t *);
-  const size_t state_at = round_up(sizeof(hdcc_stream) + table, ALIGNMENT);
+  const size_t count = pages_for(model->info.context), table = count * sizeof(uint8_t *);
+  const size_t state_at = round_up(sizeof(hdcc_stream) + kinds_of(model) * table, ALIGNMENT);
   hdcc_stream *stream = *created = hdcc_block_create(&model->options, state_at + model->state_size);
   if (!stream) return HDCC_NO_MEMORY;
-  *stream =
-      (hdcc_stream){.model = model, .options = model->options, .pages = (uint8_t **)(stream + 1)};
+  uint8_t **pages = (uint8_t **)(stream + 1);
+  *stream = (hdcc_stream){.model = model,
+                          .options = model->options,
+                          .pages = {pages, model->info.window ? pages + count : NULL}};
   stream->state = memset((uint8_t *)stream + state_at, 0, model->state_size);
   return HDCC_OK;
 }
@@ -23,36 +33,68 @@ hdcc_status hdcc_stream_create(const hdcc_model *model, hdcc_stream **created) {
 void hdcc_stream_free(hdcc_stream *stream) {
   if (!stream) return;
   const hdcc_options options = stream->options;
-  for (size_t i = 0; i < stream->page_count; i++) hdcc_block_release(&options, stream->pages[i]);
+  while (stream->page_count) release_last_page(stream);
   for (int i = 0; i < SNAPSHOTS; i++) hdcc_block_release(&options, stream->snapshots[i].state);
   hdcc_block_release(&options, stream);
 }
 
 /* Kernels read whole vectors, past a page's last token, and give what they find there no weight.
  * That holds for zeros and for the tokens of any earlier text, but not for arbitrary bytes. */
-bool hdcc_stream_reserve(hdcc_stream *stream, size_t end) {
-  if (end == stream->settled) return true;
-  const size_t size = stream->model->page_size;
-  /* From the last page back, so that after a failure the shared pages are still the first ones. */
-  for (size_t i = stream->page_count; i-- > stream->settled / PAGE_TOKENS;) {
-    uint8_t *shared = stream->pages[i];
-    if (!hdcc_block_is_shared(shared)) continue;
-    uint8_t *own = hdcc_block_create(&stream->options, size);
-    if (!own) return false;
-    stream->pages[i] = memcpy(own, shared, size);
-    hdcc_block_release(&stream->options, shared);
-  }
-  while (stream->page_count < pages_for(end)) {
-    uint8_t *page = hdcc_block_create(&stream->options, size);
-    if (!page) return false;
-    stream->pages[stream->page_count++] = memset(page, 0, size);
-  }
+static bool make_own(hdcc_stream *stream, page_kind kind, size_t index) {
+  uint8_t **page = &stream->pages[kind][index], *before = *page;
+  if (before && !hdcc_block_is_shared(before)) return true;
+  const size_t size = stream->model->page_size[kind];
+  uint8_t *own = hdcc_block_create(&stream->options, size);
+  if (!own) return false;
+  *page = before ? memcpy(own, before, size) : memset(own, 0, size);
+  hdcc_block_release(&stream->options, before);
   return true;
+}
+
+bool hdcc_stream_make_room(hdcc_stream *stream, size_t end, size_t sliding_first,
+                           size_t sliding_end) {
+  const size_t first = stream->settled / PAGE_TOKENS;
+  /* From the last page back, so that after a failure the shared pages are still the first ones. */
+  for (size_t i = stream->page_count; i-- > first;)
+    if (!make_own(stream, LASTING, i)) return false;
+  for (; stream->page_count < pages_for(end); stream->page_count++) {
+    for (size_t kind = 0; kind < kinds_of(stream->model); kind++)
+      stream->pages[kind][stream->page_count] = NULL;
+    if (!make_own(stream, LASTING, stream->page_count)) return false;
+  }
+  for (size_t i = sliding_first / PAGE_TOKENS; stream->pages[SLIDING] && i < pages_for(sliding_end);
+       i++)
+    if (!make_own(stream, SLIDING, i)) return false;
+  return true;
+}
+
+bool hdcc_stream_reserve(hdcc_stream *stream, size_t end) {
+  return end == stream->settled || hdcc_stream_make_room(stream, end, stream->settled, end);
 }
 
 void hdcc_stream_trim(hdcc_stream *stream) {
   while (can_release(stream) && stream->page_count > pages_for(stream->position))
-    hdcc_block_release(&stream->options, stream->pages[--stream->page_count]);
+    release_last_page(stream);
+}
+
+void hdcc_stream_slide(hdcc_stream *stream) {
+  if (!stream->pages[SLIDING] || !can_release(stream)) return;
+  const size_t back = stream->settled - smaller(stream->settled, HDCC_WAY_BACK);
+  for (size_t i = 0; i < first_in_window(stream->model, back); i++) {
+    bool needed = false;
+    for (const snapshot *own = stream->snapshots; own < stream->snapshots + SNAPSHOTS; own++)
+      needed |= i >= first_in_window(stream->model, own->position) && i < pages_for(own->position);
+    if (needed) continue;
+    hdcc_block_release(&stream->options, stream->pages[SLIDING][i]);
+    stream->pages[SLIDING][i] = NULL;
+  }
+}
+
+static bool holds_window_at(const hdcc_stream *stream, size_t tokens) {
+  for (size_t i = first_in_window(stream->model, tokens);
+       stream->pages[SLIDING] && i < pages_for(tokens); i++)
+    if (!stream->pages[SLIDING][i]) return false;
+  return true;
 }
 
 static void drop_snapshot(const hdcc_stream *stream, snapshot *dropped) {
@@ -78,7 +120,7 @@ bool hdcc_take_snapshot(hdcc_stream *stream, int which) {
 
 hdcc_status hdcc_stream_mark(hdcc_stream *stream) {
   if (!stream) return HDCC_BAD_ARGUMENT;
-  if (!stream->model->carried_size) return HDCC_OK;
+  if (!stream->model->info.snapshot_size) return HDCC_OK;
   return hdcc_take_snapshot(stream, SNAPSHOT_ASKED_FOR) ? HDCC_OK : HDCC_NO_MEMORY;
 }
 
@@ -89,7 +131,9 @@ hdcc_status hdcc_stream_copy(const hdcc_stream *stream, hdcc_stream **made) {
   hdcc_stream *copy = *made;
   copy->position = stream->position, copy->settled = stream->settled, copy->stale = stream->stale;
   copy->page_count = pages_for(stream->position);
-  for (size_t i = 0; i < copy->page_count; i++) copy->pages[i] = hdcc_block_share(stream->pages[i]);
+  for (size_t kind = 0; kind < kinds_of(stream->model); kind++)
+    for (size_t i = 0; i < copy->page_count; i++)
+      copy->pages[kind][i] = hdcc_block_share(stream->pages[kind][i]);
   for (int i = 0; i < SNAPSHOTS; i++) {
     copy->snapshots[i] = stream->snapshots[i];
     hdcc_block_share(copy->snapshots[i].state);
@@ -109,10 +153,8 @@ void hdcc_stream_tokens(const hdcc_stream *stream, uint32_t *tokens) {
 /* Puts the carried states at the last snapshot within the stream's tokens, or else at the start. */
 static void go_back_to_snapshot(hdcc_stream *stream) {
   snapshot last = {0};
-  for (snapshot *own = stream->snapshots; own < stream->snapshots + SNAPSHOTS; own++) {
-    if (own->position > stream->position) drop_snapshot(stream, own);
+  for (const snapshot *own = stream->snapshots; own < stream->snapshots + SNAPSHOTS; own++)
     if (own->position > last.position) last = *own;
-  }
   if ((stream->settled = last.position))
     memcpy(stream->state, last.state, stream->model->state_size);
   else
@@ -123,11 +165,22 @@ hdcc_status hdcc_stream_truncate(hdcc_stream *stream, uint32_t tokens) {
   if (!stream || tokens > stream->position) return HDCC_BAD_ARGUMENT;
   stream->position = tokens, stream->guesser = NULL;
   hdcc_stream_trim(stream);
+  for (snapshot *own = stream->snapshots; own < stream->snapshots + SNAPSHOTS; own++)
+    if (own->position > tokens) drop_snapshot(stream, own);
   if (tokens >= stream->settled) return HDCC_OK;
   stream->stale = true;
   stream->settled = tokens;
-  if (stream->model->carried_size) go_back_to_snapshot(stream);
+  if (stream->model->carried_size || !holds_window_at(stream, tokens)) go_back_to_snapshot(stream);
   return HDCC_OK;
+}
+
+static bool is_held_by(hdcc_stream *const *streams, size_t count, const uint8_t *sliding,
+                       size_t index) {
+  for (size_t i = 0; sliding && i < count; i++)
+    if (streams[i]->pages[SLIDING] && index < streams[i]->page_count &&
+        streams[i]->pages[SLIDING][index] == sliding)
+      return true;
+  return false;
 }
 
 /* The bytes that `stream` holds and that none of the `others` does. */
@@ -138,13 +191,16 @@ static size_t size_beyond(const hdcc_stream *stream, hdcc_stream *const *others,
     const hdcc_stream *other = others[i];
     if (other == stream) return 0;
     while (shared_pages < smaller(stream->page_count, other->page_count) &&
-           stream->pages[shared_pages] == other->pages[shared_pages])
+           stream->pages[LASTING][shared_pages] == other->pages[LASTING][shared_pages])
       shared_pages++;
     for (int k = 0; k < SNAPSHOTS; k++)
       shared_snapshot[k] |= stream->snapshots[k].state == other->snapshots[k].state;
   }
   for (size_t i = shared_pages; i < stream->page_count; i++)
-    size += hdcc_block_cost(stream->pages[i]);
+    size += hdcc_block_cost(stream->pages[LASTING][i]);
+  for (size_t i = 0; stream->pages[SLIDING] && i < stream->page_count; i++)
+    if (!is_held_by(others, count, stream->pages[SLIDING][i], i))
+      size += hdcc_block_cost(stream->pages[SLIDING][i]);
   for (int k = 0; k < SNAPSHOTS; k++)
     if (!shared_snapshot[k]) size += hdcc_block_cost(stream->snapshots[k].state);
   return size;

@@ -26,7 +26,9 @@ bool hdcc_prepare_journal(const hdcc_model *model, token_tree *tree) {
   if (!needed || tree->journal) return true;
   /* A small file must not be able to ask for a great deal of memory. */
   const uint64_t size = model->largest_state + HDCC_MOST_GUESSES * model->record_size;
-  if (model->record_size > model->page_size + model->state_size || size > SIZE_MAX / 2)
+  if (model->record_size >
+          (uint64_t)PAGE_TOKENS * model->info.bytes_per_token + model->state_size ||
+      size > SIZE_MAX / 2)
     return false;
   return (tree->journal = hdcc_allocate(&model->options, (size_t)size));
 }
@@ -98,7 +100,7 @@ bool hdcc_take_node(hdcc_model_workspace *workspace, hdcc_stream *stream, const 
   write_u32(token_of(stream, stream->position), tree->tokens[node]);
   lane *l = workspace->lanes[0];
   tile *t = &l->t;
-  t->count = 1, t->position[0] = stream->position, t->pages[0] = stream->pages;
+  t->count = 1, t->position[0] = stream->position;
   t->threads = workspace->threads.count > 1 ? &workspace->threads : NULL;
   t->only_history = true;
   float_environment callers;
@@ -106,7 +108,7 @@ bool hdcc_take_node(hdcc_model_workspace *workspace, hdcc_stream *stream, const 
   for (const stage *s = model->entry; s < model->heads; s++) {
     if (!needs_record(tree, node, model->largest_state)) break;
     enter_stage(l, s, 1);
-    t->state[0] = stream->state + s->state_at;
+    t->state[0] = stream->state + s->state_at, t->pages[0] = stream->pages[s->page_kind];
     uint8_t *record = record_of(model, tree, node) + s->record_at;
     for (const operation *op = s->program->operations; op <= last_operation(s->program);
          record += record_size_of(op++))

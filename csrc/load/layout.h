@@ -7,6 +7,7 @@
 enum {
   PROGRAM_VERSION = 1,
   MODEL_VERSION = 2,
+  SLIDING_STREAM_VERSION = 3, /* of a saved stream that leaves out what a window has passed */
 
   MAX_FILE_SIZE = 1 << 30,
   MAX_RECORD_SIZE = 1 << 22,

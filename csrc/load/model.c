@@ -163,14 +163,28 @@ static const char *join_stages(hdcc_model *model) {
   return NULL;
 }
 
+/* The window of a stage whose only history has one, and one shorter than the context; or 0. */
+static uint32_t sliding_window(const hdcc_program *program) {
+  for (const operation *op = program->operations; op <= last_operation(program); op++) {
+    const history_rules *history = hdcc_rules(op->code)->history;
+    if (history && history->window && history->page_size(op) == program->page_size)
+      return history->window(op) < program->context ? history->window(op) : 0;
+  }
+  return 0;
+}
+
 /* Places each stage in a stream's state and pages. Neither may be much larger than the file, so
  * that a small file cannot ask for a great deal of memory. */
 static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_detail *detail) {
-  uint64_t state = 0, page = 4 * PAGE_TOKENS, saved = 4;
+  uint64_t state = 0, pages[PAGE_KINDS] = {4 * PAGE_TOKENS, 0}, saved[PAGE_KINDS] = {4, 0};
   for (stage *s = model->stages + (model->entry - model->stages); s < model->heads; s++) {
-    s->state_at = (size_t)state, s->page_at = (size_t)page;
+    const uint32_t window = sliding_window(s->program);
+    if (window > model->info.window) model->info.window = window;
+    s->page_kind = window ? SLIDING : LASTING;
+    s->state_at = (size_t)state, s->page_at = (size_t)pages[s->page_kind];
     state += round_up(s->program->info.state_size, ALIGNMENT);
-    page += s->program->page_size, saved += s->program->saved_token_size;
+    pages[s->page_kind] += s->program->page_size;
+    saved[s->page_kind] += s->program->saved_token_size;
     s->record_at = (size_t)model->record_size;
     for (const operation *op = s->program->operations; op <= last_operation(s->program); op++) {
       model->carried_size += carried_size(op), model->record_size += record_size_of(op);
@@ -178,16 +192,20 @@ static hdcc_status lay_out_streams(hdcc_model *model, uint64_t file_size, hdcc_d
         model->largest_state = round_up(s->program->info.state_size, ALIGNMENT);
     }
   }
+  const uint64_t page = pages[LASTING] + pages[SLIDING];
   if (page > file_size + (1 << 22) || state + page > file_size + MAX_STATE_SIZE ||
       state + page > smaller(SIZE_MAX / 4, UINT32_MAX))
     return hdcc_refuse(detail, HDCC_OVER_LIMIT,
                        "%d tokens may take 4 MiB more than the file, or with the state 16 MiB; "
                        "these take %llu bytes, and the state %llu",
                        PAGE_TOKENS, (unsigned long long)page, (unsigned long long)state);
-  model->state_size = (size_t)state, model->page_size = (size_t)page;
-  model->saved_token_size = (size_t)saved;
-  model->info.bytes_per_token = model->page_size / PAGE_TOKENS;
-  model->info.snapshot_size = model->carried_size ? model->state_size : 0;
+  model->state_size = (size_t)state;
+  for (int kind = 0; kind < PAGE_KINDS; kind++)
+    model->page_size[kind] = (size_t)pages[kind],
+    model->saved_token_size[kind] = (size_t)saved[kind];
+  model->info.bytes_per_token = (size_t)page / PAGE_TOKENS;
+  model->info.sliding_bytes_per_token = (size_t)pages[SLIDING] / PAGE_TOKENS;
+  model->info.snapshot_size = model->carried_size || model->info.window ? model->state_size : 0;
   return HDCC_OK;
 }
 

@@ -173,8 +173,10 @@ static void attend_plan(hdcc_program *program, operation *op) {
   if ((void)op, size > program->scratch_size) program->scratch_size = size;
 }
 
+static uint32_t attend_window(const operation *op) { return (uint32_t)GIVEN(attend, op).window; }
+
 static const history_rules ATTEND_HISTORY = {attend_page_size, attend_saved_size, attend_save,
-                                             attend_restore};
+                                             attend_restore, attend_window};
 
 DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
          .parameters = {{"heads", 1, MAX_WIDTH},

@@ -19,6 +19,8 @@ typedef struct {
   void (*save)(const operation *op, const uint8_t *page, size_t slot, uint8_t *to);
   /* Returns whether the token lies in the ranges that the loader proved. */
   bool (*restore)(const operation *op, uint8_t *page, size_t slot, const uint8_t *from);
+  /* NULL, or how many of the latest tokens it reads; 0 for all. */
+  uint32_t (*window)(const operation *op);
 } history_rules;
 
 /* A function that returns text returns what is wrong, or NULL. */

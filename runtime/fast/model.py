@@ -14,6 +14,7 @@ from .native import Workspaces, check_load, ffi, lib, message, options_for, star
 FEEDS, FLOATS, IDS = (ffi.typeof(f"{kind}[]") for kind in ("hdcc_feed", "float", "uint32_t"))
 SAMPLING, ADJUSTMENTS = ffi.typeof("hdcc_sampling *"), ffi.typeof("hdcc_adjustments *")
 BIASES, LOG_PROBABILITIES = ffi.typeof("hdcc_logit_bias[]"), ffi.typeof("hdcc_log_probability[]")
+WAY_BACK: int = lib.HDCC_WAY_BACK
 
 
 class FastCache:

@@ -13,6 +13,7 @@ import numpy as np
 
 from ..errors import ContextError, HdccError
 from ..fast.guessing import MOST_GUESSES, MOST_REPLIES, GuessedPass, Guesser, Reply
+from ..fast.model import WAY_BACK
 from ..feeds import Feed, Logits
 from ..model_stream import ROUND_TOKENS, ModelStream, check_owner, common_prefix, feed_streams
 from ..permits import holding
@@ -122,7 +123,7 @@ class Scheduler:
 
     def check_fits(self, request: Request) -> None:
         """Refuses a prompt that is over the budget by itself. Any thread may call this."""
-        size = self._bytes(len(request.prompt)) + self._most_beside_pages
+        size = self._growth(0, len(request.prompt)) + self._most_beside_pages
         if self.cache_bytes is not None and size > self.cache_bytes:
             raise self._over_budget(len(request.prompt))
 
@@ -183,7 +184,7 @@ class Scheduler:
                 if self._follow(job, shared):
                     continue
                 source = found or source
-            owed = self._bytes(len(known) + 1) - self._bytes(shared - shared % PAGE_TOKENS)
+            owed = self._growth(shared - shared % PAGE_TOKENS, len(known) + 1)
             stream = source if job.lent else source.copy()
             if not self._make_room(owed + self._most_beside_pages) and self._running:
                 return
@@ -218,8 +219,13 @@ class Scheduler:
         self._waiting.remove(job)
         self._running.append(job)
 
-    def _bytes(self, tokens: int) -> int:
-        return -(-tokens // PAGE_TOKENS) * self._page_bytes
+    def _growth(self, start: int, end: int) -> int:
+        """The most bytes that a stream gains between these positions."""
+        model, pages = self.model, -(-end // PAGE_TOKENS) - -(-start // PAGE_TOKENS)
+        # A window is kept at the end and at two snapshots, besides the piece that is being read.
+        held = 3 * (model.window + 2 * PAGE_TOKENS) + WAY_BACK + ROUND_TOKENS * model.threads
+        freed = max(pages * PAGE_TOKENS - held, 0) * model.sliding_bytes_per_token
+        return pages * self._page_bytes - freed
 
     @property
     def _most_beside_pages(self) -> int:
@@ -237,7 +243,7 @@ class Scheduler:
         if self.cache_bytes is None:
             return True
         for job in self._running:
-            more += self._bytes(len(job.generation.sequence)) - self._bytes(job.stream.position)
+            more += self._growth(job.stream.position, len(job.generation.sequence))
             more += self._stream_bytes * (
                 (job.snapshot_at is not None) + (job.stream.unsettled > 0)
             )
@@ -324,7 +330,7 @@ class Scheduler:
             job.stream.moves += 1
             if own and self.cache_bytes is not None:
                 end = job.stream.position + 1
-                more += self._bytes(end + own) - self._bytes(end)
+                more += self._growth(end, end + own)
         if more and not self._make_room(more):
             guessed.drop_guesses()
             guesses = guessed.guesses

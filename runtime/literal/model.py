@@ -19,7 +19,9 @@ from .interpreter import Interpreter
 from .sampling import adjusted, allowed_tokens, as_q24, log_probabilities, sample
 from .step import Notes
 
-CHUNK_TOKENS = 64
+CHUNK_TOKENS = PAGE_TOKENS = 64
+SLIDING_VERSION = 3
+"""Of a saved stream that leaves out what a sliding window has passed."""
 KEPT_BYTES = 1 << 29
 """The blocks of a larger file are read again for each chunk, so that memory stays bounded."""
 
@@ -34,16 +36,23 @@ class LiteralCache:
     """
 
     def __init__(self, engine: "LiteralModel") -> None:
-        self._start = engine.saved_start
+        self._owner, self._context = engine.owner, engine.context
         self.position = self.settled = 0
         self.ids = np.zeros(0, "<u4")
         self.histories: dict[tuple[int, int], NDArray[Any]] = {}
         self.states: dict[int, Words] = {}
         self._places: dict[tuple[int, int], slice] = {}
+        self._windows: dict[tuple[int, int], int] = {}
+        """Those of the stages that slide."""
+        self._first_held = 0
+        """A restored stream lacks their rows before this."""
         for stage in engine.running:
             interpreter = engine.interpreter(stage)
             for index, (dtype, count) in interpreter.histories.items():
                 self.histories[stage, index] = np.zeros((0, count), dtype)
+            for index in interpreter.histories if len(interpreter.histories) == 1 else ():
+                window = engine.artifact(stage).operations[index].parameters.get("window", 0)
+                self._windows |= {(stage, index): window} if 0 < window < self._context else {}
             self.states[stage] = np.zeros(interpreter.state_words, np.int32)
             self._places |= {(stage, i): place for i, place in interpreter.carried.items()}
         self.stale: set[int] = set()
@@ -66,7 +75,9 @@ class LiteralCache:
     def forget_states(self) -> None:
         """The next call works them out again, from the histories and the tokens."""
         carried = self._carried()
-        self.settled, self.stale = 0 if carried else self.position, set(self.states)
+        self.settled, self.stale = min(self.settled, self.position), set(self.states)
+        if carried or self._first_in_window(self.settled) < self._first_held:
+            self.settled = self._first_held = 0
         for memory in carried.values():
             memory[...] = 0
 
@@ -79,30 +90,40 @@ class LiteralCache:
     def _carried(self) -> dict[tuple[int, int], Words]:
         return {key: self.states[key[0]][place] for key, place in self._places.items()}
 
-    def _saved(self, settled: Tokens) -> list[NDArray[Any]]:
-        """Views of the arrays of a saved stream, in its order."""
-        carried = self._carried()
-        kept = {key: rows[: self.position] for key, rows in self.histories.items()} | carried
-        return [
-            self.ids[: self.position],
-            settled[: bool(carried)],
-            *map(kept.__getitem__, sorted(kept)),
-        ]
+    def _first_in_window(self, tokens: int) -> int:
+        return max(tokens - max(self._windows.values(), default=0), 0) // PAGE_TOKENS * PAGE_TOKENS
+
+    def _saved(self, version: int) -> list[NDArray[Any]]:
+        """Views of the histories and the carried states of a saved stream, in its order."""
+        kept = {key: rows[: self.position] for key, rows in self.histories.items()}
+        for key in self._windows if version == SLIDING_VERSION else ():
+            kept[key] = kept[key][self._first_in_window(self.settled) : self.settled]
+        return [array for _, array in sorted((kept | self._carried()).items())]
+
+    def _saves_settled(self, version: int) -> bool:
+        return bool(self._places) or version == SLIDING_VERSION
 
     def save(self) -> bytes:
-        arrays = (array.tobytes() for array in self._saved(np.array([self.settled], "<u4")))
-        body = b"".join([self._start, self.position.to_bytes(4, "little"), *arrays])
+        version = SLIDING_VERSION if self._windows else VERSION
+        counts = [self.position, *self.tokens(), *[self.settled] * self._saves_settled(version)]
+        arrays = (array.tobytes() for array in (np.array(counts, "<u4"), *self._saved(version)))
+        body = b"".join([b"HDS", bytes([version]), self._owner, *arrays])
         return body + hashlib.sha256(body).digest()
 
     def restore(self, saved: bytes) -> None:
         """From bytes that the C library has accepted."""
-        at = len(self._start) + 4
-        self.position = int.from_bytes(saved[at - 4 : at], "little")
+        version, at = saved[3], 4 + len(self._owner)
+        self.position = self.settled = int.from_bytes(saved[at : (at := at + 4)], "little")
         self.reserve(self.position)
-        for array in self._saved(settled := np.array([self.position], "<u4")):
+        self.ids[: self.position] = np.frombuffer(saved, "<u4", self.position, at)
+        at += 4 * self.position
+        if self._saves_settled(version):
+            self.settled = int.from_bytes(saved[at : (at := at + 4)], "little")
+        for array in self._saved(version):
             array[...] = np.frombuffer(saved, array.dtype, array.size, at).reshape(array.shape)
             at += array.nbytes
-        self.settled, self.stale = int(settled[0]), set(self.states)
+        self._first_held = self._first_in_window(self.settled) * (version == SLIDING_VERSION)
+        self.stale = set(self.states)
 
 
 def _by_stage(file: ModelFile, make: Callable[[int], Made]) -> Callable[[int], Made]:
@@ -114,9 +135,9 @@ def _by_stage(file: ModelFile, make: Callable[[int], Made]) -> Callable[[int], M
 
 
 class LiteralModel:
-    def __init__(self, file: ModelFile, check: Callable[[bytes], object]) -> None:
+    def __init__(self, file: ModelFile, context: int, check: Callable[[bytes], object]) -> None:
         """`check` raises if a saved stream is not sound: the C library is the one validator."""
-        self.saved_start, self._check = b"HDS" + bytes([VERSION]) + file.digest[:16], check
+        self.owner, self.context, self._check = file.digest[:16], context, check
         self.artifact = artifact = _by_stage(file, lambda i: decode(file.stage(i).data))
         self.interpreter = _by_stage(file, lambda i: Interpreter(artifact(i).operations))
         self.roles = [listed.role for listed in file.listed]

@@ -105,7 +105,7 @@ class StageTracer(Tracer):
         roles = [listed.role for listed in model.file.listed]
         if stage not in range(first := roles.index(Role.ENTRY), len(roles)):
             raise HdccError(f"the stages that run are {first} to {len(roles) - 1}, not {stage}")
-        self._engine = LiteralModel(model.file, lambda saved: None)
+        self._engine = LiteralModel(model.file, model.context, lambda saved: None)
         self.digest, self.operations = model.digest, self._engine.artifact(stage).operations
         self.leading = (len(tokens),)
         self._stage, self._tokens, self._counts = stage, tokens, counts

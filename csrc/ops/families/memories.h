@@ -30,7 +30,7 @@ static bool memory_restore(const operation *op, uint8_t *page, size_t slot, cons
 }
 
 static const history_rules MEMORY_HISTORY = {memory_page_size, memory_saved_size, memory_save,
-                                             memory_restore};
+                                             memory_restore, NULL};
 
 #else
 /* Rows of a tile that are one sequence's. */
