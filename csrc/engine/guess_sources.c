@@ -76,9 +76,9 @@ static size_t tokens_drafted(const hdcc_stream *drafted, const guessed_text *tex
   return same;
 }
 
-static void replace_by_copy(hdcc_stream **stream, const hdcc_stream *source) {
+static void replace_by_copy(hdcc_stream **stream, const hdcc_stream *original) {
   hdcc_stream *copy;
-  if (hdcc_stream_copy(source, &copy)) return;
+  if (hdcc_stream_copy(original, &copy)) return;
   hdcc_stream_free(*stream);
   *stream = copy;
 }

@@ -19,7 +19,7 @@ typedef struct {
 } head_layout;
 
 /* The bytes that so many elements take. A line has a pair for each token of a page. */
-static inline size_t stored_size(bool bytes, size_t elements) { return elements << !bytes; }
+static inline size_t stored_size(bool in_bytes, size_t elements) { return elements << !in_bytes; }
 
 static inline size_t key_at(const head_layout *h, size_t slot, size_t c) {
   return stored_size(h->bytes, c / 2 * 2 * PAGE_TOKENS + 2 * slot + c % 2);
@@ -53,12 +53,12 @@ static inline size_t score_stride(size_t keys) {
 static inline __attribute__((always_inline)) void put_in_line(uint8_t *restrict line,
                                                               const uint8_t *restrict value,
                                                               size_t count, size_t half,
-                                                              bool bytes) {
+                                                              bool in_bytes) {
   const uint32_t shift = 16 * (uint32_t)half, kept = 0xffff0000u >> shift;
-  for (size_t c = 0; c < count && !bytes; c++)
+  for (size_t c = 0; c < count && !in_bytes; c++)
     write_u32(line + 4 * c, (read_u32(line + 4 * c) & kept) | (uint32_t)read_u16(value + 2 * c)
                                                                   << shift);
-  for (size_t c = 0; c < count && bytes; c++) {
+  for (size_t c = 0; c < count && in_bytes; c++) {
     const uint16_t pair = (uint16_t)((read_u16(line + 2 * c) & 0xff00u >> shift / 2) |
                                      (uint32_t)value[c] << shift / 2);
     memcpy(line + 2 * c, &pair, sizeof pair);

@@ -29,8 +29,9 @@ INLINE uint32_t round_to_step(uint8_t *to, const uint8_t *from, size_t width) {
 }
 
 /* Vector `v` of a line of the KV cache, as pairs of int16. */
-INLINE ints stored_pairs(const uint8_t *line, int v, bool bytes) {
-  return bytes ? widened_bytes(line + v * VECTOR_SIZE / 2) : load(line, (size_t)v * LANES, LANES);
+INLINE ints stored_pairs(const uint8_t *line, int v, bool in_bytes) {
+  return in_bytes ? widened_bytes(line + v * VECTOR_SIZE / 2)
+                  : load(line, (size_t)v * LANES, LANES);
 }
 
 /* The keys that a block reads, in one head of each page. */
@@ -45,14 +46,14 @@ typedef struct {
 /* Multiplies `pairs` lines of the KV cache by as many pairs of elements of each row, and adds that
  * to the sums. Meanwhile it prefetches `next`, which lies too far off for the CPU to guess. */
 INLINE void multiply_lines(block sums, int rows, const uint8_t *elements, size_t stride,
-                           const uint8_t *line, const uint8_t *next, size_t pairs, bool bytes) {
-  const size_t line_size = stored_size(bytes, 2 * PAGE_TOKENS);
+                           const uint8_t *line, const uint8_t *next, size_t pairs, bool in_bytes) {
+  const size_t line_size = stored_size(in_bytes, 2 * PAGE_TOKENS);
   const int vectors = BLOCK_VECTORS;
   do {
     ints stored[BLOCK_VECTORS];
     UNROLLED(v, vectors) {
-      stored[v] = in_register(stored_pairs(line, v, bytes));
-      const size_t at = stored_size(bytes, (size_t)v * 2 * LANES);
+      stored[v] = in_register(stored_pairs(line, v, in_bytes));
+      const size_t at = stored_size(in_bytes, (size_t)v * 2 * LANES);
       if (at % ALIGNMENT == 0) __builtin_prefetch(next + at, 0, 3);
     }
     EACH_SUM(r, v)
@@ -63,17 +64,17 @@ INLINE void multiply_lines(block sums, int rows, const uint8_t *elements, size_t
 }
 
 INLINE void score_keys(const key_range *keys, const head_layout *h, const uint8_t *queries,
-                       int rows, bool bytes) {
+                       int rows, bool in_bytes) {
   const int vectors = BLOCK_VECTORS;
   for (size_t first = 0; first < keys->count; first += PANEL_WIDTH) {
     const size_t page = first / PAGE_TOKENS,
-                 at = keys->head_at + stored_size(bytes, 2 * (first % PAGE_TOKENS));
+                 at = keys->head_at + stored_size(in_bytes, 2 * (first % PAGE_TOKENS));
     const bool last = (page + 1) * PAGE_TOKENS >= keys->count;
     const uint8_t *next = last ? keys->pages[0] + h->values_at : keys->pages[page + 1];
     block sums;
     EACH_SUM(r, v) sums[r][v] = splat(0);
     multiply_lines(sums, rows, queries, QUERY_STRIDE, keys->pages[page] + at, next + at,
-                   (h->width + 1) / 2, bytes);
+                   (h->width + 1) / 2, in_bytes);
     EACH_SUM(r, v)
       store(keys->scores + (size_t)r * keys->stride, first + (size_t)v * LANES, LANES, sums[r][v]);
   }
@@ -167,32 +168,32 @@ KERNEL void weigh_block(query_block *b, const head_layout *layout) {
 
 /* Sums one panel of channels over pages `page` to `end - 1`. */
 INLINE void sum_values(block sums, const key_range *keys, size_t at, size_t page, size_t end,
-                       int rows, bool bytes) {
+                       int rows, bool in_bytes) {
   const int vectors = BLOCK_VECTORS;
   EACH_SUM(r, v) sums[r][v] = splat(0);
   for (; page < end; page++) {
     const size_t left = keys->count - page * PAGE_TOKENS;
     multiply_lines(sums, rows, keys->scores + 2 * PAGE_TOKENS * page, keys->stride,
                    keys->pages[page] + at, keys->pages[page + (left > PAGE_TOKENS)] + at,
-                   (smaller(left, PAGE_TOKENS) + 1) / 2, bytes);
+                   (smaller(left, PAGE_TOKENS) + 1) / 2, in_bytes);
   }
 }
 
 typedef void key_scorer(const key_range *keys, const head_layout *h, const uint8_t *queries);
 typedef void value_summer(block out, const key_range *keys, size_t at, size_t page, size_t end);
 
-#define FOR_ROWS_AND_SIZE(count, bytes)                                                       \
-  KERNEL void score_##count##_##bytes(const key_range *keys, const head_layout *h,            \
-                                      const uint8_t *queries) {                               \
-    const key_range own = *keys;                                                              \
-    score_keys(&own, h, queries, count, bytes);                                               \
-  }                                                                                           \
-  KERNEL void sum_##count##_##bytes(block out, const key_range *keys, size_t at, size_t page, \
-                                    size_t end) {                                             \
-    const int rows = count, vectors = BLOCK_VECTORS;                                          \
-    block sums;                                                                               \
-    sum_values(sums, keys, at, page, end, rows, bytes);                                       \
-    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                    \
+#define FOR_ROWS_AND_SIZE(count, in_bytes)                                                       \
+  KERNEL void score_##count##_##in_bytes(const key_range *keys, const head_layout *h,            \
+                                         const uint8_t *queries) {                               \
+    const key_range own = *keys;                                                                 \
+    score_keys(&own, h, queries, count, in_bytes);                                               \
+  }                                                                                              \
+  KERNEL void sum_##count##_##in_bytes(block out, const key_range *keys, size_t at, size_t page, \
+                                       size_t end) {                                             \
+    const int rows = count, vectors = BLOCK_VECTORS;                                             \
+    block sums;                                                                                  \
+    sum_values(sums, keys, at, page, end, rows, in_bytes);                                       \
+    EACH_SUM(r, v) out[r][v] = sums[r][v];                                                       \
   }
 #define FOR_ROWS(count) FOR_ROWS_AND_SIZE(count, 0) FOR_ROWS_AND_SIZE(count, 1)
 #if BLOCK_ROWS == 6
@@ -210,12 +211,12 @@ static const struct {
 } ATTENTION_FOR[BLOCK_ROWS][2] = {EACH_COUNT(BOTH)};
 
 /* One page's sums always fit in 32 bits, and doubles join them exactly. */
-KERNEL void sum_page_by_page(double *out, const query_block *b, size_t at, bool bytes) {
+KERNEL void sum_page_by_page(double *out, const query_block *b, size_t at, bool in_bytes) {
   doubles totals[BLOCK_ROWS][BLOCK_VECTORS];
   memset(totals, 0, b->rows * sizeof *totals);
   for (size_t page = 0; page * PAGE_TOKENS < b->keys.count; page++) {
     block sums;
-    ATTENTION_FOR[b->rows - 1][bytes].sum(sums, &b->keys, at, page, page + 1);
+    ATTENTION_FOR[b->rows - 1][in_bytes].sum(sums, &b->keys, at, page, page + 1);
     for (size_t r = 0; r < b->rows; r++)
       UNROLLED(v, BLOCK_VECTORS) totals[r][v] += CONVERT(sums[r][v], doubles);
   }
