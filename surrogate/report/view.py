@@ -15,6 +15,12 @@ SPLIT_NAMES = {
     "validation_first_token": "its first tokens",
     "train": "training",
 }
+UNSLICED: Report = {
+    "verdict": {"worse_than_skipping": [], "above_gate": []},
+    "slices": {},
+    "replies": None,
+}
+"""What the report in an early saved model lacks."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +49,7 @@ class ReportView:
                 return cls("eval", model, artifact["meshes"], report, whole=True)
             case {"gate": _, "model": model, "results": {"joint": {"meshes": meshes}}}:
                 windows = [mesh["blocks"] for mesh in meshes]
-                return cls("eval", model, windows, report)
+                return cls("eval", model, windows, UNSLICED | report)
         raise HdccError("a page is made from the JSON report of compress, eval, scan or diagnose")
 
     @property

@@ -141,7 +141,7 @@ def test_a_checkpoint_in_a_form_of_mlx_never_goes_to_transformers(tiny_folder, t
 
 
 def test_a_folder_without_a_model_is_named(tmp_path, host_name):
-    with pytest.raises(HdccError, match=f"cannot load the model {tmp_path}"):
+    with pytest.raises(HdccError, match=f"{tmp_path} is not a checkpoint"):
         load_host(str(tmp_path), host_name)
 
 

@@ -121,7 +121,7 @@ def test_what_would_lose_data_or_fail_late_is_refused_at_once(finished, job, tin
     earlier = shutil.copytree(finished()[0], tmp_path / "earlier")
     inner = {"text": shutil.copy(tiny_text, earlier)}
     refused("is no result of compress", job(replace=1), "mine", overwrite=True)
-    refused("is no result of compress", job(replace=1), "mine/notes.txt")
+    refused("is not a folder", job(replace=1), "mine/notes.txt")
     refused("holds something else", job(replace=1), "taken")
     refused("--overwrite replaces it", job(replace=1), "earlier")
     refused("is an input", job(fields=inner, replace=1), "earlier", overwrite=True)

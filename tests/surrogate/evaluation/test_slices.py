@@ -152,17 +152,19 @@ def test_a_model_of_huge_or_broken_logits_is_scored_or_named(tiny_host, tiny_tex
 @pytest.mark.parametrize(
     ("template", "text", "message"),
     [
-        (None, "<new>", "turns '<new>' into token 129, but the model has only 128"),
-        ("<new>{{ messages[0].content }}", "", "turns '<new>' into token 129"),
+        (None, "a-new-word", "turns 'a-new-word' into token 129, but the model has only 128"),
+        ("a-new-word{{ messages[0].content }}", "", "turns 'a-new-word' into token 129"),
         ("{{ raise_exception('no system turn') }}", "", "refuses a chat: no system turn"),
-        ("{{ '' }}", "", "turns a chat into no text"),
+        ("{{ '' }}", "", "refuses a chat: it gives no text"),
     ],
 )
 def test_a_tokenizer_that_does_not_suit_its_model_is_named(
     tiny_host, tiny_text, files, template, text, message
 ):
     host, articles = tiny_host(), [Article("", text + "z" * 20)]
-    host.tokenizer.add_tokens([f"<spare{n}>" for n in range(129 - len(host.tokenizer))] + ["<new>"])
+    host.tokenizer.add_tokens(
+        [f"<spare{n}>" for n in range(129 - len(host.tokenizer))] + ["a-new-word"]
+    )
     host.tokenizer.chat_template = template
     options = {"train_text": tiny_text, "protocol": replace(SMALL, slices=False)}
     with pytest.raises(HdccError, match=message):

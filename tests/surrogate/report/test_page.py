@@ -224,7 +224,7 @@ def test_with_no_extra_at_all_one_command_installs_everything(hdcc, tmp_path, mo
         monkeypatch.delitem(sys.modules, name)
     for name in ("matplotlib", "transformers", "mlx_lm"):
         monkeypatch.setitem(sys.modules, name, None)
-    with pytest.raises(HdccError, match=r"pip install .*transformers.*matplotlib"):
+    with pytest.raises(HdccError, match=r"pip install .*torch.*matplotlib"):
         hdcc("eval", "--html", tmp_path / "page.html", model=tmp_path / "no model")
 
 

@@ -7,6 +7,7 @@ import anthropic
 import openai
 import pytest
 from hdcc.runtime import load
+from hdcc.runtime.fast.native import lib
 from hdcc.tools.server import exchange, limits, listener
 
 from .serving import BODIES, CONTEXT, HELLO, MESSAGES, RESPONSES, events_of, wait_until
@@ -15,9 +16,17 @@ LONG = {"max_tokens": CONTEXT, "ignore_eos": True}
 
 
 def before_each_pass(served_file, action):
+    """No guess pays, so that each pass gives a reply one token."""
     model = load(served_file, threads=1)
-    advance = model.engine.advance
-    model.engine.advance = lambda feeds: (action(), advance(feeds))[1]
+    call, passes = model.engine.call, (lib.hdcc_advance, lib.hdcc_check)
+    model.pass_cost.record, model.pass_cost.token = lambda *_: None, 1e9
+
+    def watched(function, *arguments):
+        if function in passes:
+            action()
+        call(function, *arguments)
+
+    model.engine.call = watched
     return model
 
 
