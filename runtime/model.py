@@ -236,7 +236,8 @@ class Model:
 
         `options` are `tools`, `continue_final_message` and the template's own variables.
         """
-        return self.text.encode_chat(messages, **{"limit": self.context} | options)
+        options.setdefault("limit", self.context)
+        return self.text.encode_chat(messages, **options)
 
     def decode(self, tokens: Iterable[int]) -> str:
         return self.text.decode(as_tokens(list(tokens), self.vocabulary).tolist())

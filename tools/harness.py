@@ -75,7 +75,8 @@ class HarnessModel(TemplateLM):  # type: ignore[misc]
 
     def _named(self, name: str) -> list[int]:
         token = self.model.text.special_tokens.get(name)
-        return [self.model.text.tokenizer.token_to_id(token)] if token else []
+        found = self.model.text.tokenizer.token_to_id(token) if token else None
+        return [] if found is None else [found]
 
     @property
     def eot_token_id(self) -> int:

@@ -75,7 +75,7 @@ def _token_trie(model: "Model") -> LLTokenizer:
     if not ends:  # llguidance needs an end token, so it gets one that stands for no text.
         tokenizer = deepcopy(tokenizer)
         tokenizer.add_special_tokens([SPARE_END])
-        ends = [tokenizer.token_to_id(SPARE_END)]
+        ends = [tokenizer.get_vocab()[SPARE_END]]
     size = max(model.vocabulary, tokenizer.get_vocab_size())
     try:
         return LLTokenizer(tokenizer.to_str(), size, ends)

@@ -186,7 +186,7 @@ class LiteralModel:
 
     def _run_stateless(self, stage: int, x: Hidden) -> Hidden:
         y = self._run_stage(stage, self._held(stage, x.view(np.int32)[None]), None, 0, None)
-        return y[0].view(np.float32)
+        return y.reshape(-1).view(np.float32)
 
     def sample(
         self,

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
+from ..feeds import Tokens
+
 REPLACEMENT = "\ufffd"
 """What a decoder gives for bytes that are not a whole character."""
 MOST_PENDING = 16
@@ -11,7 +13,9 @@ MOST_PENDING = 16
 class Detokenizer:
     """A token's text can depend on the one before, so each is decoded behind the last piece."""
 
-    def __init__(self, decode: Callable[[Sequence[int]], str], after: Sequence[int] = ()) -> None:
+    def __init__(
+        self, decode: Callable[[Sequence[int]], str], after: Sequence[int] | Tokens = ()
+    ) -> None:
         self._decode = decode
         self._before = self._last_characters([int(token) for token in after[-MOST_PENDING:]])
         self._pending: list[int] = []

@@ -7,6 +7,7 @@ from typing import Any
 from tokenizers import Tokenizer
 
 from ..errors import ArtifactError, ContextError, HdccError, InputError
+from ..feeds import Tokens
 from ..format.model_file import ModelFile
 from ..format.tokens import blaming_the_tokenizer
 from .control import ControlTokens
@@ -230,7 +231,7 @@ class Text:
         with blaming_the_tokenizer("decode these tokens"):
             return str(tokenizer.decode(tokens, skip_special_tokens=False))
 
-    def detokenizer(self, after: Sequence[int] = ()) -> Detokenizer:
+    def detokenizer(self, after: Sequence[int] | Tokens = ()) -> Detokenizer:
         """Gives the text of tokens as they come, as it reads following the tokens `after`."""
         return Detokenizer(self.decode, after)
 

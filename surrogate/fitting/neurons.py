@@ -121,8 +121,8 @@ class _Candidates:
     def best_alone(self, gates: Singles, values: Singles, count: int) -> NDArray[np.intp]:
         """The neurons whose part that is not linear would each remove the most error."""
         squares, linear, helpful = self._feature_sums(gates, values, pairs=False)
-        squares = floored(np.abs(squares - (linear @ self.inverse * linear).sum(1)), 1e-4)
-        return by_saliency(squares, helpful / squares[:, None])[:count]
+        curved = floored(np.abs(squares - (linear @ self.inverse * linear).sum(1)), 1e-4)
+        return by_saliency(curved, helpful / curved[:, None])[:count]
 
     def best_together(self, gates: Singles, values: Singles, count: int) -> NDArray[np.intp]:
         """Round by round, drops the neurons that a regression on all of them would miss least.

@@ -120,7 +120,7 @@ def alone(run: Run, case: Case) -> Figures:
     order = "Rename this function to `renamed`, and give all of it back with no other change."
     edits = [f"{order}\n\n```python\n{inspect.getsource(function)}```" for function in EDITED]
     requests = run.choose({"chat": [*QUESTIONS], "edit": edits}, quick={"chat": ["Hi"]})
-    models, count, figures = _models(run, case), run.choose(96, quick=8), {}
+    models, count, figures = _models(run, case), run.choose(96, quick=8), Figures()
     for (kind, messages), temperature in product(requests.items(), TEMPERATURES):
         batches = [[message] for message in messages]
         figures[f"{kind}/{temperature}"] = _speeds(models, batches, count, temperature, case.rounds)
