@@ -87,6 +87,20 @@ def test_fewer_bits_give_fewer_bytes_and_more_error(tmp_path):
     assert sizes == sorted(sizes) and errors[0] > 2 * errors[1] > 16 * errors[2]
 
 
+def test_the_trellis_code_beats_the_plain_integers_of_a_forced_datapath(tmp_path):
+    model = tiny_model(hidden_size=128, intermediate_size=256)
+    folder, expected = saved(model, tmp_path), logits_of(model, IDS)
+    coded, plain = (
+        load(compile_model(folder, weight_bits=4, operand_bits=bits, max_kl=9).data)
+        for bits in (None, 8)
+    )
+    for own, name in (coded, "project_trellis"), (plain, "project"):
+        names = {op.name for stage in own.stages() for op in stage.operations}
+        assert names & {"project", "project_trellis"} == {name}
+    assert coded.size < 1.01 * plain.size
+    assert kl(expected, coded(IDS)) < 0.8 * kl(expected, plain(IDS))
+
+
 def test_a_limit_that_cannot_be_met_is_an_error(tmp_path):
     with pytest.raises(HdccError, match=r"even at 16 bits .* raise --max-kl"):
         compile_model(saved(tiny_model(), tmp_path), max_kl=1e-12)
