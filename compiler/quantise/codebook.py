@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +16,7 @@ from ...runtime.literal.jit import jit
 from ..graph.ops import Doubles, Singles
 from .beam_search import PLACES, SearchTables
 
-Bits = NDArray[np.int64] | NDArray[np.float64]
+Bits = NDArray[np.number[Any]]
 """The bits of each row of a matrix. A trellis code may have a half."""
 
 STEPS_TRIED = 16

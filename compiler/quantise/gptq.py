@@ -10,6 +10,7 @@ Columns are rounded strand by strand, since a trellis code runs along every four
 import math
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -102,16 +103,16 @@ def ldlq(
             path = np.zeros((height, 2 + len(within)), np.uint8)
             before = branches[:, columns.start % STRANDS : columns.start : STRANDS][:, -2:]
             path[:, 2 - before.shape[1] : 2] = before
-            arrays = weights, targets, carried, rounded, path, rates
-            shared = within, tables, columns.start // STRANDS
+            arrays: list[Any] = [weights, targets, carried, rounded, path, rates]
+            first_step = columns.start // STRANDS
             if row_factor is None:
-                _round_rows(*arrays, *shared, None)
+                _round_rows(within, tables, first_step, None, *arrays)
             else:
                 for top in range(0, height, TILE_ROWS):
                     rows = slice(top, top + TILE_ROWS)
                     targets[rows] += row_factor[:top, rows].T @ carried[:top]
                     above = row_factor[rows, rows].T.copy()
-                    _round_rows(*(own[rows] for own in arrays), *shared, above)
+                    _round_rows(within, tables, first_step, above, *(own[rows] for own in arrays))
             integers[:, columns], branches[:, columns] = rounded, path[:, 2:]
             errors[:, run] = weights - rounded
     return integers, branches
@@ -131,16 +132,16 @@ def _runs(part: slice, longest: int) -> Iterator[tuple[slice, slice]]:
 
 @jit
 def _round_rows(
+    within: Singles,
+    tables: SearchTables | None,
+    first_step: int,
+    above: Singles | None,
     weights: Singles,
     targets: Singles,
     carried: Singles,
     rounded: Singles,
     path: Bytes,
     rates: NDArray[np.int64],
-    within: Singles,
-    tables: SearchTables | None,
-    first_step: int,
-    above: Singles | None,
 ) -> None:
     """Round one run of each row. A rate is a trellis's half-bits, or minus the bits of even levels.
 

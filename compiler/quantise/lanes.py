@@ -22,10 +22,10 @@ Lanes = Any
 class _Vector(numba.types.Type):  # type: ignore[misc]
     def __init__(self, dtype: Any) -> None:
         self.dtype = dtype
-        super().__init__(f"lanes({dtype})")  # type: ignore[no-untyped-call]
+        super().__init__(f"lanes({dtype})")
 
 
-@register_model(_Vector)  # type: ignore[untyped-decorator]
+@register_model(_Vector)
 class _Model(models.PrimitiveModel):  # type: ignore[misc]
     def __init__(self, manager: Any, kind: _Vector) -> None:
         vector = ir.VectorType(manager.lookup(kind.dtype).get_value_type(), LANES)

@@ -45,7 +45,8 @@ def from_strands(strands: Bytes, half_bits: int) -> Bytes:
     starts = np.array(_branch_starts(half_bits, 16 * strands.shape[1] // half_bits), np.uint32)
     both = padded[:, starts // 8] | padded[:, starts // 8 + 1] << 8
     branches = (both >> (starts % 8).astype(np.uint16)[:, None]).astype(np.uint8)
-    return (branches & (1 << branch_bits(half_bits)) - 1).reshape(len(strands), -1)
+    branches &= (1 << branch_bits(half_bits)) - 1
+    return branches.reshape(len(strands), -1)
 
 
 def level_indices(branches: Bytes, half_bits: int) -> list[Bytes]:
