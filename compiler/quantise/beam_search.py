@@ -29,6 +29,8 @@ Words = NDArray[np.int32]
 BLOCK = 32
 """A path's feedback reaches to the end of the next block of so many columns. Then the best path
 settles this block, and gives its feedback to the columns beyond. Paths that disagree drop out."""
+PARTS = 2 * BLOCK // LANES
+"""The vectors in two blocks."""
 PLACES = 512
 """A target is looked up to the nearest half, from -128 to 128."""
 OUT_OF_THE_RUNNING = 0x7E000000
@@ -58,22 +60,24 @@ def search(
     branches: NDArray[np.uint8],
 ) -> None:
     """Fills `rounded` and `branches` for a run of one strand. It starts `first_step` weights along
-    the strand, and `branches` begins with the two before it. `gptq.py` explains the rest."""
+    the strand, and `branches` begins with the two before it. The rows of `feedback` are padded to
+    whole vectors. `gptq.py` explains the rest."""
     count, lane, nearest = len(weights), lane_numbers(), tables.nearest[half_bits]
     to_next = load(tables.earlier, 2 * half_bits)
     to_one_after = load(tables.earlier, 2 * half_bits + 1)
-    paths, near = np.empty((count, LANES), np.int32), np.zeros((2 * BLOCK, LANES), np.float32)
-    keys = np.empty(LANES, np.int32)
+    paths, keys = np.empty((count, LANES), np.int32), np.empty(LANES, np.int32)
+    # Each path's feedback to this block and the next. Steps read one half and write the other.
+    near, errors = np.zeros((2, LANES, 2 * BLOCK), np.float32), np.empty(LANES, np.float32)
 
     branch = (lane & 0) + branches[1]
     inherited = take(to_next, branch & 15) + tables.earlier[half_bits, 1, branches[0] & 15]
     cost = from_bits((lane > 0) & OUT_OF_THE_RUNNING)
     for start in range(0, count, BLOCK):
         stop, reach = min(start + BLOCK, count), min(2 * BLOCK, count - start)
-        root = lane
+        root, fed = lane, take(near, lane * 2 * BLOCK)
         for column in range(start, stop):
             odd = (first_step + column) & 1
-            wanted = load(near, column - start) + (targets[column] - inherited)
+            wanted = fed + (targets[column] - inherited)
             place = to_ints(min(max(wanted * 2 + PLACES // 2, 0), PLACES - 1))
             older = branch >> ((half_bits + odd) >> 1)
             pair = take(nearest, place + (older * 2 + odd) * PLACES)
@@ -94,13 +98,15 @@ def search(
             store(paths, column, to_ints(level) << 16 | branch << 8 | parent)
 
             error = weights[column] - level
-            for later in range(column - start + 1, reach):
-                store(
-                    near,
-                    later,
-                    take(load(near, later), parent)
-                    + error * feedback[np.uint(column), np.uint(start + later)],
-                )
+            store(errors, 0, error)
+            old, following = (column & 1) * LANES, min(column + 1 - start, reach - 1)
+            fed = take(take(near, (lane + old) * 2 * BLOCK + following), parent)
+            fed = fed + error * feedback[column, start + following]
+            for part in range(following // LANES, -(-reach // LANES)):
+                shares = load(feedback, (column * feedback.shape[1] + start) // LANES + part)
+                for path in range(LANES):
+                    before = load(near, (old + (paths[column, path] & 255)) * PARTS + part)
+                    store(near, (LANES - old + path) * PARTS + part, before + shares * errors[path])
 
         best, settled = keys.argmin(), max(start - BLOCK, 0)
         leader = (lane & 0) + best
@@ -111,9 +117,10 @@ def search(
             rounded[column], branches[2 + column], best = step >> 16, step >> 8 & 255, step & 255
         for column in range(settled, start):
             add_multiple(targets[stop:], weights[column] - rounded[column], feedback[column, stop:])
-        for later in range(BLOCK):
-            store(near, later, load(near, BLOCK + later))
-            store(near, BLOCK + later, to_floats(lane & 0))
+        for path in range(LANES):
+            for part in range(path * PARTS, path * PARTS + PARTS // 2):
+                store(near, part, load(near, part + PARTS // 2))
+                store(near, part + PARTS // 2, to_floats(lane & 0))
 
 
 @jit

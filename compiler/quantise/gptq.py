@@ -22,6 +22,7 @@ from ..graph.ops import Array, Singles
 from .beam_search import SearchTables, add_multiple, search
 from .codebook import Bits, Codebook, QuantisedMatrix, as_steps, nearest_even_levels
 from .hessian import column_parts, damped
+from .lanes import LANES
 
 RUN_COLUMNS, SEARCHED_COLUMNS, TILE_ROWS = 64, 384, 64
 """A search has longer runs, since at the end of each it must give up all paths but one."""
@@ -98,6 +99,7 @@ def ldlq(
         errors = np.empty((height, len(factor)), np.float32)
         for run, columns in _runs(part, longest):
             weights, within = np.ascontiguousarray(scaled[:, columns]), np.triu(factor[run, run])
+            within = np.pad(within, [(0, 0), (0, -len(within) % LANES)])
             carried = errors[:, : run.start] @ factor[: run.start, run]
             targets, rounded = weights + carried, np.empty_like(weights)
             path = np.zeros((height, 2 + len(within)), np.uint8)

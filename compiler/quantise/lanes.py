@@ -151,5 +151,5 @@ lane_numbers: Callable[[], Lanes] = intrinsic(_lane_numbers)
 take: Callable[[Any, Lanes], Lanes] = intrinsic(_take)
 """`take(source, places)` indexes a vector, or a contiguous array as if it were flat. Unchecked."""
 load: Callable[[Any, int], Lanes] = intrinsic(_load)
-"""`load(array, row)`, from a contiguous array whose rows have `LANES` elements."""
+"""`load(array, row)`, from a contiguous array, as if its rows had `LANES` elements."""
 store: Callable[[Any, int, Lanes], None] = intrinsic(_store)
