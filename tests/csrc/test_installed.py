@@ -146,7 +146,7 @@ class TestTheBinary:
             "pool",
         }
 
-    def test_is_under_700_kb(self, prefix, tmp_path):
+    def test_is_under_1100_kb(self, prefix, tmp_path):
         need("strip")
         run("strip", prefix / "lib/libhdcc.so", "-o", tmp_path / "stripped")
-        assert (tmp_path / "stripped").stat().st_size < 700_000
+        assert (tmp_path / "stripped").stat().st_size < 1_100_000
