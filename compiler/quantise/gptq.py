@@ -99,7 +99,7 @@ def ldlq(
         errors = np.empty((height, len(factor)), np.float32)
         for run, columns in _runs(part, longest):
             weights, within = np.ascontiguousarray(scaled[:, columns]), np.triu(factor[run, run])
-            within = np.pad(within, [(0, 0), (0, -len(within) % LANES)])
+            within = np.ascontiguousarray(np.pad(within, [(0, 0), (0, -len(within) % LANES)]))
             carried = errors[:, : run.start] @ factor[: run.start, run]
             targets, rounded = weights + carried, np.empty_like(weights)
             path = np.zeros((height, 2 + len(within)), np.uint8)
