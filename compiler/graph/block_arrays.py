@@ -8,11 +8,12 @@ import numpy as np
 from .arrays import ArrayOps
 from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
 from .ops import Array
+from .products import cached_bands, product
 
 
 class BlockArrays:
     def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
-        y = (x.reshape(-1, x.shape[-1]) @ weight.T).reshape(*x.shape[:-1], -1)
+        y = product(x.reshape(-1, x.shape[-1]), weight.T).reshape(*x.shape[:-1], -1)
         return y if bias is None else np.add(y, bias, out=y)
 
     def channels(self, x: Array, start: int, stop: int) -> Array:
@@ -32,8 +33,12 @@ class BlockArrays:
         return (groups / np.sqrt(squares + epsilon)).reshape(x.shape)
 
     def activate(self, x: Array, activation: Activation, times: Array | None = None) -> Array:
-        y = x * activation.gate(x)
-        return y if times is None else np.multiply(y, times, out=y)
+        y = np.empty(x.shape, x.dtype)
+        for some in places_in(x):
+            np.multiply(x[some], activation.gate(x[some]), out=y[some])
+            if times is not None:
+                y[some] *= times[some]
+        return y
 
     def sigmoid(self, x: Array, times: Array | None = None) -> Array:
         return sigmoid(x) if times is None else sigmoid(x) * times
@@ -76,19 +81,26 @@ class BlockArrays:
         sine, cosine = (
             (rotary.amplitude * f(angles)[:, None]).astype(x.dtype) for f in (np.sin, np.cos)
         )
-        heads = x.reshape(*x.shape[:2], -1, group)
-        a, b, rest = np.split(heads, [pairs, 2 * pairs], axis=3)
-        rotated = a * cosine - b * sine, b * cosine + a * sine, rest
-        return np.concatenate(rotated, axis=3).reshape(x.shape)
+        heads = np.array(x, order="C").reshape(*x.shape[:2], -1, group)
+        for own in heads:
+            a, b = own[..., :pairs], own[..., pairs : 2 * pairs]
+            a[:], b[:] = a * cosine - b * sine, b * cosine + a * sine
+        return heads.reshape(x.shape)
 
     def attend(
         self, queries: Array, keys: Array, values: Array, heads: int, scale: float, window: int
     ) -> Array:
-        results = []
-        for q, k, v in by_head(queries.shape[2] // heads, queries, keys, values):
+        results = np.empty(queries.shape, queries.dtype)
+        for at, (q, k, v) in enumerate(by_head(queries.shape[2] // heads, queries, keys, values)):
             weights = attention_weights(q, k, scale, window)
-            results.append(by_token(weights @ v / weights.sum(axis=3, keepdims=True)))
-        return np.stack(results)
+            results[at] = by_token(weights @ v / weights.sum(axis=3, keepdims=True))
+        return results
+
+
+def places_in(x: Array) -> Iterator[tuple[slice, ...]]:
+    """Pieces of [sequences, tokens, channels], for NumPy to work on inside the cache."""
+    for some in cached_bands(x):
+        yield from ((some, tokens) for tokens in cached_bands(x[some.start]))
 
 
 def by_head(head_width: int, queries: Array, keys: Array, *more: Array) -> Iterator[list[Array]]:

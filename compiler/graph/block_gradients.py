@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .block_arrays import BlockArrays, attention_weights, by_head, by_token
+from .block_arrays import BlockArrays, attention_weights, by_head, by_token, places_in
 from .block_ops import Activation, Rotary
+from .calibrating import Pending
 from .delta_rule import delta_rule_gradients
 from .ops import Array
 
@@ -18,6 +19,8 @@ NUDGE = 2.0**-7
 class Taped:
     value: Array
     gradient: Array | None = None
+    owned: Array | None = None
+    """While this is the gradient, no other value shares it, so it may be added to in place."""
 
 
 Back = Callable[[Array], Sequence[Array]]
@@ -25,7 +28,7 @@ Back = Callable[[Array], Sequence[Array]]
 
 
 class BlockGradients:
-    """`BlockOps` that remember their steps. The weights get no gradients."""
+    """`BlockOps` that remember their steps. Products are rough, and weights get no gradients."""
 
     def __init__(self) -> None:
         self._ops = BlockArrays()
@@ -47,14 +50,20 @@ class BlockGradients:
         return made
 
     def affine(self, name: str, x: Taped, weight: Array, bias: Array | None) -> Taped:
-        value = self._ops.affine(name, x.value, weight, bias)
-        y = self._note(value, lambda g: [self._ops.affine(name, g, weight.T, None)], x)
+        value = Pending(x.value, weight, bias).made()
+        y = self._note(value, lambda g: [Pending(g, weight.T).made()], x)
         self.affines[name] = x, y
         return y
 
     def channels(self, x: Taped, start: int, stop: int) -> Taped:
-        around = (0, 0), (0, 0), (start, x.value.shape[2] - stop)
-        return self._note(x.value[..., start:stop], lambda g: [np.pad(g, around)], x)
+        def back(gradient: Array) -> list[Array]:
+            if x.gradient is None or x.gradient is not x.owned:
+                shape, given = x.value.shape, x.gradient
+                x.gradient = x.owned = np.zeros(shape, gradient.dtype) if given is None else +given
+            x.gradient[..., start:stop] += gradient
+            return []
+
+        return self._note(x.value[..., start:stop], back)
 
     def add(self, x: Taped, y: Taped) -> Taped:
         return self._note(x.value + y.value, lambda g: [g, g], x, y)
@@ -76,11 +85,21 @@ class BlockGradients:
         return self._note(y, back, x)
 
     def activate(self, x: Taped, activation: Activation, times: Taped | None = None) -> Taped:
-        def back(g: Array) -> list[Array]:
-            above, below = (self._ops.activate(x.value + n, activation) for n in (NUDGE, -NUDGE))
-            return [g * (above - below) / (2 * NUDGE)]
+        given = [x] if times is None else [x, times]
 
-        return self._times(self._note(self._ops.activate(x.value, activation), back, x), times)
+        def back(gradient: Array) -> list[Array]:
+            found = [np.empty(gradient.shape, gradient.dtype) for _ in given]
+            for some in places_in(gradient):
+                g, at = gradient[some], x.value[some]
+                above, below = ((at + n) * activation.gate(at + n) for n in (NUDGE, -NUDGE))
+                found[0][some] = g * (above - below) / (2 * NUDGE)
+                if times is not None:
+                    found[0][some] *= times.value[some]
+                    found[1][some] = g * at * activation.gate(at)
+            return found
+
+        y = self._ops.activate(x.value, activation, None if times is None else times.value)
+        return self._note(y, back, *given)
 
     def _times(self, y: Taped, times: Taped | None) -> Taped:
         if times is None:

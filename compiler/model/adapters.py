@@ -11,9 +11,10 @@ import numpy as np
 
 from ...runtime.errors import HdccError
 from ..graph.ops import Singles
+from ..graph.products import bands
 from .adapter_config import read_adapter_config
 from .checkpoint import ADAPTER_WEIGHTS
-from .tensors import Shape, Tensors, bands
+from .tensors import Shape, Tensors
 
 ROLES = {
     "lora_A.weight": "A", "lora_B.weight": "B", "lora_B.bias": "B bias",

@@ -105,6 +105,7 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
     else:
         mixed = affine("out", attention(seen, *own))
     attended = norm("attended_norm", mixed)
+    del seen, mixed  # On calibration text, each of these takes much memory.
     if "up" not in parts:
         return attended
 
@@ -112,6 +113,7 @@ def block(ops: BlockOps, a: Architecture, index: int, parts: Parts, x: Value) ->
     up = affine("up", norm("mlp_norm", x if a.parallel else ops.add(x, attended)))
     times = ops.channels(up, neurons, 2 * neurons) if a.gated else None
     hidden = ops.activate(ops.channels(up, 0, neurons), a.activation, times)
+    del up, times
     return ops.add(attended, norm("down_norm", affine("down", hidden)))
 
 

@@ -14,8 +14,10 @@ from numpy.typing import NDArray
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
+from ...runtime.heap import reusing_memory
 from ..graph.block_arrays import BlockArrays
 from ..graph.ops import Singles
+from ..graph.products import bands, product
 from ..mesh.placement import PROBE_TOKENS, Placement, fingerprint_from
 from ..names import public_name
 from ..progress import track
@@ -27,7 +29,7 @@ from .config import read_config
 from .decoder import Part, Parts
 from .families import UNREAD, Family, Stored
 from .hub import commit_of
-from .tensors import Tensors, bands
+from .tensors import Tensors
 
 Ids = NDArray[np.int64]
 
@@ -178,7 +180,8 @@ class NativeModel:
                 both = pieces[0].reshape(self.architecture.heads, 2, -1).swapaxes(0, 1)
                 queries, gates = both.reshape(2, -1, *pieces[0].shape[1:])
                 pieces = [queries, *pieces[1:], gates]
-            whole = np.concatenate([p.T if part.layout == "transposed" else p for p in pieces])
+            pieces = [p.T if part.layout == "transposed" else p for p in pieces]
+            whole = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
             if part.layout == "by head":
                 by_head = whole.reshape(self.architecture.heads, 3, -1)
                 whole = by_head.swapaxes(0, 1).reshape(whole.shape)
@@ -233,6 +236,7 @@ class NativeModel:
         """The head's input, from the last block's output."""
         return np.asarray(decoder.normed(BlockArrays(), self.architecture, self.outer["norm"], x))
 
+    @reusing_memory()
     def last(self, ids: Ids) -> Singles:
         """The head's input."""
         x, ops = self.enter(ids), BlockArrays()
@@ -240,10 +244,11 @@ class NativeModel:
             x = self.apply(step, x, ops, parts)
         return self.leave(x)
 
-    def logits_from(self, last: Singles) -> Singles:
+    def logits_from(self, last: Singles, rough: bool = False) -> Singles:
         logits = np.empty((*last.shape[:-1], self.architecture.vocabulary), np.float32)
         for rows in self.slices:
-            logits[..., rows] = BlockArrays().affine("head", last, self.head(rows), None)
+            some = product(last.reshape(-1, last.shape[-1]), self.head(rows).T, rough)
+            logits[..., rows] = some.reshape(*last.shape[:-1], -1)
         return logits
 
     def logits(self, ids: Ids) -> Singles:

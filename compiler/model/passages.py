@@ -11,6 +11,8 @@ from ..writing import ScheduledSampler, write_rows
 from .native import Ids
 
 PROMPTS = 96
+KV_CACHE_BYTES, LEAST_TOGETHER = 1 << 29, 16
+"""Passages are written together as far as their caches fit, and enough to keep the engine busy."""
 
 
 def prompts_as_tokens(
@@ -43,6 +45,11 @@ def laid_end_to_end(prompts: list[list[int]], count: int, length: int) -> Ids:
 def written_by(model: Model, prompts: list[list[int]], count: int, length: int, seed: int) -> Ids:
     """Where the model ends a text, the next prompt follows its stop token."""
     following, stops = cycle(prompts), model.text.stop_tokens
-    sampler = ScheduledSampler(model, range(seed * count, (seed + 1) * count), length)
-    firsts = list(islice(following, count))
-    return write_rows(firsts, length, sampler, stops, lambda _, stop: [stop, *next(following)])
+    seeds, written = range(seed * count, (seed + 1) * count), []
+    most = max(KV_CACHE_BYTES // (length * model.bytes_per_token or 1), LEAST_TOGETHER)
+    for own in np.array_split(seeds, -(-count // most)):
+        sampler, firsts = ScheduledSampler(model, own.tolist(), length), islice(following, len(own))
+        written.append(
+            write_rows([*firsts], length, sampler, stops, lambda _, stop: [stop, *next(following)])
+        )
+    return np.vstack(written)

@@ -11,8 +11,10 @@ from dataclasses import dataclass
 import numpy as np
 
 from ...runtime.format.model_file import Role, Stage
+from ...runtime.heap import reusing_memory
 from ..disk_cache import Arrays, DiskCache
 from ..graph.block_arrays import BlockArrays
+from ..graph.calibrating import CalibratingArrays
 from ..graph.ops import Singles
 from ..mesh.placement import Placement
 from ..quantise.affine import Calibration, quantise_affine
@@ -61,6 +63,7 @@ class QuantisedModel:
         return Rotation(**self.caches[-1][f"{which} rotation"])
 
 
+@reusing_memory()
 def quantise_model(
     native: NativeModel, plan: Plan, ids: Ids, cache: DiskCache, title: str = "Quantising"
 ) -> QuantisedModel:
@@ -114,9 +117,11 @@ class _Walk:
         after = native.apply(step, floating, targets, parts)
         if mesh := self._meshes.get(step):
             for later in mesh.blocks[1:]:
-                after = native.apply(later, after, BlockArrays(), native.block(later))
+                after = native.apply(later, after, CalibratingArrays(), native.block(later))
             parts, weightings = mesh.fit(parts, x, targets, after - floating)
-        return {"floating": after, "quantised": self._block(step, parts, x, targets, weightings)}
+        floating[:] = after  # The caller holds the old state, so its memory is used again.
+        del after
+        return {"floating": floating, "quantised": self._block(step, parts, x, targets, weightings)}
 
     def _block(
         self,

@@ -1,6 +1,6 @@
 """What the floating model computes in one block, for the quantised block to be refitted to."""
 
-from ..graph.block_arrays import BlockArrays
+from ..graph.calibrating import CalibratingArrays
 from ..graph.ops import Array, Singles
 from .decoder import Parts
 
@@ -8,20 +8,23 @@ NORM_AFTER = {"out": "attended_norm", "decoder": "attended_norm", "down": "down_
 """These maps add straight to the residual stream, unless the block has this norm after them."""
 
 
-class Targets(BlockArrays):
+class Targets(CalibratingArrays):
     """Run the floating block with these operations, and they record what its maps see and make."""
 
     def __init__(self, shortfall: Singles) -> None:
         self.shortfall = shortfall
         """The floating model's residual stream, less the quantised model's."""
         self.inputs: dict[str, Singles] = {}
+        """Those of the maps that are not in `NORM_AFTER`."""
         self.outputs: dict[str, Singles] = {}
         """Only those of the maps in `NORM_AFTER` are kept. The others' are wide."""
 
     def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
-        self.inputs[name], y = x, super().affine(name, x, weight, bias)
+        y = super().affine(name, x, weight, bias)
         if name in NORM_AFTER:
             self.outputs[name] = y
+        else:
+            self.inputs[name] = x
         return y
 
     def wanted(self, name: str, parts: Parts) -> Singles:
@@ -30,8 +33,10 @@ class Targets(BlockArrays):
 
     def record(self, name: str, parts: Parts, made: Singles) -> None:
         """Take account of what the quantised map has made."""
+        floating = self.outputs.pop(name, None)
         if _adds(name, parts):
-            self.shortfall = self.wanted(name, parts) - made
+            self.shortfall += floating
+            self.shortfall -= made
 
 
 def _adds(name: str, parts: Parts) -> bool:

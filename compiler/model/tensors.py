@@ -154,11 +154,6 @@ class Tensors:
         return values
 
 
-def bands(count: int, size: int) -> list[slice]:
-    """Ranges of at most `size` rows, which together cover `count` of them."""
-    return [slice(at, min(at + size, count)) for at in range(0, count, size)]
-
-
 def unwrapped(name: str) -> str:
     for wrapper in WRAPPERS:
         name = name.removeprefix(wrapper)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..graph.calibrating import Pending
 from ..graph.ops import Singles
 from .codebook import Bits, Codebook, QuantisedMatrix
 from .gptq import column_factor, quantise_matrix
@@ -38,13 +39,11 @@ class QuantisedAffine(NamedTuple):
     first_correction: Singles | None = None
     """What to add besides for the first token, if it has a bias of its own."""
 
-    def outputs(self, inputs: RotatedInputs, weight: Singles, bias: Singles | None) -> Singles:
+    def outputs(self, inputs: RotatedInputs, weight: Singles, bias: Singles | None) -> Pending:
         """As the engine will give them, but for its rounding of the activations."""
-        y = inputs.rows @ self.matrix.weights.T
-        y += self.bias(weight, bias).astype(np.float32)
-        if self.first_correction is not None:
-            y[inputs.firsts] += self.first_correction
-        return y
+        x = inputs.rows.reshape(-1, inputs.length, inputs.rows.shape[1])
+        biases = self.bias(weight, bias).astype(np.float32), self.first_correction
+        return Pending(x, self.matrix.weights, *biases)
 
     def bias(self, weight: Singles, bias: Singles | None) -> Singles:
         """The floating map's, with what centring took out of the outputs, and the correction."""

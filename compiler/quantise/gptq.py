@@ -19,7 +19,9 @@ from ...runtime.format.ir import STRANDS
 from ...runtime.format.trellis import Bytes
 from ...runtime.literal.jit import jit
 from ..graph.ops import Array, Singles
+from ..graph.products import BLOCK, product
 from .beam_search import SearchTables, add_multiple, search
+from .cholesky import cholesky
 from .codebook import Bits, Codebook, QuantisedMatrix, as_steps, nearest_even_levels
 from .hessian import column_parts, damped
 from .lanes import LANES
@@ -50,9 +52,13 @@ def quantise_matrix(
         row_factor = None
         if factors and output_hessian is not None:
             # The costliest rows go first, so that the most others can make up for them.
-            costs = output_hessian * np.outer(steps, steps)
-            order = np.argsort(-costs.diagonal(), kind="stable")
-            row_factor, _ = ldl(damped(costs[np.ix_(order, order)], OUTPUT_DAMPING))
+            sizes = (steps / steps.max()).astype(np.float32)
+            order = np.argsort(-output_hessian.diagonal() * sizes**2, kind="stable")
+            costs = output_hessian[order].take(order, axis=1)
+            costs *= sizes[order]
+            costs *= sizes[order, None]
+            row_factor, _ = ldl(damped(costs, OUTPUT_DAMPING))
+            del costs
         parts = column_parts(weight.shape[1])
         factors = factors or [np.eye(part.stop - part.start, dtype=np.float32) for part in parts]
         found = ldlq(scaled[order], bits[order], codebook, factors, row_factor)
@@ -68,9 +74,9 @@ def ldl(hessian: Array) -> tuple[Singles, float]:
     Gives U, whose entry [i, j] is how much of the error of i that j makes up for; and the sum of
     D, which is what rounding errors of unit variance then cost.
     """
-    factor = np.linalg.cholesky(hessian[::-1, ::-1].astype(np.float64))[::-1, ::-1]
+    factor = cholesky(hessian[::-1, ::-1])[::-1, ::-1]
     diagonal = factor.diagonal()
-    return np.ascontiguousarray(factor / diagonal, np.float32), float(diagonal @ diagonal)
+    return np.ascontiguousarray(factor / diagonal), float(np.square(diagonal, dtype=float).sum())
 
 
 def column_factor(hessian: Array) -> Singles:
@@ -100,7 +106,7 @@ def ldlq(
         for run, columns in _runs(part, longest):
             weights, within = np.ascontiguousarray(scaled[:, columns]), np.triu(factor[run, run])
             within = np.ascontiguousarray(np.pad(within, [(0, 0), (0, -len(within) % LANES)]))
-            carried = errors[:, : run.start] @ factor[: run.start, run]
+            carried = product(errors[:, : run.start], factor[: run.start, run], rough=True)
             targets, rounded = weights + carried, np.empty_like(weights)
             path = np.zeros((height, 2 + len(within)), np.uint8)
             before = branches[:, columns.start % STRANDS : columns.start : STRANDS][:, -2:]
@@ -112,7 +118,11 @@ def ldlq(
             else:
                 for top in range(0, height, TILE_ROWS):
                     rows = slice(top, top + TILE_ROWS)
-                    targets[rows] += row_factor[:top, rows].T @ carried[:top]
+                    near, block = slice(top - top % BLOCK, top), slice(top, top + BLOCK)
+                    if near.start == top:  # The rows that are far above come in one large product.
+                        far = row_factor[:top, block].T, carried[:top]
+                        targets[block] += product(*far, rough=True)
+                    targets[rows] += row_factor[near, rows].T @ carried[near]
                     above = row_factor[rows, rows].T.copy()
                     _round_rows(within, tables, first_step, above, *(own[rows] for own in arrays))
             integers[:, columns], branches[:, columns] = rounded, path[:, 2:]

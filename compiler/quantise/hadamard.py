@@ -15,10 +15,12 @@ from numpy.typing import NDArray
 from ...runtime.errors import HdccError
 from ...runtime.format.ir import FRACTION_BITS
 from ..graph.ops import Doubles, Singles
+from ..graph.products import cached_bands, product
 from .outliers import floored
 
 LEAST_LEVELS, MOST_LEVELS = 6, 8
 """A transform mixes groups of 2^levels channels."""
+VALUES_AT_ONCE = 1 << 19
 ESCAPING_PEAK = 8.0
 """A token whose peak is this many times the usual one is quantised to 16 bits, and not 8."""
 
@@ -54,6 +56,11 @@ class Rotation:
         gains = np.asarray(self.gains * 2.0**self.levels, np.float32)
         return self.hadamard(np.asarray(weight / gains, np.float32))
 
+    def mean_squares(self, weight: Singles) -> Singles:
+        """Of each row of `weights(weight)`. The transform only scales a row's length."""
+        scales = (1 / (self.gains**2 * 2.0**self.levels * self.width)).astype(np.float32)
+        return np.asarray(np.einsum("rc,rc,c->r", weight, weight, scales))
+
     def original_weights(self, rotated: Singles) -> Singles:
         """The inverse of `weights`."""
         return self.hadamard(rotated)[:, : len(self.gains)] * self.gains.astype(np.float32)
@@ -62,7 +69,7 @@ class Rotation:
         if rows.shape[1] < self.width:
             rows = np.pad(rows, [(0, 0), (0, self.width - rows.shape[1])])
         matrix = hadamard_matrix(self.levels)
-        return (rows.reshape(-1, len(matrix)) @ matrix).reshape(len(rows), -1)
+        return product(rows.reshape(-1, len(matrix)), matrix).reshape(len(rows), -1)
 
     def covariance(self, variances: Singles, part: slice) -> Singles:
         """Among these rotated channels, if the scaled ones are independent, with `variances`.
@@ -92,6 +99,7 @@ def choose_rotation(
     column_norms: Doubles,
     smoothing: float,
     gain_limit: float,
+    overwrite: bool,
 ) -> tuple[Rotation, Singles, Singles]:
     """The rotation for these inputs, the inputs once rotated, and each scaled channel's variance.
 
@@ -100,8 +108,13 @@ def choose_rotation(
     """
     if not (ordinary.any() and np.isfinite(column_norms).all()):
         raise HdccError("the model's weights or activations are too large to be quantised")
-    usual = rows[ordinary]
-    centre, deviations = usual.mean(axis=0, dtype=np.float64), usual.std(axis=0).astype(float)
+    pieces, count = list(cached_bands(rows, VALUES_AT_ONCE)), ordinary.sum()
+    centre, squares = np.zeros((2, rows.shape[1]))
+    for own in pieces:
+        centre += rows[own][ordinary[own]].sum(axis=0, dtype=np.float64) / count
+    for own in pieces:
+        squares += np.square(rows[own][ordinary[own]] - centre.astype(np.float32)).sum(axis=0)
+    deviations = np.sqrt(squares / count)
     spread = np.maximum(floored(deviations), 2.0**-FRACTION_BITS)  # The engine sees nothing finer.
     gains = (floored(column_norms) * spread) ** smoothing / spread
     gains = np.clip(gains / np.median(gains), 1 / gain_limit, gain_limit)
@@ -109,8 +122,13 @@ def choose_rotation(
     levels = Rotation(centre, gains).levels
     gains /= math.sqrt(np.mean((gains * spread) ** 2) * 2**levels)  # so that results are near 1
 
-    rotated = Rotation(centre, gains).activations(rows)
-    peaks = np.abs(rotated).max(axis=1)[ordinary]
+    rotation, peaks = Rotation(centre, gains), np.empty(len(rows), np.float32)
+    in_place = overwrite and rotation.width == rows.shape[1]
+    rotated = rows if in_place else np.empty((len(rows), rotation.width), np.float32)
+    for own in pieces:
+        rotated[own] = rotation.activations(rows[own])
+        peaks[own] = np.abs(rotated[own]).max(axis=1)
+    peaks = peaks[ordinary]
     threshold = max(ESCAPING_PEAK * np.median(peaks), np.quantile(peaks, 0.995))
     escape = int(np.clip(math.frexp(threshold)[1] + FRACTION_BITS, 0, 62))
     variances = np.square(gains * deviations, dtype=np.float32) + np.float32(1e-30)

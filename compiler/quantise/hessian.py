@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph.ops import Array, Doubles, Singles
+from ..graph.products import gram
 from .hadamard import Rotation, choose_rotation
 from .outliers import ordinary_tokens, squared_norms
 
@@ -30,8 +31,8 @@ def damping(columns: int, tokens: int) -> float:
     return 0.03 + 1.5 * columns / tokens
 
 
-def damped(hessian: Array, share: float) -> Doubles:
-    result = np.array(hessian, np.float64)
+def damped(hessian: Array, share: float) -> Array:
+    result = np.array(hessian)
     result[np.diag_indices_from(result)] += share * (result.trace() / len(result) or 1)
     return result
 
@@ -73,10 +74,14 @@ class RotatedInputs:
         first: FirstToken,
         smoothing: float = 0.5,
         gain_limit: float = math.inf,
+        overwrite: bool = False,
     ) -> "RotatedInputs":
-        """`x` is [passages, tokens, channels], and `norms` are those of the weight's columns."""
+        """`x` is [passages, tokens, channels], and `norms` are those of the weight's columns.
+
+        With `overwrite`, the rotated rows may take the place of `x`.
+        """
         rows, ordinary = x.reshape(-1, x.shape[2]), ordinary_tokens(x)
-        rotated = choose_rotation(rows, ordinary, norms, smoothing, gain_limit)
+        rotated = choose_rotation(rows, ordinary, norms, smoothing, gain_limit, overwrite)
         return cls(*rotated, x.shape[1], ordinary, first)
 
     @property
@@ -92,23 +97,31 @@ class RotatedInputs:
         """The mean first token, if it has a bias of its own. The ordinary tokens' mean is zero."""
         mean, own_bias = self.rows[self.firsts].mean(axis=0), self.first.own_bias
         if own_bias is None:
-            usual = squared_norms(self.rows)[self.ordinary].mean()
+            usual = self.sizes[self.ordinary].mean()
             own_bias = self.first_weight * float(mean @ mean) > self.length * usual
         return mean if own_bias else None
 
     @cached_property
-    def weighted(self) -> tuple[Singles, Singles]:
-        """The rows that no bias accounts for, each times the root of its weight; and the roots."""
-        rows = self.rows.copy()
+    def sizes(self) -> Singles:
+        return squared_norms(self.rows)
+
+    @cached_property
+    def roots(self) -> Singles:
+        """A column of the root of each token's weight."""
+        sizes = self.sizes.copy()
         if self.first_mean is not None:
-            rows[self.firsts] -= self.first_mean
-        sizes = squared_norms(rows)
+            sizes[self.firsts] = squared_norms(self.rows[self.firsts] - self.first_mean)
         sizes /= sizes[self.ordinary].mean()
         weights = np.minimum(1 / np.sqrt(sizes + 0.25), MOST_TOKEN_WEIGHT / sizes)
         weights[self.firsts] = np.minimum(self.first_weight, self.length / sizes[self.firsts])
-        roots = np.sqrt(weights)[:, None]
-        rows *= roots
-        return rows, roots
+        return np.asarray(np.sqrt(weights)[:, None])
+
+    def weighted(self, part: slice) -> Singles:
+        """Some columns of the rows that no bias accounts for, each times the root of its weight."""
+        rows, firsts = self.rows[:, part] * self.roots, self.firsts
+        if self.first_mean is not None:
+            rows[firsts] = (self.rows[firsts, part] - self.first_mean[part]) * self.roots[firsts]
+        return rows
 
     def hessians(self, tokens: int | None = None) -> list[Singles]:
         """One for each of the `column_parts`, damped as suits so many tokens, by default these.
@@ -117,11 +130,11 @@ class RotatedInputs:
         """
         found = []
         for part in column_parts(self.rotation.width):
-            rows = np.ascontiguousarray(self.weighted[0][:, part])
+            rows = self.weighted(part)
             prior = self.rotation.covariance(self.variances, part)
             prior /= 2 * self.variances.sum() * (1 << self.rotation.levels) / self.rotation.width
             prior[np.diag_indices_from(prior)] += 0.5
             mean_diagonal = squared_norms(rows)[self.ordinary].sum() / rows.shape[1]
             added = damping(rows.shape[1], tokens or len(rows)) * mean_diagonal + 1e-20
-            found.append(rows.T @ rows + float(added) * prior)
+            found.append(gram(rows, rough=True) + float(added) * prior)
         return found

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..graph.ops import Array, Doubles, Singles
+from ..graph.products import cached_bands
 
 MASSIVE = 6.0
 """A token is massive if it is this many times as far from the median token as most are."""
@@ -12,7 +13,10 @@ MASSIVE = 6.0
 def ordinary_rows(rows: Array, positions: NDArray[np.intp], every: int = 1) -> NDArray[np.bool_]:
     """Which rows are neither a first token nor massive. The median is of one row in `every`."""
     later = positions > 0 if positions.any() else positions == 0
-    distances = np.linalg.norm(rows - np.median(rows[later][::every], axis=0), axis=1)
+    median = np.median(rows[np.flatnonzero(later)[::every]], axis=0)
+    distances = np.hstack(
+        [np.linalg.norm(rows[own] - median, axis=1) for own in cached_bands(rows)]
+    )
     return np.asarray(later & (distances <= MASSIVE * np.median(distances[later])))
 
 

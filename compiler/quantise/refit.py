@@ -1,11 +1,13 @@
 """Refits an affine map before it is rounded, to make up for the errors of the maps before it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from ..graph.ops import Singles
+from ..graph.products import Multiplier, gram, product
+from .cholesky import inverse
 from .hessian import RotatedInputs, column_parts
 from .outliers import squared_norms
 
@@ -25,34 +27,43 @@ def refit(
     inputs: RotatedInputs,
     hessians: Sequence[Singles],
     residuals: Singles,
-    to_outputs: Callable[[Singles], Singles],
+    weight: Singles | None = None,
 ) -> Refit:
-    """The change that best adds `to_outputs(residuals)` to the outputs, by ridge regression.
+    """The change that best adds `residuals` to the outputs, by ridge regression.
 
-    `to_outputs` is linear, and lets residuals stay narrow for a map that widens its input.
+    With a `weight`, they are inputs to be multiplied by it, and so stay narrow for a map that
+    widens its input. They are overwritten.
     Much of a residual is noise. So each half of the passages proposes a change, and their sum is
     scaled by how far they agree.
     """
-    (rows, roots), firsts = inputs.weighted, inputs.firsts
-    mean = inputs.ordinary.astype(np.float32) @ residuals / int(inputs.ordinary.sum())
-    targets = residuals - mean
+    targets, firsts = residuals.reshape(len(inputs.rows), -1), inputs.firsts
+    mean = inputs.ordinary.astype(np.float32) @ targets / int(inputs.ordinary.sum())
+    targets -= mean
     first_mean = targets[firsts].mean(axis=0) * (inputs.first_mean is not None)
     targets[firsts] -= first_mean
-    targets *= roots
+    targets *= inputs.roots
 
     sizes = np.sqrt(squared_norms(targets))
     limits = np.full(len(sizes), LARGEST_ERROR * np.median(sizes), np.float32)
     limits[firsts] *= np.sqrt(min(inputs.first_weight, inputs.length))
     targets *= np.minimum(1, limits / sizes)[:, None]
 
-    middle = len(rows) // inputs.length // 2 * inputs.length
-    halves = slice(middle), slice(middle, None)
-    crossed = np.hstack([rows[half].T @ targets[half] for half in halves])
-    changes = []
-    for part, hessian in zip(column_parts(rows.shape[1]), hessians, strict=True):
-        one, other = map(to_outputs, np.hsplit(np.linalg.solve(hessian, crossed[part]), 2))
-        pull, other_pull = map(to_outputs, np.hsplit(crossed[part], 2))
+    middle = len(targets) // inputs.length // 2 * inputs.length
+    halves = [
+        (half, Multiplier(targets[half], rough=True))
+        for half in (slice(middle), slice(middle, None))
+    ]
+    metric, changes = None if weight is None else gram(weight, rough=True), []
+    for part, hessian in zip(column_parts(inputs.rows.shape[1]), hessians, strict=True):
+        rows, undone = inputs.weighted(part), inverse(hessian)
+        pull, other_pull = (times_targets(rows[half].T) for half, times_targets in halves)
+        one, other = product(undone, pull), product(undone, other_pull)
+        change = one + other
+        if metric is not None:
+            one, other = product(one, metric, rough=True), product(other, metric, rough=True)
         agreed, whole = np.vdot(one, other_pull), np.vdot(one + other, pull + other_pull)
-        changes.append((one + other) * np.clip(4 * agreed / (whole + 1e-30), 0, 1))
+        changes.append(change * np.clip(4 * agreed / (whole + 1e-30), 0, 1))
     weights = np.asarray(np.vstack(changes).T / len(changes), np.float32)
-    return Refit(weights, to_outputs(mean), to_outputs(first_mean))
+    if weight is None:
+        return Refit(weights, mean, first_mean)
+    return Refit(product(weight, weights, rough=True), weight @ mean, weight @ first_mean)

@@ -1,17 +1,22 @@
 """What compiling to a size will take on this machine. The factors were fitted to real runs."""
 
+import time
 import timeit
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from ..graph.ops import Array
+from ..graph.products import product
 from ..model.decoder import Attention
+from ..model.passages import KV_CACHE_BYTES, LEAST_TOGETHER
 from ..model.probes import TOKENS_AT_ONCE
 from .pipeline import Sizer
 from .search import Gate
 from .sensitivity import has_output_hessian
 
-SIDE = 768
+SIDE = 1152
 EXPECTED_TRIES = 2
 MESH_BITS = 3.3
 """Below so many bits a weight, a plan with meshes is usually tried too."""
@@ -19,10 +24,13 @@ BASE_BYTES = 400_000_000
 """Python, its libraries, and what the allocator keeps."""
 
 
-def seconds_a_product() -> float:
+def seconds_a_product(
+    multiply: Callable[[Array, Array], Array] = np.matmul,
+    clock: Callable[[], float] = time.perf_counter,
+) -> float:
     """For one multiply-add of a large product of float32 matrices."""
     square = np.ones((SIDE, SIDE), np.float32)
-    return min(timeit.repeat(lambda: square @ square, number=1, repeat=4)) / SIDE**3
+    return min(timeit.repeat(lambda: multiply(square, square), "pass", clock, 4, 1)) / SIDE**3
 
 
 def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
@@ -40,30 +48,35 @@ def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
         tries += 1
     shapes = sizer.overheads.shapes
     joint_rows = [rows for which, (rows, _) in shapes.items() if has_output_hessian(which, rows)]
-    factoring = sum(rows**3 for rows in joint_rows)
-    products = {
-        "writing": (3000 + 0.4 * (fitted + validated)) * weights,
-        "probing": (6000 + 5 * probed) * weights + 3.5 * factoring,
-        "quantising": tries * ((10_000 + 4 * fitted + 2 * validated) * weights + 2 * factoring),
+    # Calibration's products are rough ones. The rest of the work has one core, and what is done for
+    # each channel of a token weighs less in a wide model.
+    rough = seconds_a_product(lambda left, right: product(left, right, rough=True))
+    alone = seconds_a_product(clock=time.process_time)
+    a_try = (2.6 * fitted + 2 * validated) * rough + (14_400 + 440 * fitted / a.width) * alone
+    for_a_weight = {
+        "writing": 0.17 * (fitted + validated) * rate + 1500 * alone,
+        "probing": 3.2 * probed * rough + (850 + 1140 * probed / a.width) * alone,
+        "quantising": tries * a_try,
     }
 
     # The steps follow one another, so the peak is that of the largest. An engine holds at most a
     # byte for each weight. The steps in floating point hold one block, and its activations.
     attending = sum(isinstance(own, Attention) for own in a.attention)
-    kv_cache = (fitted + validated) * attending * 4 * a.key_heads * a.head_width
+    of_a_passage = sizer.length * attending * 4 * a.key_heads * a.head_width
+    kv_cache = min(sizer.fitted * of_a_passage, max(KV_CACHE_BYTES, LEAST_TOGETHER * of_a_passage))
     qkv = max(rows for which, (rows, _) in shapes.items() if which.name == "qkv")
-    block = 8 * a.width * (qkv + a.width + 3 * a.intermediate_size)
-    block += 40 * max(joint_rows, default=0) ** 2
+    block = 6 * a.width * (qkv + a.width + 3 * a.intermediate_size)
+    block += 16 * max(joint_rows, default=0) ** 2
     held = {
         "writing": weights + kv_cache,
-        "probing": block + 4 * probed * (11 * a.intermediate_size + 10 * a.width + 5 * qkv),
-        "quantising": block + 4 * fitted * (7.6 * a.intermediate_size + 7 * a.width + 3 * qkv),
+        "probing": block / 2 + 4 * probed * (8 * a.intermediate_size + 7 * a.width + 4 * qkv),
+        "quantising": block + 4 * fitted * (a.intermediate_size + 6.5 * a.width + qkv),
         "measuring": weights + 12 * TOKENS_AT_ONCE * a.vocabulary,
     }
     of_a_block = 8 * probed * a.width + 40 * a.width**2
     of_a_try = 8 * fitted * a.width + 2 * weights
     return {
-        "stages": {stage: count * rate for stage, count in products.items()},
+        "stages": {stage: seconds * weights for stage, seconds in for_a_weight.items()},
         "memory_bytes": BASE_BYTES + round(max(held.values())),
         "disk_bytes": sizer.native.depth * of_a_block + tries * of_a_try + weights,
     }

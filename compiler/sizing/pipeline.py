@@ -30,6 +30,8 @@ from .sizes import in_megabytes, parse_size
 PASSAGE_TOKENS = 192
 FITTED_TOKENS, PROBED_TOKENS, VALIDATION_TOKENS = 24_576, 6_144, 6_144
 """These are for an effort of 1. A gate validates on the last number, and a size on a quarter."""
+TOKENS_A_CHANNEL = 4
+"""A Hessian needs text in proportion to its side, so a wide model is fitted on more."""
 PREDICTING_TOKENS, PREDICTED_SHARE = 2_048, 0.8
 """Sensitivities from so many tokens find this share of the KL that a report would measure."""
 LEAST_PASSAGES, MOST_EFFORT = 4, 64
@@ -111,9 +113,11 @@ class Sizer:
         self.overheads = self._overheads({})
         self.length = min(PASSAGE_TOKENS, native.architecture.context)
         validated = VALIDATION_TOKENS * max(effort, 0.5) / (1 if isinstance(size, Gate) else 4)
+        a = native.architecture
+        fitted = max(FITTED_TOKENS, TOKENS_A_CHANNEL * max(a.width, a.intermediate_size))
         self.fitted, self.probed, self.validated = (
             max(LEAST_PASSAGES, round(tokens / PASSAGE_TOKENS))
-            for tokens in (FITTED_TOKENS * effort, PROBED_TOKENS * effort**0.5, validated)
+            for tokens in (fitted * effort, PROBED_TOKENS * effort**0.5, validated)
         )
         """How many passages each part of the work takes."""
         self.fitted = min(self.fitted, passages or self.fitted)

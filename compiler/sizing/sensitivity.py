@@ -10,16 +10,20 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...runtime.heap import reusing_memory
 from ..disk_cache import Arrays, DiskCache
-from ..graph.block_arrays import BlockArrays
 from ..graph.block_gradients import BlockGradients, Taped
+from ..graph.calibrating import CalibratingArrays
 from ..graph.ops import Array, Singles
+from ..graph.products import bands, cached_bands, gram, product
 from ..mesh.fisher import by_saliency, fisher_probe
 from ..model import decoder
+from ..model.decoder import Parts
 from ..model.native import Ids, NativeModel
 from ..model.plan import EMBEDDING, HEAD, Map, Weighting
 from ..model.quantiser import head_inputs, weights_of
 from ..quantise.affine import Calibration
+from ..quantise.cholesky import inverse
 from ..quantise.gptq import column_factor, ldl
 from ..quantise.hadamard import Rotation
 from ..quantise.hessian import (
@@ -41,11 +45,14 @@ UNSEEN_SHARE = 0.1
 TOKENS_A_ROW = 4
 """With so many tokens for each row of a matrix, half of a correlation between rows is believed."""
 MOST_JOINT_ROWS = 8192
+MOST_INVERTED_ROWS = 2048
+"""What YAQA gains is judged among so many rows at a time."""
 SMOOTHING = 0.75
 """The bits are not yet known, so this is the quantiser's value for the usual ones."""
 
 
 class RowSensitivities:
+    @reusing_memory()
     def __init__(self, native: NativeModel, ids: Ids, tokens: int, cache: DiskCache) -> None:
         """They are measured on the passages `ids`, for a quantiser that will see `tokens`."""
         self._native, self.ids, self._tokens = native, ids, tokens
@@ -84,10 +91,10 @@ class RowSensitivities:
     def neurons(self, index: int, count: int) -> Array:
         return np.sort(self.block(index)["neurons"][:count])
 
-    def taped(self, index: int) -> tuple[BlockGradients, Singles]:
+    def taped(self, index: int, parts: Parts | None = None) -> tuple[BlockGradients, Singles]:
         """A block's values with their gradients, and the gradient that it adds to its input's."""
         native, ops, x = self._native, BlockGradients(), Taped(self.input(index))
-        update = decoder.block(ops, native.architecture, index, native.block(index), x)
+        update = decoder.block(ops, native.architecture, index, parts or native.block(index), x)
         ops.flow_back(update, self.gradient(index))
         return ops, np.asarray(x.gradient)
 
@@ -96,7 +103,8 @@ class RowSensitivities:
         return {}
 
     def _forward(self, index: int, _: Arrays) -> Arrays:
-        y = self._native.apply(index, self.input(index), BlockArrays(), self._native.block(index))
+        native = self._native
+        y = native.apply(index, self.input(index), CalibratingArrays(), native.block(index))
         self.cache[f"input {index + 1}"] = {"x": y}
         return {}
 
@@ -109,27 +117,29 @@ class RowSensitivities:
         masses = np.zeros(native.architecture.vocabulary)
         together = max(LOGITS_AT_ONCE // len(masses), 256)
         for some in (slice(at, at + together) for at in range(0, len(rows), together)):
-            probes = native.logits_from(rows[some])
+            probes = native.logits_from(rows[some], rough=True)
             for at, logits in enumerate(probes, some.start):
                 logits[:], variances = fisher_probe(logits, random)
                 doubts[at] = variances.sum()
                 masses += variances
             for part in native.slices:
-                gradients[some] += probes[:, part] @ native.head(part)
+                gradients[some] += product(probes[:, part], native.head(part), rough=True)
         self.cache["logits"] = {"seen": seen.value, "doubts": doubts, "masses": masses}
         ops.flow_back(seen, gradients.reshape(x.value.shape))
         return {"gradient": np.asarray(x.gradient)}
 
     def _back(self, index: int, state: Arrays) -> Arrays:
         self.cache[f"gradient {index}"] = {"gradient": state["gradient"]}
-        (ops, added), parts = self.taped(index), self._native.block(index)
-        for name, (seen, made) in ops.affines.items():
-            self._affine(
-                Map(name, index), parts[name].weight, seen.value, np.asarray(made.gradient)
-            )
+        parts = self._native.block(index)
+        ops, added = self.taped(index, parts)
         attended, hidden = ops.affines["out"][1], ops.affines["down"][0]
         unattended = kl_of(np.asarray(attended.gradient), less_means(attended.value))
+        maps = {name: (x.value, np.asarray(y.gradient)) for name, (x, y) in ops.affines.items()}
+        del ops, attended  # The maps' outputs are wide, and are needed no more.
         neurons = _by_use(np.asarray(hidden.gradient), less_means(hidden.value))
+        del hidden
+        for name in reversed(list(maps)):
+            self._affine(Map(name, index), parts[name].weight, *maps.pop(name))
         self.cache[f"halves {index}"] = {"unattended": unattended, **neurons}
         return {"gradient": state["gradient"] + added}
 
@@ -142,13 +152,13 @@ class RowSensitivities:
         left = _left_by_gptq(inputs.hessians(self._tokens))
 
         rows = gradients.reshape(len(ordinary), -1)[ordinary]
-        rows *= np.sqrt(squared_norms(inputs.rows)[ordinary])[:, None]
+        rows *= np.sqrt(inputs.sizes[ordinary])[:, None]
         effects, hessian = np.einsum("tr,tr->r", rows, rows) / len(rows), None
         if has_output_hessian(which, len(weight)):
             together = self._native.architecture.head_width if which.name == "qkv" else 1
             hessian, shares = _output_hessian(evened(rows), together)
             effects *= shares
-        variances = np.mean(inputs.rotation.weights(weight) ** 2, axis=1)
+        variances = inputs.rotation.mean_squares(weight)
         self.cache[f"{which} costs"] = {"costs": effects * variances * (left / 2)}
         first = FirstToken(first_weight, inputs.first_mean is not None)
         self.cache[f"{which} weighting"] = first._asdict() | {"hessian": hessian}
@@ -179,13 +189,11 @@ class RowSensitivities:
         """Each use has the vectors that the matrix's errors are multiplied by, and each row's
         share of those products."""
         rows = np.vstack([own for own, _ in uses])
-        hessian = damped(rows.T @ rows, damping(rows.shape[1], self.ids.size))
+        hessian = damped(gram(rows), damping(rows.shape[1], self.ids.size))
         left = _left_by_gptq([hessian[part, part] for part in column_parts(len(hessian))])
         effects = sum(squared_norms(own).mean() * shares for own, shares in uses)
         effects = (1 - UNSEEN_SHARE) * effects + UNSEEN_SHARE * np.mean(effects)
-        variances = [
-            np.mean(rotation.weights(w) ** 2, axis=1) for w in weights_of(self._native, which)
-        ]
+        variances = [rotation.mean_squares(own) for own in weights_of(self._native, which)]
         self.cache[f"{which} costs"] = {"costs": effects * np.concatenate(variances) * (left / 2)}
         self.cache[f"{which} inputs"] = {"hessian": hessian}
         self.cache[f"{which} rotation"] = vars(rotation)
@@ -204,7 +212,8 @@ def kl_of(gradient: Singles, error: Singles) -> float:
 def less_means(values: Singles) -> Singles:
     """What a bias for the first token, and another for the rest, would leave of them."""
     ordinary = ordinary_tokens(values)
-    left = values - values.reshape(len(ordinary), -1)[ordinary].mean(axis=0)
+    shares = (ordinary / ordinary.sum()).astype(values.dtype)
+    left = values - shares @ values.reshape(len(ordinary), -1)
     left[:, 0] = values[:, 0] - values[:, 0].mean(axis=0)
     return np.asarray(left)
 
@@ -212,11 +221,11 @@ def less_means(values: Singles) -> Singles:
 def _by_use(gradient: Singles, hidden: Singles) -> Arrays:
     """Rank neurons. One that seldom fires may seem idle by chance, so its size counts too."""
     gradient, hidden = (own.reshape(-1, own.shape[2]) for own in (gradient, hidden))
-    effects = gradient * hidden
+    pieces, effects = list(cached_bands(hidden)), gradient * hidden
     if_independent = squared_norms(gradient.T) * (squared_norms(hidden.T) / len(hidden))
     neurons = by_saliency(squared_norms(effects.T) + if_independent)
-    together = np.cumsum(effects.take(neurons[::-1], axis=1), axis=1)
-    dropped = squared_norms(together.T) / (2 * len(hidden))
+    together = (np.cumsum(effects[own].take(neurons[::-1], axis=1), axis=1) for own in pieces)
+    dropped = np.asarray(sum(squared_norms(own.T) for own in together)) / (2 * len(hidden))
     return {"neurons": neurons, "dropped": dropped[::-1]}
 
 
@@ -230,13 +239,18 @@ def _output_hessian(gradients: Singles, together: int) -> tuple[Array, Array]:
 
     Rows are far more alike within a run of `together` than across runs, and are believed more.
     """
-    hessian, runs = gradients.T @ gradients, np.arange(gradients.shape[1]) // together
+    hessian = gram(gradients, rough=True)
     across, within = (
-        len(gradients) / (len(gradients) + TOKENS_A_ROW * n) for n in (len(runs), together)
+        len(gradients) / (len(gradients) + TOKENS_A_ROW * n) for n in (len(hessian), together)
     )
     own = hessian.diagonal() + np.float32(1e-30)
-    hessian *= np.where(runs[:, None] == runs, np.float32(within), np.float32(across))
+    hessian *= np.float32(across)
+    for run in bands(len(own), together) if together > 1 else ():
+        hessian[run, run] *= np.float32(within / across)
     hessian[np.diag_indices_from(hessian)] = own
-    roots = np.sqrt(own)
-    correlations = hessian / roots / roots[:, None] + np.eye(len(own), dtype=np.float32) / 8
-    return hessian, (9 / 8 * np.linalg.inv(correlations).diagonal()) ** -0.5
+    roots, undone = np.sqrt(own), []
+    for part in bands(len(own), max(MOST_INVERTED_ROWS // together, 1) * together):
+        correlations = hessian[part, part] / roots[part] / roots[part, None]
+        correlations[np.diag_indices_from(correlations)] += 1 / 8
+        undone.append(inverse(correlations).diagonal())
+    return hessian, (9 / 8 * np.hstack(undone)) ** -0.5

@@ -11,7 +11,7 @@ import typer
 
 from ...runtime import HdccError
 from ...runtime.extras import missing
-from ..cli.options.fitting import keep_freed_memory
+from ...runtime.heap import keep_freed_memory
 
 try:
     from . import (

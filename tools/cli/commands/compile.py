@@ -10,8 +10,8 @@ from ....runtime import HdccError, load_mesh, load_whole
 from ....runtime.files import WHOLE_MODEL, check_output
 from ....runtime.format.artifact import COMPILED_MESH
 from ....runtime.format.model_file import COMPILED_MODEL
+from ....runtime.heap import keep_freed_memory
 from ..options.artifacts import refuse_options
-from ..options.fitting import keep_freed_memory
 from ..terminal import JsonOption, print_json, say
 
 MESH_SUFFIXES = (".npz", ".safetensors", ".npy", ".hdc")

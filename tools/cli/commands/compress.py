@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
+from ....runtime.heap import keep_freed_memory
 from ..options import fitting
 from ..options.groups import grouped
 from ..options.text import parse_blocks
@@ -141,7 +142,7 @@ def command(
         revision=inputs.revision,
         adapter=inputs.adapter,
     )
-    fitting.keep_freed_memory()
+    keep_freed_memory()
     if only_estimate:
         (print_json if as_json else _print_estimate)(estimate(job))
     elif output is None:

@@ -1,7 +1,5 @@
 """The options shared by `scan`, `fit`, `diagnose` and `compress`."""
 
-import ctypes
-import platform
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
+from ....runtime.heap import keep_freed_memory
 from . import text as shared
 
 if TYPE_CHECKING:
@@ -97,16 +96,6 @@ class StudyInputs(Inputs):
         keep_freed_memory()
         fields: dict[str, Any] = vars(self) | {"exclude": self.exclude or ()}
         return Study(**fields, quote_text=quote_text)
-
-
-def keep_freed_memory() -> None:
-    """glibc hands every large array back to the kernel, and faulting the next one in costs a
-    training step a sixth of its time. The setting is the whole process's, so commands make it.
-    """
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, mmap_threshold = -1, -3
-        ctypes.CDLL(None).mallopt(trim_threshold, 1 << 30)
-        ctypes.CDLL(None).mallopt(mmap_threshold, 1 << 26)
 
 
 def listed(given: list[str] | None) -> list[str]:
