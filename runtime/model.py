@@ -247,6 +247,11 @@ class Model:
         """The first and last block of each window that a mesh stands for."""
         return [(first, last) for first, last in self.provenance.get("windows", ())]
 
+    @property
+    def skipped(self) -> list[tuple[int, int]]:
+        """The first and last block of each window that is left out."""
+        return [(first, last) for first, last in self.provenance.get("skipped", ())]
+
     def guesser(self) -> Guesser:
         """For one reply of the generation loop."""
         return Guesser(self._fast, self.draft._fast if self.draft else None)

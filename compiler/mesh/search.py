@@ -74,7 +74,7 @@ def check_widths(weight_bits: int | None, operand_bits: int | None) -> None:
     if weight_bits is not None and weight_bits not in range(2, 17):
         raise HdccError(f"--weight-bits is 2 to 16, not {weight_bits}")
     if operand_bits not in (None, 8, 16):
-        raise HdccError(f"--activations-bits is 8 or 16, not {operand_bits}")
+        raise HdccError(f"--operand-bits is 8 or 16, not {operand_bits}")
 
 
 def _options(affine: Affine, demands: Demands) -> list[Precision]:

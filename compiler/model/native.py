@@ -193,12 +193,16 @@ class NativeModel:
         }
 
     def steps(self) -> list[int | Placement]:
-        """In order: the number of each native block, and each mesh in the place of its window."""
+        """In order: the number of each native block, and each mesh in the place of its window.
+
+        A skipped window has no step.
+        """
         steps: dict[int, int | Placement] = {index: index for index in range(self.depth)}
         for mesh in self.placements:
-            steps = {at: step for at, step in steps.items() if not mesh.first < at <= mesh.last}
-            steps[mesh.first] = mesh
-        return list(steps.values())
+            steps = {at: step for at, step in steps.items() if not mesh.first <= at <= mesh.last}
+            if mesh.program is not None:
+                steps[mesh.first] = mesh
+        return [steps[at] for at in sorted(steps)]
 
     def enter(self, ids: Ids) -> Singles:
         """The first block's input, for ids [sequences, tokens]."""

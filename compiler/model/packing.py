@@ -42,6 +42,8 @@ class Packer:
         cls, native: NativeModel, checkpoint: Checkpoint, name: str, scratch: PathLike | None = None
     ) -> "Packer":
         companions = read_companions(checkpoint, native.architecture.vocabulary)
+        meshes = [own for own in native.placements if own.program is not None]
+        skipped = [[own.first, own.last] for own in native.placements if own.program is None]
         about = {
             "model": name,
             "family": native.kind,
@@ -51,8 +53,9 @@ class Packer:
             "tokenizer": bool(companions.tokens.tokenizer),
             "blocks": native.depth,
             "width": native.architecture.width,
-            "windows": [[mesh.first, mesh.last] for mesh in native.placements],
-            "meshes": [_fit_of(mesh.program) for mesh in native.placements],
+            "windows": [[mesh.first, mesh.last] for mesh in meshes],
+            "meshes": [fit_of(mesh.program) for mesh in meshes],
+            **({"skipped": skipped} if skipped else {}),
             "hdcc": version(DISTRIBUTION),
             "versions": versions(),
         }
@@ -92,7 +95,7 @@ class Packer:
     @contextmanager
     def _written(self, stages: Stages, record: dict[str, Any]) -> Iterator[Path]:
         """A model that is loaded from the file can still read it afterwards."""
-        with _draft(self.scratch) as (file, path):
+        with temporary_file(self.scratch) as (file, path):
             write_model(file, stages, *self._front(record))
             release_freed_memory()
             try:
@@ -103,7 +106,7 @@ class Packer:
 
 
 @contextmanager
-def _draft(folder: PathLike | None) -> Iterator[tuple[IO[bytes], Path]]:
+def temporary_file(folder: PathLike | None) -> Iterator[tuple[IO[bytes], Path]]:
     """A temporary file, and a path that opens it.
 
     On Linux it has no name in `folder`, so that not even a killed process leaves it behind.
@@ -116,7 +119,7 @@ def _draft(folder: PathLike | None) -> Iterator[tuple[IO[bytes], Path]]:
             yield named, Path(named.name)
 
 
-def _fit_of(program: Any) -> dict[str, Any]:
+def fit_of(program: Any) -> dict[str, Any]:
     """The part of a mesh's record that identifies the text that it was fitted on."""
     fit = program.provenance.get("mesh", {}).get("provenance") or {}
     return {key: fit[key] for key in ("articles", "marks", "spacing") if key in fit}

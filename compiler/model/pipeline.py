@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
+from operator import index
 from os import PathLike as OsPath
 from typing import Any
 
@@ -41,6 +42,7 @@ def compile_model(
     model: PathLike,
     meshes: Iterable[Any] = (),
     *,
+    skip: Iterable[tuple[int, int]] = (),
     weight_bits: int | None = None,
     operand_bits: int | None = None,
     max_kl: float | None = None,
@@ -52,7 +54,8 @@ def compile_model(
     """Compile and probe a model, from its name on the Hub or its folder.
 
     `meshes` go in their windows: each is a path, a mesh or a compiled one. A folder from `compress`
-    or `save_model` brings its own. `name` is what to call a model whose folder does not say.
+    or `save_model` brings its own. `skip` has the first and last block of each window to leave out.
+    `name` is what to call a model whose folder does not say.
     `revision` is a branch, a tag or a commit on the Hub, and `adapter` is a LoRA adapter to merge.
     The work takes twice the result's size in the folder `scratch`, by default the temporary one.
     """
@@ -65,7 +68,7 @@ def compile_model(
     saved = read_json(folder / MANIFEST)
     name = public_name(name or saved.get("model") or str(model))
     own = [mesh.opened(folder) for mesh in saved_meshes(saved, folder)] if saved else []
-    _place_meshes(native, own, meshes, name)
+    _place_meshes(native, own + _skipped(skip), meshes, name)
     packer = Packer.of(native, checkpoint, name, scratch)
 
     usual = Widths(weight_bits or 8, operand_bits or 8)
@@ -93,6 +96,13 @@ def _described(widths: Widths) -> dict[str, Any]:
     return {"weight_bits": widths.weights, "operand_bits": widths.activations}
 
 
+def _skipped(windows: Iterable[tuple[int, int]]) -> list[Placement]:
+    try:
+        return [Placement(index(first), index(last), None) for first, last in windows]
+    except (TypeError, ValueError):
+        raise HdccError(f"skip= takes pairs of blocks, as in [(14, 15)], not {windows!r}") from None
+
+
 def _place_meshes(
     native: NativeModel, own: list[Placement], meshes: Iterable[Any], name: str
 ) -> None:
@@ -109,7 +119,7 @@ def _place_meshes(
     native.placements = placed(name=None)
     native.check_tensors()
     native.placements = [
-        mesh._replace(program=_compiled(mesh))
+        mesh if mesh.program is None else mesh._replace(program=_compiled(mesh))
         for mesh in placed(name=name, fingerprint=native.fingerprint)
     ]
 

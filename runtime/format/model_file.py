@@ -142,6 +142,21 @@ class ModelFile:
         role, at, size, digest = self.listed[index]
         return Stage(role, _checked(self.read(at, size), digest))
 
+    def stage_blocks(self) -> list[tuple[int, int] | None]:
+        """For each stage, the first and last of the checkpoint's blocks that it stands for."""
+        meshes, skipped = (dict(self.record.get(key, ())) for key in ("windows", "skipped"))
+        found: list[tuple[int, int] | None] = []
+        first = 0
+        for stage in self.listed:
+            while first in skipped:
+                first = skipped.pop(first) + 1
+            if stage.role is Role.BLOCK:
+                found.append((first, last := meshes.get(first, first)))
+                first = last + 1
+            else:
+                found.append(None)
+        return found
+
     def parts(self) -> Iterator[bytes]:
         """The whole file, checked again as it is read."""
         yield _checked(self.read(0, self.listed[0].at), self.digest)
@@ -174,13 +189,14 @@ def _model_record(packed: bytes) -> dict[str, Any]:
     """The entries that describe the model have their types, so that readers can trust them."""
     record, text = read_record(packed), str | None
     kinds: dict[str, Any] = {"model": text, "licence": text, "blocks": int, "fitting": dict}
-    kinds |= dict.fromkeys(("windows", "meshes", "fingerprint"), list)
+    kinds |= dict.fromkeys(("windows", "skipped", "meshes", "fingerprint"), list)
     for key, kind in kinds.items():
         if key in record and not isinstance(record[key], kind):
             raise ArtifactError(f"malformed: the record's `{key}` is of the wrong type")
-    for window in record.get("windows", ()):
-        if not (isinstance(window, list) and [*map(type, window)] == [int, int]):
-            raise ArtifactError("malformed: the record's `windows` are not pairs of blocks")
+    for key in "windows", "skipped":
+        for window in record.get(key, ()):
+            if not (isinstance(window, list) and [*map(type, window)] == [int, int]):
+                raise ArtifactError(f"malformed: the record's `{key}` are not pairs of blocks")
     if not all(isinstance(value, int | float) for value in record.get("fingerprint", ())):
         raise ArtifactError("malformed: the record's `fingerprint` is not a list of numbers")
     return record

@@ -1,5 +1,6 @@
 """What `hdcc compile` says of a checkpoint, and which files it may replace."""
 
+import json
 import subprocess
 import sys
 
@@ -22,6 +23,17 @@ def test_the_summary_names_the_adapter_and_the_settings_passed_over(hdcc, base, 
     assert "the adapter ./lora is merged into ./tiny" in said
     assert "settings passed over: unsloth_fixed" in said
     assert "adapter:\n  name: ./lora" in hdcc("inspect model.hdc").out
+
+
+def test_skipped_blocks_are_named_and_the_rest_keep_their_numbers(hdcc, tmp_path):
+    saved(tiny_model(depth=4, context=16), tmp_path / "tiny")
+    said = hdcc("compile tiny --skip 0-1 --skip 3").out
+    assert "blocks 0-1: skipped" in said and "less the skipped blocks" in said
+    stages = json.loads(hdcc("inspect model.hdc --json").out)["stages"]
+    assert [stage["blocks"] for stage in stages if stage["role"] == "block"] == [[2, 2]]
+    assert not hdcc("compile tiny --skip 0-3").error and not hdcc("verify model.hdc").error
+    assert "--skip takes a first and a last block" in hdcc("compile tiny --skip 2,3").error
+    assert "--skip is for a whole model" in hdcc("compile mesh.npz --skip 1").error
 
 
 def test_the_default_name_replaces_only_the_same_model(hdcc, base, tmp_path):

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 import torch
 from hdcc.compiler import compile_model
+from hdcc.compiler.model.swapping import swap_stages
 from hdcc.compiler.model.widening import fewest
 from hdcc.runtime import HdccError, load
 from hdcc.runtime.literal import curves
 from hdcc.surrogate import attach, save_model
+from hdcc.surrogate.patching import patched
 
 from ...checkpoints import VOCABULARY, byte_tokenizer, kl, logits_of, saved, tiny_mesh, tiny_model
 
@@ -24,6 +26,50 @@ def test_meshes_compose_as_they_do_in_the_floating_model(tmp_path):
     attach(model, *meshes)
     assert kl(logits_of(model, IDS), compiled(IDS)) < 2e-3 < kl(native, compiled(IDS)) / 100
     assert load(compiled.data, "literal")(IDS).tobytes() == compiled(IDS).tobytes()
+
+
+def test_skipped_blocks_have_no_stage_and_are_left_out_as_in_the_floating_model(tmp_path):
+    model, mesh = tiny_model(depth=7), tiny_mesh((3, 4))
+    native, folder = logits_of(model, IDS), saved(model, tmp_path, byte_tokenizer())
+    compiled = load(compile_model(folder, [mesh], skip=[(6, 6), (0, 1)]).data)
+    assert (compiled.meshes, compiled.skipped) == ([(3, 4)], [(0, 1), (6, 6)])
+    assert list(filter(None, compiled.file.stage_blocks())) == [(2, 2), (3, 4), (5, 5)]
+    with patched(model, mesh, skip=[(0, 1), (6, 6)]):
+        assert kl(logits_of(model, IDS), compiled(IDS)) < 2e-3 < kl(native, compiled(IDS)) / 100
+    assert load(compiled.data, "literal")(IDS).tobytes() == compiled(IDS).tobytes()
+
+
+@pytest.mark.parametrize(
+    ("skip", "message"),
+    [
+        ([(0, 1)], "overlap"),
+        ([(1, 2)], "there are no blocks 1-2"),
+        ([(1, 0)], "there are no blocks 1-0"),
+        ((1, 1), "takes pairs of blocks"),
+        ("11", "takes pairs of blocks"),
+    ],
+)
+def test_blocks_that_cannot_be_skipped_are_refused(skip, message, tmp_path):
+    with pytest.raises(HdccError, match=message):
+        compile_model(saved(tiny_model(), tmp_path), [tiny_mesh((0, 0))], skip=skip)
+
+
+def test_swapping_changes_only_the_stages_of_its_windows(tmp_path):
+    model, mesh = tiny_model(depth=6), tiny_mesh((0, 1))
+    folder = saved(model, tmp_path)
+    whole = load(compile_model(folder, [tiny_mesh((4, 5))], skip=[(2, 2)]).data)
+    swapped = swap_stages(whole, {(0, 1): load(mesh.data), (4, 5): None})
+    assert (swapped.meshes, swapped.skipped) == ([(0, 1)], [(2, 2), (4, 5)])
+    before, after = (
+        [one.file.stage(n).data for n in range(len(one.file.listed))] for one in (whole, swapped)
+    )
+    at = whole.file.stage_blocks().index((0, 0))
+    assert after == [*before[:at], mesh.data, before[at + 2], *before[at + 4 :]]
+    with patched(model, mesh, skip=[(2, 2), (4, 5)]):
+        assert kl(logits_of(model, IDS), swapped(IDS)) < 5e-3
+    for window in (4, 4), (2, 3), (6, 6):
+        with pytest.raises(HdccError, match="no stages of the model stand for just the blocks"):
+            swap_stages(whole, {window: None})
 
 
 @pytest.mark.parametrize("compiled", [True, False])

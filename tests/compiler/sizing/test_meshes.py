@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from hdcc.compiler.graph.block_arrays import BlockArrays
 from hdcc.compiler.model.plan import Map
+from hdcc.compiler.model.swapping import swap_stages
 from hdcc.compiler.sizing import Sizer, pipeline
 from hdcc.compiler.sizing.meshes import HALVES, PlannedMesh, fitted_maps
 from hdcc.compiler.sizing.overheads import Overheads
@@ -89,6 +90,8 @@ def test_meshes_take_the_places_that_do_little_and_lower_the_error(family, tmp_p
 
     fast, expected = load(with_meshes.data), logits_of(model, IDS)
     assert fast.meshes == [(1, 2)]
+    skipping = swap_stages(fast, {(1, 2): None})
+    assert list(filter(None, skipping.file.stage_blocks())) == [(0, 0), (3, 3)]
     assert kl(expected, found := fast(IDS)) < 0.7 * kl(expected, load(without.data)(IDS))
     assert load(with_meshes.data, "literal")(IDS[:8]).tobytes() == found[:8].tobytes()
     (stream := fast.stream())(IDS[:30])

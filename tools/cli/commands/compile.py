@@ -12,6 +12,7 @@ from ....runtime.format.artifact import COMPILED_MESH
 from ....runtime.format.model_file import COMPILED_MODEL
 from ....runtime.heap import keep_freed_memory
 from ..options.artifacts import refuse_options
+from ..options.text import parse_blocks
 from ..terminal import JsonOption, print_json, say
 
 MESH_SUFFIXES = (".npz", ".safetensors", ".npy", ".hdc")
@@ -39,6 +40,10 @@ def command(
     mesh: Annotated[
         list[Path] | None,
         typer.Option(help="For a model: a mesh to put in its window. May repeat."),
+    ] = None,
+    skip: Annotated[
+        list[str] | None,
+        typer.Option(metavar="FIRST-LAST", help="For a model: blocks to leave out. May repeat."),
     ] = None,
     max_kl: Annotated[
         float | None,
@@ -78,7 +83,7 @@ def command(
 
     path = Path(source)
     widths: dict[str, Any] = {"weight_bits": weight_bits, "operand_bits": operand_bits}
-    of_model: dict[str, Any] = {"mesh": mesh, "max_kl": max_kl, "name": name}
+    of_model: dict[str, Any] = {"mesh": mesh, "skip": skip, "max_kl": max_kl, "name": name}
     of_model |= {"revision": revision, "adapter": adapter}
     of_mesh: dict[str, Any] = {"inputs": inputs, "expect": expect, "max_drift": max_drift}
     of_mesh |= {"scale": scale, "features": features, "model": model, "blocks": blocks}
@@ -89,6 +94,7 @@ def command(
     refuse_options(reason, **(of_mesh if whole else of_model))
     if whole:
         check_output(target := output or Path(WHOLE_MODEL), COMPILED_MODEL, *(mesh or ()))
+        of_model["skip"] = [parse_blocks(window, "--skip") for window in skip or ()]
         keep_freed_memory()
         beside = target.resolve().parent  # the temporary folder is often in memory
         with _transformers_without_torch():
@@ -195,10 +201,13 @@ def _summarise_model(output: Path, report: dict[str, Any]) -> None:
     if bits := report.get("checkpoint_bits"):
         say(f"  the floating model is MLX's, at {' and '.join(map(str, bits))} bits")
     say(*(f"  blocks {first}-{last}: a mesh" for first, last in report["windows"]))
+    say(*(f"  blocks {first}-{last}: skipped" for first, last in report.get("skipped", ())))
+    changes = " and its meshes" * bool(report["windows"])
+    changes += ", less the skipped blocks" * ("skipped" in report)
     say(*(f"  {name}: {_bits(widths)}" for name, widths in precision["widened"].items()))
     say(
         f"KL {probes['kl']:.3g} (limit {probes['max_kl']:g}) and {probes['agreement']:.1%} "
-        f"agreement with the floating model{' and its meshes' * bool(report['windows'])}, "
+        f"agreement with the floating model{changes}, "
         f"on {probes['kl_measured_on_tokens']:,} tokens that were not calibrated on",
         _checks(probes),
     )

@@ -7,7 +7,6 @@ from typing import Any
 from ....runtime import HdccError, Model, Program, load
 from ....runtime.format.artifact import Artifact, decode
 from ....runtime.format.ir import FRACTION_BITS, PROJECTIONS
-from ....runtime.format.model_file import Role
 from ....runtime.format.trellis import stored_bits
 from ....runtime.program import Proof
 from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
@@ -76,12 +75,11 @@ def _program(artifact: Artifact, proofs: list[Proof]) -> dict[str, Any]:
 
 
 def _stages(model: Model) -> Iterator[dict[str, Any]]:
-    block = 0
-    for listed, artifact in zip(model.file.listed, model.stages(), strict=True):
-        role, blocks = listed.role.name.lower(), None
-        if listed.role is Role.BLOCK:
-            role, blocks = "mesh" if artifact.blocks else role, artifact.blocks or (block, block)
-            block = blocks[1] + 1
+    file = model.file
+    for listed, artifact, own in zip(file.listed, model.stages(), file.stage_blocks(), strict=True):
+        role, blocks = listed.role.name.lower(), own
+        if own and (artifact.blocks or own in model.meshes):
+            role, blocks = "mesh", artifact.blocks or own
         yield _stage(role, blocks, artifact, listed.size)
     if draft := model.file.draft:
         yield _stage("draft", None, decode(draft.program), draft.size)

@@ -84,9 +84,9 @@ DtypeOption = Annotated[
 ]
 
 
-def parse_blocks(text: str) -> tuple[int, int]:
+def parse_blocks(text: str, option: str = "--blocks") -> tuple[int, int]:
     """`14-15`, or `14` for one block."""
     found = re.fullmatch(r"([0-9]{1,9})(?:-([0-9]{1,9}))?", text.strip())
     if not found or int(found[1]) > int(found[2] or found[1]):
-        raise HdccError(f"--blocks takes a first and a last block, as in 14-15, not {text!r}")
+        raise HdccError(f"{option} takes a first and a last block, as in 14-15, not {text!r}")
     return int(found[1]), int(found[2] or found[1])
