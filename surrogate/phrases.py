@@ -34,6 +34,13 @@ def reading(pair: Report, measure: str) -> str:
     return {None: "", True: "crosses zero", False: clear}[pair[f"{measure}_crosses_zero"]]
 
 
+def difference(pair: Report, measure: str) -> list[str]:
+    """The cells of a paired difference: its figure, its interval and its reading."""
+    style = "+.4f" if measure == "kl" else "+.2%"
+    ends = interval(pair[f"{measure}_interval"], style)
+    return [format(pair[measure], style), ends, reading(pair, measure)]
+
+
 def worse_than_skipping(evaluation: Report) -> str:
     """The slices on which deleting the blocks does better. Nothing, if there are none."""
     slices = [evaluation["slices"][key] for key in evaluation["verdict"]["worse_than_skipping"]]
@@ -145,8 +152,15 @@ def left_out(evaluation: Report) -> str:
     )
 
 
-def mean_source(evaluation: Report) -> str:
-    return " and ".join(dict.fromkeys(MEAN_SOURCES[s] for s in evaluation["mean"]["sources"]))
+def controls_source(evaluation: Report) -> str:
+    account = evaluation["mean"]
+    source = " and ".join(dict.fromkeys(MEAN_SOURCES[s] for s in account["sources"]))
+    if "linear" not in evaluation["results"]:
+        return f"The mean update is from {source}."
+    return (
+        "The controls take the meshes' places in the same integer model. The mean update and the "
+        f"linear map, of full rank, are from {account['tokens']:,} tokens of {source}."
+    )
 
 
 def bos(model: Report) -> str:

@@ -10,6 +10,7 @@ from ...runtime.errors import HdccError
 from .. import sharding
 from ..evaluation import evaluate
 from ..fitting import Store, split_text
+from ..fitting.costs import Rates, Shape
 from ..fitting.jobs import note_short_articles
 from ..fitting.store import digest_of
 from ..hosts import STORED, Host, Tokens
@@ -18,7 +19,7 @@ from ..phrases import Report, controls_kept, instead_of_replacing
 from ..text.corpus import Corpus
 from ..text.passages import check_passage_size
 from .building import Builder, MeshSet, control_in
-from .costs import Rates, Shape, costs
+from .costs import costs
 from .job import Job
 from .limit import most_within
 from .request import Amounts, Request

@@ -2,7 +2,7 @@
 
 import gc
 import math
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from typing import Any
 
@@ -16,6 +16,7 @@ from ...runtime.files import WHOLE_MODEL
 from .. import sharding
 from ..evaluation import evaluate
 from ..fitting import Source
+from ..fitting.costs import LIBRARY_BYTES
 from ..fitting.texts import VALIDATION_SHARE
 from ..hosts import CheckpointTokenizer, Host, ModelTokenizer, Tokens
 from ..hosts.interface import SMALL_MODEL
@@ -24,7 +25,7 @@ from ..phrases import Report
 from ..text.corpus import SHORT_HASH, split_articles
 from ..text.overlap import Seen
 from ..text.passages import check_passage_size, draw_mixed, draw_passages, fills
-from .costs import DECODING_COST, LIBRARY_BYTES, TIMED_STEPS
+from .costs import DECODING_COST, TIMED_STEPS
 from .job import Job, Size
 from .stages import Stages
 from .texts import Texts
@@ -89,7 +90,7 @@ def make(job: Job, size: Size, work: Workspace, stages: Stages) -> tuple[Report,
             work.draft / WHOLE_MODEL,
             text=texts.held_out,
             against=[[work.cache / CONTROL]],
-            protocol=job.protocol,
+            protocol=replace(job.protocol, controls=False),
         )
     report["size"]["before"] = report["evaluation"]["results"]["joint"]["bytes_replaced"]
     account = "`hdcc compress` took the model from {before:,} to {after:,} bytes."
@@ -132,11 +133,20 @@ def _prepare(job: Job, size: Size) -> tuple[Sizer, ModelTokenizer, Texts, dict[s
         "comparing": 14_000 * weights * rate,
         "evaluating": (2 * scored + DECODING_COST * decoded / 4) * weights * rate,
     }
-    in_host = host.weight_bytes() * (2.7 if host.weight_bytes() <= 2 * SMALL_MODEL else 1)
-    memory = LIBRARY_BYTES + max(expected["memory_bytes"], round(in_host) + 3 * weights)
-    expected |= {"seconds": sum(expected["stages"].values()), "memory_bytes": memory}
+    compiling = LIBRARY_BYTES + expected["memory_bytes"]
+    expected |= {"seconds": sum(expected["stages"].values()), "compiling_memory_bytes": compiling}
+    expected["memory_bytes"] = max(compiling, _scoring_memory(job, sizer, host))
     expected["disk_bytes"] += 2 * weights
     return sizer, host, texts, expected | {"gate": job.gate}
+
+
+def _scoring_memory(job: Job, sizer: Sizer, host: Host) -> int:
+    """The report holds the native model, the result and the 8-bit control at once."""
+    weights = sizer.overheads.weights
+    widened = job.dtype == "float32" or (job.dtype is None and weights <= SMALL_MODEL)
+    native = 4 * weights if widened else host.weight_bytes()
+    result = min(sizer.goal, weights) if isinstance(sizer.goal, int) else weights
+    return int(LIBRARY_BYTES + native + result + weights)
 
 
 def _own_text(

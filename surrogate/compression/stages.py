@@ -7,9 +7,10 @@ from functools import partial
 from typing import Any
 
 from .. import sharding
+from ..fitting.costs import in_words
 from ..fitting.store import check_room
 from ..notes import note
-from .costs import gate_in_words, in_words
+from .costs import gate_in_words
 from .workspace import Workspace
 
 

@@ -19,6 +19,7 @@ LEAST = {
     "long_tokens": 0,
     "replies": 0,
     "reply_tokens": 1,
+    "train_tokens": 1,
 }
 
 
@@ -49,6 +50,10 @@ class Protocol:
     """A reply that has not ended after so many tokens is cut off, and counted as not ending."""
     quote_text: bool = False
     """Let the report hold the given text, as words and as tokens, and the names of its files."""
+    controls: bool = True
+    """Also score a whole model with the skip, mean and linear controls in its meshes' places."""
+    train_tokens: int | None = None
+    """How much text those controls are fitted on. By default, as much as a scan's fits."""
 
     @classmethod
     def of(cls, quick: bool, **settings: Any) -> Self:

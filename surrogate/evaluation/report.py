@@ -21,7 +21,7 @@ from ..phrases import verdict_lines
 from ..text.corpus import Article, Corpus
 from .comparison import Comparison
 from .continuations import continue_greedily
-from .given import open_set, with_windows
+from .given import Opened, open_set, with_windows
 from .held_out import ScoredText, Sources, choose_text
 from .meshes import MeshComparison
 from .protocol import Protocol
@@ -56,20 +56,21 @@ def evaluate(
     adapter: PathLike | None = None,
 ) -> dict[str, Any]:
     """Measure meshes in a model against skip, the mean update and each set in `against`;
-    or a whole compiled model against the native one and any others in `against`.
+    or a whole compiled model against the native one and any others in `against`. If it has meshes,
+    it is also scored with the skip, mean and linear controls in their places.
 
     Meshes, `blocks` and `name` are as for `attach`, and a result folder stands for its artifacts.
     The arguments from `host` on are those of `load_host`, for a model that is given by name.
-    The report is described in docs/guide/evaluation.md.
+    The report is described in docs/guide/compressing.md.
     """
     protocol = protocol or Protocol()
     opened = [open_set(one, protocol) for one in (meshes, *against)]
     whole, sets = whole_models(opened), []
     if not whole:
         sets = [with_windows(one, blocks, own_first=n > 0) for n, one in enumerate(opened)]
-    elif blocks or train_text:
-        option = "--blocks" if blocks else "--train-text"
-        raise HdccError(f"{option} is for meshes: a whole model has no window, and no mean update")
+    elif blocks:
+        raise HdccError("--blocks is for meshes: a whole model records its own windows")
+    _check_controls(whole, protocol, train_text)
     protocol = replace(
         protocol, threads=whole[0].program.threads if whole else protocol.threads or 1
     )
@@ -87,9 +88,20 @@ def evaluate(
         raise HdccError(f"{model.name} already has meshes attached: evaluate the native model")
     name = name or model.name
     if whole:
-        return _report(WholeComparison(model, name, whole), sources, protocol)
-    comparison = MeshComparison(model, name, sets, sources.training, protocol)
-    return _report(comparison, sources, protocol)
+        compared = WholeComparison(model, name, whole, sources.training, protocol)
+        return _report(compared, sources, protocol)
+    return _report(MeshComparison(model, name, sets, sources.training, protocol), sources, protocol)
+
+
+def _check_controls(whole: list[Opened], protocol: Protocol, train_text: PathLike | None) -> None:
+    """Refuse the options of controls that will not be scored."""
+    fitted = bool(whole and whole[0].program.meshes and protocol.controls)
+    if whole and train_text and not fitted:
+        raise HdccError("--train-text is for meshes' controls, and this evaluation has none")
+    if protocol.train_tokens and not fitted:
+        raise HdccError("--train-tokens is for the controls of a whole model with meshes")
+    if not (whole or protocol.controls):
+        raise HdccError("--no-controls is for a whole model: meshes are judged by their controls")
 
 
 def _report(comparison: Comparison, sources: Sources, protocol: Protocol) -> dict[str, Any]:

@@ -100,18 +100,47 @@ def score_logits(
     host: Host, passages: Passages, rows: Mapping[str, Logits | None], scored: int
 ) -> Scores:
     """`score`, for rows that are whole models. A row of None is the native model."""
-    return _in_batches(host, passages, scored, partial(_score_logits, host, rows, scored))
+
+    def score_batch(batch: Passages) -> Scores:
+        return _score_logits(host, rows, scored, batch, _reference(host, scored, batch))
+
+    return _in_batches(host, passages, scored, score_batch)
+
+
+def score_in_turn(
+    host: Host, passages: Passages, rows: Mapping[str, Logits | None], scored: int
+) -> Scores:
+    """`score_logits`, for models that do not fit in memory together.
+
+    Each row reads every passage before the next row begins. The native model still runs once,
+    since its final states at the scored positions are kept.
+    """
+    batches = _own_batches(host, passages, scored)
+    references = [_reference(host, scored, batch) for batch in track(batches, "Scoring native")]
+    found: dict[str, RowScores] = {}
+    for name, row in rows.items():
+        pairs = track(list(zip(batches, references, strict=True)), f"Scoring {name}")
+        scores = _merged([_score_logits(host, {name: row}, scored, *pair) for pair in pairs])
+        found |= scores.rows
+    return replace(scores, rows=found)
 
 
 def _in_batches(
     host: Host, passages: Passages, scored: int, score_batch: Callable[[Passages], Scores]
 ) -> Scores:
+    return _merged(list(map(score_batch, track(_own_batches(host, passages, scored), "Scoring"))))
+
+
+def _own_batches(host: Host, passages: Passages, scored: int) -> list[Passages]:
     count, tokens = passages.tokens.shape
     if not 1 <= scored <= tokens:
         raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
     own = passages[sharding.share(count)]
-    batches = track(host.batches(len(own), tokens), "Scoring")
-    return Scores.merge(sharding.gathered([score_batch(own[batch]) for batch in batches]))
+    return [own[batch] for batch in host.batches(len(own), tokens)]
+
+
+def _merged(own: list[Scores]) -> Scores:
+    return Scores.merge(sharding.gathered(own))
 
 
 class _NativePass:
@@ -140,11 +169,18 @@ def _score_windows(host: Host, rows: Rows, scored: int, passages: Passages) -> S
     return _compare(host, passages, scored, reference, predict, measures)
 
 
-def _score_logits(
-    host: Host, rows: Mapping[str, Logits | None], scored: int, passages: Passages
-) -> Scores:
-    reference = host.numpy(host.final_states(passages.tokens))[:, -scored:].reshape(-1, host.width)
+def _reference(host: Host, scored: int, passages: Passages) -> NDArray[np.float32]:
+    """The native model's final states at the scored positions."""
+    return host.numpy(host.final_states(passages.tokens))[:, -scored:].reshape(-1, host.width)
 
+
+def _score_logits(
+    host: Host,
+    rows: Mapping[str, Logits | None],
+    scored: int,
+    passages: Passages,
+    reference: NDArray[np.float32],
+) -> Scores:
     def scored_logits(row: Logits) -> Iterator[NDArray[np.float32]]:
         for tokens in passages.tokens:
             yield from row(tokens, scored)

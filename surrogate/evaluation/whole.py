@@ -1,4 +1,4 @@
-"""The rows for whole compiled models. They have no window, so the native model is their control."""
+"""The rows for whole compiled models: the given ones, and the controls for the first's meshes."""
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
@@ -9,38 +9,77 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...compiler.mesh.placement import same_embeddings
+from ...compiler.model.swapping import swap_stages
 from ...compiler.names import is_local, short_name
 from ...runtime import Model, ModelStream
 from ...runtime.errors import HdccError
+from .. import sharding
 from ..hosts import Host, Tokens
 from ..patching import fingerprint
+from ..text.corpus import Article
 from ..text.passages import Passages
 from .comparison import Comparison, rival_key, seen_by_label
 from .decoding import Decoder, in_host
 from .given import Opened
-from .scores import RowScores, Scores, score_logits
+from .integer_controls import Controls, fit_controls
+from .protocol import Protocol
+from .scores import RowScores, Scores, score_in_turn, score_logits
 
 POSITIONS_AT_ONCE = 192
 """A long passage's logits would not fit in memory together."""
 
 
+class Variants:
+    """One compiled model, with other things in its windows. Only the last one used is in memory."""
+
+    def __init__(self, model: Model, swaps: Controls, engine: str = "fast") -> None:
+        self._model, self.swaps, self._engine = model, swaps, engine
+        self._loaded: dict[str, Model] = {}
+        self.sizes: dict[str, int] = {}
+        """The bytes of each variant that has been made."""
+
+    def model(self, key: str) -> Model:
+        if key not in self._loaded:
+            self._loaded.clear()
+            self._loaded[key] = swap_stages(self._model, self.swaps[key], self._engine)
+            self.sizes[key] = self._loaded[key].size
+        return self._loaded[key]
+
+    def logits(self, key: str, tokens: Tokens, scored: int) -> Iterator[NDArray[np.float32]]:
+        return last_logits(self.model(key), tokens, scored)
+
+
 class WholeComparison(Comparison):
-    def __init__(self, host: Host, name: str, models: Sequence[Opened]) -> None:
+    def __init__(
+        self,
+        host: Host,
+        name: str,
+        models: Sequence[Opened],
+        training: list[Article] | None,
+        protocol: Protocol,
+    ) -> None:
         """The first of `models` is under test. One compiled from another model is refused."""
         keys = ["joint", *map(rival_key, range(1, len(models)))]
         self.host, self._models = host, dict(zip(keys, models, strict=True))
         for model in models:
             _check_origin(host, name, model)
+        joint, controls = models[0].program, Controls()
+        if protocol.controls and joint.meshes:
+            fit = partial(fit_controls, host, joint.meshes, training, protocol)
+            controls, self.mean = sharding.led(fit)
+        self._controls = Variants(joint, controls, protocol.engine)
         self.labels = {
             key: ("" if key == "joint" else "against: ") + _label(model)
             for key, model in self._models.items()
-        } | {"native": "native"}
+        } | {key: key for key in (*controls, "native")}
         self.seen = seen_by_label(
             (_label(model), fitting) for model in models for fitting in _fittings(model.program)
         )
         self.running = {"native": in_host(host)} | {
             key: partial(_decoding, model.program) for key, model in self._models.items()
         }
+        if controls:
+            self.running["skip"] = lambda: _decoding(self._controls.model("skip"))
 
     def describe(self, key: str, scores: RowScores) -> dict[str, Any]:
         row: dict[str, Any] = {
@@ -51,6 +90,9 @@ class WholeComparison(Comparison):
         }
         if key == "native":
             return row | {"bytes_replaced": 0, "bytes_added": 0}
+        row["bytes_replaced"] = self.host.weight_bytes()
+        if key in self._controls.swaps:
+            return row | {"bytes_added": self._controls.sizes[key]}
         model = self._models[key].program
         return row | {
             "artifact": {
@@ -58,15 +100,17 @@ class WholeComparison(Comparison):
                 "sha256": model.digest,
                 "model": model.name,
                 "meshes": [list(window) for window in model.meshes],
+                "skipped": [list(window) for window in model.skipped],
                 "bytes": model.size,
             },
-            "bytes_replaced": self.host.weight_bytes(),
             "bytes_added": model.size,
         }
 
     def _score(self, passages: Passages, scored: int, keys: Collection[str]) -> Scores:
         rows = {key: partial(last_logits, model.program) for key, model in self._models.items()}
-        return score_logits(self.host, passages, {key: rows.get(key) for key in keys}, scored)
+        rows |= {key: partial(self._controls.logits, key) for key in self._controls.swaps}
+        score = score_in_turn if len(self._controls.swaps.keys() & keys) > 1 else score_logits
+        return score(self.host, passages, {key: rows.get(key) for key in keys}, scored)
 
 
 def whole_models(sets: Sequence[Sequence[Opened]]) -> list[Opened]:

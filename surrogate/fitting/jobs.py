@@ -17,15 +17,17 @@ from .. import sharding, work_folder
 from ..hosts import Host, Window, load_host
 from ..linear.quick_fit import wanted_tokens
 from ..notes import note
+from ..text.passages import check_passage_size
 from ..text.reading import read_corpora
 from . import scanning
+from .costs import TextSize, fit_costs, scan_costs
 from .diagnosis import diagnose
 from .gradient_check import GradientError
 from .judging import Fitted
 from .recipes import Recipe, fit, refine
 from .replay import save_and_replay
 from .store import Store, opened_store
-from .texts import Source, Split, split_text
+from .texts import Source, Split, split_text, validation_passages
 
 GRADIENT_SWEEP = Kind("a gradient check", lambda path: b'"sweep": [' in path.read_bytes())
 
@@ -56,11 +58,30 @@ class Study:
     def scan(self, length: int = 2, ranks: Sequence[int] = ()) -> dict[str, Any]:
         source, host = self._source(), self._host()
         scanning.check_scan(host, length, ranks)
-        count = self._passages(host, source, wanted_tokens(host.width))
-        held = self.validation or min(count, max(2, scanning.VALIDATION_TOKENS // self.tokens))
+        study, count = self._for_scan(host, source)
         with opened_store(host, self.cache) as store:
-            split = replace(self, validation=held)._split(store, source, count)
-            return scanning.scan(store, split, length, ranks).report
+            return scanning.scan(store, study._split(store, source, count), length, ranks).report
+
+    def estimate_scan(self, length: int = 2, ranks: Sequence[int] = ()) -> dict[str, Any]:
+        """The time, memory and disk that `scan` would take on this machine, with nothing cached."""
+        source, host = self._source(), self._host()
+        windows = scanning.check_scan(host, length, ranks)
+        study, count = self._for_scan(host, source)
+        text = study._text_size(host, source, count)
+        return scan_costs(host, text, windows, ranks or [scanning.default_rank(host.width)])
+
+    def estimate_fit(
+        self,
+        window: Window | None = None,
+        recipe: Recipe | None = None,
+        start: PathLike | None = None,
+    ) -> dict[str, Any]:
+        """The same for `fit`."""
+        recipe, mesh = recipe or Recipe(), read_mesh(fitted_mesh_in(start)) if start else None
+        window = _window_to_fit(window, mesh)
+        source, host, count = self._for_fit(window, recipe, mesh)
+        weights = sum(weight.size for weight in mesh.weights.values()) if mesh else None
+        return fit_costs(host, self._text_size(host, source, count), window, recipe, weights)
 
     def diagnose(
         self,
@@ -89,16 +110,10 @@ class Study:
         recipe, start = recipe or Recipe(), start and fitted_mesh_in(start)
         files = _MeshFiles(Path(output), overwrite, [start, self.text, *self.exclude])
         mesh = read_mesh(start) if start else None
-        if not (window := window or (mesh.blocks if mesh else None)):
-            raise HdccError("give the window with --blocks, as in 14-15; hdcc scan ranks them")
+        window = _window_to_fit(window, mesh)
         with ExitStack() as stack:
             sharding.led(partial(files.claim, recipe, stack))
-            source, host = self._source(), self._host()
-            if mesh:
-                host.check_window(window)
-            else:
-                recipe.check(host, window)
-            count = self._passages(host, source, recipe.wanted_tokens(tuning=bool(mesh)))
+            source, host, count = self._for_fit(window, recipe, mesh)
             store = Store(host, self.cache or work_folder.beside(files.output))
             with self._abandoned_on_error(store, files.output):
                 split = self._split(store, source, count, mesh)
@@ -111,6 +126,30 @@ class Study:
             files.save(fitted)
             store.finish(keep_activations=self.cache is not None)
         return fitted
+
+    def _for_scan(self, host: Host, source: Source) -> tuple["Study", int]:
+        """This study with a scan's amount of validation text, and how many passages train."""
+        count = self._passages(host, source, wanted_tokens(host.width))
+        held = self.validation or min(count, max(2, scanning.VALIDATION_TOKENS // self.tokens))
+        return replace(self, validation=held), count
+
+    def _for_fit(
+        self, window: Window, recipe: Recipe, mesh: Mesh | None
+    ) -> tuple[Source, Host, int]:
+        source, host = self._source(), self._host()
+        if mesh:
+            host.check_window(window)
+        else:
+            recipe.check(host, window)
+        return source, host, self._passages(host, source, recipe.wanted_tokens(tuning=bool(mesh)))
+
+    def _text_size(self, host: Host, source: Source, count: int) -> TextSize:
+        """The most that a split will hold. A small text of the user's gives less."""
+        check_passage_size(host, count, self.tokens)
+        held = self.validation or validation_passages(count, self.tokens)
+        train, validation = count * self.tokens, held * self.tokens
+        written = round(source.blend * train) if source.articles else train + validation
+        return TextSize(train, validation, held * (self.scored or self.tokens // 2), written)
 
     def _source(self) -> Source:
         return sources([self.text], self.column, self.exclude, self.blend, self.quote_text)[0]
@@ -184,6 +223,12 @@ def fitted_mesh_in(path: PathLike) -> Path:
         choice = f": choose from {', '.join(map(str, meshes))}" if meshes else ""
         raise HdccError(f"{path} is a folder with {len(meshes)} fitted meshes, not one{choice}")
     return meshes[0]
+
+
+def _window_to_fit(window: Window | None, mesh: Mesh | None) -> Window:
+    if not (window := window or (mesh.blocks if mesh else None)):
+        raise HdccError("give the window with --blocks, as in 14-15; hdcc scan ranks them")
+    return window
 
 
 def _fitted(

@@ -9,7 +9,7 @@ import numpy as np
 
 from ...compiler import Compiled, FloatProgram, Mesh, compile_mesh
 from ...runtime import HdccError, load
-from ..evaluation import replacement, score, summarise
+from ..evaluation import Scores, paired, replacement, score, summarise
 from ..evaluation.given import recorded_mean
 from ..evaluation.scores import Rows
 from ..hosts import Host, Window
@@ -17,7 +17,7 @@ from ..linear.window_stats import with_weights
 from .store import Store
 from .texts import Split
 
-FIGURES = ("kl", "kl_interval", "agreement", "endpoint_error")
+FIGURES = ("kl", "kl_interval", "agreement", "agreement_interval", "endpoint_error")
 
 
 @dataclass(frozen=True)
@@ -32,8 +32,12 @@ class Fitted:
 
 def validate(host: Host, split: Split, rows: Rows) -> dict[str, dict[str, Any]]:
     """Each row's main figures on the validation text."""
-    scores = summarise(score(host, split.validation, rows, split.scored), split.seed)
-    return {name: {key: row[key] for key in FIGURES} for name, row in scores.items()}
+    return figures_of(score(host, split.validation, rows, split.scored), split.seed)
+
+
+def figures_of(scores: Scores, seed: int) -> dict[str, dict[str, Any]]:
+    summary = summarise(scores, seed)
+    return {name: {key: row[key] for key in FIGURES} for name, row in summary.items()}
 
 
 def control_meshes(fitted: Mesh) -> dict[str, Mesh]:
@@ -76,7 +80,8 @@ def judge(
             described[name] |= {"bytes": len(compiled[name].data), "compile_error": None}
         program = load(compiled[name].data) if name in compiled else FloatProgram(mesh)
         rows[name] = [*before, replacement(host, program, window)]
-    figures = validate(host, split, rows)
+    scores = score(host, split.validation, rows, split.scored)
+    figures = figures_of(scores, split.seed)
     best = least_kl(figures, [name for name in candidates if name in compiled] or candidates)
     # Skipping wins a tie. The mean update does not, since a "bias" candidate may be that very mesh.
     chosen = least_kl(figures, [n for n in ("skip", best, "mean") if n == best or n in compiled])
@@ -93,6 +98,7 @@ def judge(
         "chosen": chosen,
         "control_kept": chosen if chosen in controls else None,
         "candidates": {n: described[n] | {"validation": figures[n]} for n in [*candidates, chosen]},
+        "differences": [paired(scores, best, n, split.seed) for n in meshes if n != best],
         "activations": store.describe(),
         "seconds": time.monotonic() - began,
     }

@@ -11,11 +11,11 @@ from ...compiler import FloatProgram, Mesh
 from ...compiler.progress import track
 from ...runtime.errors import HdccError
 from .. import sharding
-from ..evaluation import Replacement, replacement
+from ..evaluation import Replacement, paired, replacement, score
 from ..hosts import Host, Window
 from ..linear.quick_fit import QuickFit
 from .endpoints import endpoint_squares
-from .judging import validate
+from .judging import figures_of
 from .recipes import check_ranks
 from .store import Activations, Store
 from .texts import Split
@@ -56,7 +56,8 @@ def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ())
             parts = (endpoint_squares(mesh, part, split.scored) for part in train.shares())
             error, update = sharding.total(parts)
             errors[window, name] = float(np.sqrt(error / update)) if update else None
-    figures = validate(host, split, rows)
+    scores = score(host, split.validation, rows, split.scored)
+    figures = figures_of(scores, split.seed)
 
     def entry(window: Window) -> dict[str, Any]:
         rows: dict[str, dict[str, Any]] = {
@@ -67,6 +68,13 @@ def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ())
         best = min((f"rank-{rank}" for rank in ranks), key=lambda name: rows[name]["kl"])
         return {"blocks": list(window), "kl": rows[best]["kl"], "best": best, "rows": rows}
 
+    def row_of(entry: dict[str, Any], name: str | None = None) -> str:
+        return _row(entry["blocks"], name or entry["best"])
+
+    ranked = sorted(map(entry, windows), key=lambda e: np.nan_to_num(e["kl"], nan=np.inf))
+    for one in ranked:
+        one["minus_skip"] = paired(scores, row_of(one), row_of(one, "skip"), split.seed)
+        one["minus_first"] = paired(scores, row_of(one), row_of(ranked[0]), split.seed)
     report = {
         "command": "scan",
         "evidence": "selection",
@@ -75,7 +83,7 @@ def scan(store: Store, split: Split, length: int = 2, ranks: Sequence[int] = ())
         "length": length,
         "ranks": ranks,
         "compared": len(windows) * len(ranks),
-        "windows": sorted(map(entry, windows), key=lambda e: np.nan_to_num(e["kl"], nan=np.inf)),
+        "windows": ranked,
         "activations": store.describe(),
         "seconds": time.monotonic() - began,
     }

@@ -140,6 +140,11 @@ class Split:
         }
 
 
+def validation_passages(passages: int, tokens: int) -> int:
+    """How many passages validate by default, where so many train."""
+    return max(1, min(passages, max(4, VALIDATION_TOKENS // tokens)))
+
+
 def split_text(
     store: Store,
     source: Source,
@@ -160,7 +165,7 @@ def split_text(
     check_passage_size(host, passages, tokens)
     if not 1 <= scored <= tokens:
         raise HdccError(f"cannot score {scored} positions of a passage of {tokens} tokens")
-    validation = validation or max(1, min(passages, max(4, VALIDATION_TOKENS // tokens)))
+    validation = validation or validation_passages(passages, tokens)
     lengths, total = Lengths(host, tokens), passages * tokens
     # Written text has no manifest, so an existing mesh is validated on text that it has not seen.
     own_seed = VALIDATION_SEED * (1 + (int(mesh.digest()[:8], 16) if mesh else 0)) + seed

@@ -96,6 +96,10 @@ class Host(Arrays, ModelTokenizer):
         """The size of all the model's weights, not counting any widening since the checkpoint."""
         return min([self._size(self.model), *self._stored[-1:]])
 
+    def loaded_bytes(self) -> int:
+        """The size of the weights as they are held."""
+        return self._size(self.model)
+
     def running(self) -> AbstractContextManager[Any]:
         """The setting in which to call `model` itself, as one loaded with `fast` needs."""
         return self.computing(None)

@@ -20,7 +20,7 @@ UNSLICED: Report = {
     "slices": {},
     "replies": None,
 }
-"""What the report in an early saved model lacks."""
+"""What a report saved by version 0.1 lacks."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,9 @@ class ReportView:
     diagnosis: Report = field(default_factory=dict)
     compression: Report = field(default_factory=dict)
     whole: bool = False
-    """Whether the evaluation is of a whole compiled model, and so has no row for skipping."""
+    """Whether the evaluation is of a whole compiled model."""
+    skipped: list[list[int]] = field(default_factory=list)
+    """The windows that such a model leaves out."""
 
     @classmethod
     def of(cls, report: Report) -> "ReportView":
@@ -46,7 +48,8 @@ class ReportView:
             case {"command": "diagnose", "model": model, "blocks": blocks}:
                 return cls("diagnose", model, [blocks], diagnosis=report)
             case {"gate": _, "model": model, "results": {"joint": {"artifact": artifact}}}:
-                return cls("eval", model, artifact["meshes"], report, whole=True)
+                skipped = artifact.get("skipped", [])
+                return cls("eval", model, artifact["meshes"], report, whole=True, skipped=skipped)
             case {"gate": _, "model": model, "results": {"joint": {"meshes": meshes}}}:
                 windows = [mesh["blocks"] for mesh in meshes]
                 return cls("eval", model, windows, UNSLICED | report)

@@ -13,7 +13,7 @@ _HASH = re.compile(rf'\b[0-9a-f]{{64}}\b|(?<=")[0-9a-f]{{{SHORT_HASH}}}(?=")')
 
 
 def read_corpus(path: PathLike, column: str | None = None) -> Corpus:
-    """The text of a file, a folder or an archive. docs/guide/text.md has the formats."""
+    """The text of a file, a folder or an archive. docs/guide/compressing.md has the formats."""
     (corpus,) = read_corpora([path], column)
     assert corpus
     return corpus

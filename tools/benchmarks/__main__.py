@@ -17,6 +17,7 @@ try:
     from . import (
         attached,
         large_models,
+        mesh_controls,
         mesh_quality,
         mesh_speed,
         pages,
@@ -36,6 +37,7 @@ BENCHMARKS = {
     "speculation": speculation.parts,
     "large-models": large_models.parts,
     "mesh-quality": mesh_quality.parts,
+    "mesh-controls": mesh_controls.parts,
     "mesh-speed": mesh_speed.parts,
     "attached": attached.parts,
 }

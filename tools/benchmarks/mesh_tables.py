@@ -2,7 +2,9 @@
 
 import statistics
 
+from ...surrogate.phrases import interval
 from .markdown import Results, Rows, Table, with_interval
+from .run import HEADLINE
 
 TOKENS = 1, 64, 512
 SHAPES = {
@@ -41,6 +43,17 @@ def ghosted_layers(results: Results) -> Rows:
         yield cells
 
 
+def integer_controls(results: Results) -> Rows:
+    yield "blocks", "in their place", "bytes", "KL", "agreement", "the mesh's KL minus that"
+    for blocks, rows in results.part("mesh-controls", HEADLINE).items():
+        for name, own in rows.items():
+            kl = with_interval(own | {"interval": own["kl_interval"]}, "kl", ".4f")
+            cells = [f"{own['bytes']:,}" if own["bytes"] else "", kl, f"{own['agreement']:.1%}", ""]
+            if pair := own.get("mesh_minus"):
+                cells[-1] = f"{pair['kl']:+.4f} ({interval(pair['interval'], '+.4f')})"
+            yield blocks, name, *cells
+
+
 def mesh_speed(results: Results) -> Rows:
     yield "meshes", "1 token", "64", "512", "all", "worst"
     for name, label in SHAPES.items():
@@ -71,6 +84,7 @@ TABLES: dict[str, Table] = {
     "kinds-of-text": kinds_of_text,
     "first-token": first_token,
     "ghosted-layers": ghosted_layers,
+    "integer-controls": integer_controls,
     "mesh-speed": mesh_speed,
     "default-mesh": default_mesh,
     "attached": attached,

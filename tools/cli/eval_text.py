@@ -1,6 +1,6 @@
 """An evaluation's report, as it reads in a terminal."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import fmean
 
 from ...surrogate import phrases
@@ -32,17 +32,29 @@ def print_evaluation(report: Report) -> None:
     if report["protocol"]["speed"]:
         say(phrases.steadiness(results["native"]["speed"]))
     if pairs := [pair for pair in report["differences"] if pair["row"] == "joint"]:
-        say("", f"Paired differences, {results['joint']['label']} minus:")
-        print_table(
-            ["row", "KL", "95% interval", "", "agreement", "95% interval", ""],
-            (_difference(results, pair) for pair in pairs),
-        )
+        print_differences(pairs, {key: row["label"] for key, row in results.items()})
     say("", "KL by position:")
     _print_positions(report)
     say("", *_continuations(report), *_checks(results))
     if report["replies"]:
         say(*_replies(report))
     say("", *verdict)
+
+
+def print_differences(pairs: Sequence[Report], labels: Mapping[str, str]) -> None:
+    """One row minus each of some others. A row with no label goes by its key."""
+    say("", f"Paired differences, {labels.get(pairs[0]['row'], pairs[0]['row'])} minus:")
+    print_table(
+        ["row", "KL", "95% interval", "", "agreement", "95% interval", ""],
+        (
+            [
+                labels.get(pair["other"], pair["other"]),
+                *phrases.difference(pair, "kl"),
+                *phrases.difference(pair, "agreement"),
+            ]
+            for pair in pairs
+        ),
+    )
 
 
 def _setting(report: Report) -> Iterator[str]:
@@ -53,7 +65,7 @@ def _setting(report: Report) -> Iterator[str]:
         yield f"Left out, of {report['text']['articles']} articles: {phrases.left_out(report)}"
     yield from phrases.cautions(report)
     if report["mean"]:
-        yield f"The mean update is from {phrases.mean_source(report)}."
+        yield phrases.controls_source(report)
 
 
 def _quality(row: Report) -> list[str]:
@@ -96,14 +108,6 @@ def _cost(row: Report) -> list[str]:
         cells.append(f"{row['speed'][stage]:.1f}")
         if gain := phrases.speedup(row["speed"], stage):
             cells[-1] += f" ({gain['ratio']:.2f}x, {interval(gain['interval'], '.2f')})"
-    return cells
-
-
-def _difference(results: Report, pair: Report) -> list[str]:
-    cells = [results[pair["other"]]["label"]]
-    for key, style in (("kl", "+.4f"), ("agreement", "+.2%")):
-        cells += [format(pair[key], style), interval(pair[f"{key}_interval"], style)]
-        cells.append(phrases.reading(pair, key))
     return cells
 
 

@@ -14,9 +14,10 @@ from hdcc.compiler.sizing import compile_within
 from hdcc.compiler.sizing.meshes import PlannedMesh
 from hdcc.runtime import HdccError, load
 from hdcc.surrogate import Protocol, evaluate, read_articles
-from hdcc.surrogate.compression import Size, compress
+from hdcc.surrogate.compression import Size, compress, estimate
 from hdcc.surrogate.compression.sized import size_for
 from hdcc.surrogate.compression.workspace import Workspace
+from hdcc.surrogate.fitting.costs import LIBRARY_BYTES
 from hdcc.surrogate.phrases import instead_of_replacing
 from hdcc.surrogate.report import render
 from hdcc.tools.cli.app import build
@@ -130,6 +131,13 @@ def test_a_model_that_cannot_be_compiled_has_no_size_and_names_no_path(job, tmp_
     assert instead_of_replacing({"with_size": found}) == [
         "`--size` is no rival here: it cannot compile this model."
     ]
+
+
+def test_the_estimate_of_scoring_counts_the_three_models_that_it_holds(sized, monkeypatch):
+    monkeypatch.setattr("hdcc.compiler.sizing.costs.BASE_BYTES", -LIBRARY_BYTES)
+    results = sized[2]["evaluation"]["results"]
+    held = sized[2]["size"]["before"] + sum(row["bytes_added"] for row in results.values())
+    assert estimate(sized[0])["memory_bytes"] - LIBRARY_BYTES == pytest.approx(held, rel=0.1)
 
 
 def test_the_strip_marks_each_mesh(sized):

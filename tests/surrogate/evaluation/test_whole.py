@@ -1,23 +1,31 @@
 """A whole compiled model, scored against the native one."""
 
 import json
+import re
+import weakref
 from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from hdcc.compiler import compile_model
+from hdcc.compiler import FloatProgram, compile_model
+from hdcc.compiler.model.swapping import swap_stages
 from hdcc.runtime import load
 from hdcc.runtime.errors import HdccError
 from hdcc.surrogate import Protocol, evaluate, load_host, read_articles
+from hdcc.surrogate.evaluation import Replacement, replacement, score
+from hdcc.surrogate.evaluation.means import window_states
+from hdcc.surrogate.linear.quick_fit import QuickFit
 from hdcc.surrogate.report import render
 from hdcc.surrogate.text.overlap import Seen
+from hdcc.surrogate.text.passages import Passages, draw_passages
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
 from ...random_models import random_model
 
-SMALL = Protocol(6, 16, continuations=0, speed=False, slices=False, replies=0)
+SMALL = Protocol(6, 16, continuations=0, speed=False, slices=False, replies=0, controls=False)
+CONTROLLED = replace(SMALL, controls=True, train_tokens=1024)
 
 
 @pytest.fixture(scope="module")
@@ -82,6 +90,61 @@ def test_the_command_gives_slices_replies_speeds_and_a_page(chat_folder, whole, 
     assert text.startswith("Gate passed") and f"It has {model.size:,} bytes" in text
 
 
+def test_the_controls_in_the_integer_model_score_as_they_do_in_the_floating_one(
+    host, with_mesh, tiny_text, monkeypatch
+):
+    made = []
+
+    def swap(*arguments):
+        assert not any(earlier() for earlier in made), "only one control is loaded at a time"
+        made.append(weakref.ref(model := swap_stages(*arguments)))
+        return model
+
+    monkeypatch.setattr("hdcc.surrogate.evaluation.whole.swap_stages", swap)
+    report = evaluate(host, with_mesh, train_text=tiny_text, protocol=CONTROLLED)
+    results, tokens = report["results"], np.array(report["positions"]["tokens"])
+    assert list(results) == ["joint", "linear", "mean", "skip", "native"] and len(made) == 3
+
+    train = draw_passages(host, read_articles(tiny_text), 64, 16)
+    assert report["mean"]["manifest"] == train.articles
+    fit = QuickFit.of(window_states(host, train.tokens, [(2, 3)]).values())
+    meshes = {"linear": fit.linear(host.width), "mean": fit.mean()}
+    rows = {key: [replacement(host, FloatProgram(mesh), (2, 3))] for key, mesh in meshes.items()}
+    rows["skip"] = [Replacement((2, 3), lambda x: x)]
+    floating = score(host, Passages(tokens, np.arange(6), []), rows, 8).rows
+    for key, row in floating.items():
+        assert np.abs(report["positions"]["rows"][key]["kl"] - row.kl).mean() < 0.1 * row.kl.mean()
+    sizes = [results[key]["bytes_added"] for key in ("skip", "mean", "linear")]
+    assert sizes == sorted(set(sizes)) and sizes[0] < with_mesh.size
+
+    pairs = {pair["other"]: pair for pair in report["differences"] if pair["row"] == "joint"}
+    assert list(pairs) == ["linear", "mean", "skip"]
+    for key, pair in pairs.items():
+        assert pair["kl"] == pytest.approx(results["joint"]["kl"] - results[key]["kl"])
+        assert pair["kl_interval"][0] < pair["kl"] < pair["kl_interval"][1]
+
+
+def test_the_command_shows_the_controls_and_a_mesh_that_is_worse_than_skipping(
+    chat_folder, with_mesh, tmp_path
+):
+    with_mesh.save(path := tmp_path / "model.hdc")
+    options = "--passages 5 --tokens 16 --replies 1 --reply-tokens 4 --long-tokens 64"
+    line = ["eval", chat_folder, path, *options.split(), "--host", "transformers"]
+    line += ["--train-tokens", 256, "--html", tmp_path / "page.html"]
+    text = CliRunner().invoke(build(), list(map(str, line)), catch_exceptions=False).stdout
+    assert text.startswith("Worse than skipping the blocks on")
+    for shown in text, (tmp_path / "page.html").read_text(encoding="utf-8"):
+        assert "are from 256 tokens of separate text that the model wrote" in shown
+    assert re.search(r"\n *linear +[+-]0\.\d+ +[+-]0\.\d+ to [+-]0\.\d+", text)
+
+
+def test_a_model_that_skips_blocks_has_no_controls_and_its_page_says_which(host, chat_folder):
+    protocol = replace(SMALL, controls=True)
+    report = evaluate(host, compile_model(chat_folder, skip=[(1, 2)]), protocol=protocol)
+    assert list(report["results"]) == ["joint", "native"]
+    assert "blocks 1-2: skipped" in render(report)
+
+
 def test_the_literal_engine_gives_the_same_figures(host, whole):
     protocol = replace(SMALL, passages=1, tokens=4)
     fast, literal = (
@@ -126,6 +189,8 @@ def test_what_is_only_for_meshes_is_refused_by_name(whole, files, tiny_text):
     for message, artifacts, options in [
         ("--blocks is for meshes", [whole], {"blocks": [(2, 2)]}),
         ("--train-text is for meshes", [whole], {"train_text": tiny_text}),
+        ("--train-tokens is for the controls", [whole], {"protocol": CONTROLLED}),
+        ("--no-controls is for a whole model", [mesh], {"protocol": SMALL}),
         ("is a whole model", [mesh, whole], {}),
         ("is a whole model", [whole], {"against": [[mesh]]}),
         ("is a whole model", [mesh], {"against": [[whole]]}),

@@ -4,6 +4,8 @@ import pytest
 from hdcc.compiler import read_mesh
 from hdcc.runtime import HdccError
 from hdcc.surrogate.fitting import gradient_check
+from hdcc.surrogate.fitting.costs import Rates
+from hdcc.surrogate.phrases import interval
 from hdcc.tools.cli.app import build
 from typer.testing import CliRunner
 
@@ -44,6 +46,46 @@ def test_the_classic_study_shares_one_capture(hdcc, tiny_text, tmp_path):
     (tmp_path / "used.json").write_text(json.dumps(trained["text"]["validation"]))
     scanned = hdcc("scan", *shared, "--exclude", "used.json", "--json")
     assert scanned["text"]["left_out"] == 2
+
+
+def test_a_scan_and_a_fit_give_paired_intervals(hdcc, tiny_text):
+    shared = "--text", tiny_text, "--blend", 0, "--rank", 8
+    first, *others = hdcc("scan", *shared, "--json")["windows"]
+    for window in others:
+        skip = window["rows"]["skip"]["kl"]
+        for key, other in {"minus_first": first["kl"], "minus_skip": skip}.items():
+            pair = window[key]
+            assert pair["kl"] == pytest.approx(window["kl"] - other)
+            assert pair["kl_interval"][0] <= pair["kl"] <= pair["kl_interval"][1]
+    fit = "fit", "--blocks", "2-3", "--features", "linear", *shared, "--overwrite", "-o", "m.npz"
+    report = hdcc(*fit, "--json")
+    assert [pair["other"] for pair in report["differences"]] == ["skip", "mean"]
+    own, text = report["candidates"]["linear-8"]["validation"], hdcc(*fit)
+    assert interval(own["kl_interval"]) in text
+    for pair in report["differences"]:
+        assert pair["kl"] == pytest.approx(own["kl"] - report[pair["other"]]["kl"])
+        assert interval(pair["kl_interval"], "+.4f") in text
+
+
+def test_an_estimate_follows_the_work_and_writes_nothing(hdcc, tiny_text, tmp_path, monkeypatch):
+    assert hdcc("scan", "--estimate").startswith("This takes about 1 min")
+    monkeypatch.setattr(Rates, "measure", lambda host: Rates(1e-5, 1e-5, 1e-10, 1e-10))
+
+    def stages(*words):
+        return hdcc(*words, "--estimate", "--json")["stages"]
+
+    early, late = stages("fit", "--blocks", "0-1"), stages("fit", "--blocks", "4-5")
+    assert early["capturing"] < late["capturing"] and early["tuning"] > late["tuning"]
+    classic = stages("fit", "--blocks", "0-1", "--features", "linear", "--text", tiny_text)
+    assert classic["tuning"] == 0 < classic["writing"] < early["writing"]
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(HdccError, match="name the mesh's file with -o"):
+        hdcc("fit", "--blocks", "0-1")
+
+    expected = hdcc("scan", "--estimate", "--json")["disk_bytes"]
+    hdcc("scan", "--cache", "cache")
+    used = sum(path.stat().st_size for path in tmp_path.glob("cache/*"))
+    assert expected == pytest.approx(used, rel=0.05)
 
 
 def test_a_failed_gradient_check_is_recorded_and_saves_no_mesh(hdcc, tmp_path, monkeypatch):

@@ -26,6 +26,11 @@ def test_a_quick_run_measures_every_benchmark_offline_and_leaves_nothing(tmp_pat
     assert 0 < found["quality/tiny/8-bit"]["kl"] < 1e-4
     ghosted = found["mesh-quality/ghosted/64"]
     assert max(ghosted["mesh"]["kl"], ghosted["ghosted"]["kl"]) < ghosted["skip"]["kl"]
+    windows = found["mesh-controls/tiny"]
+    assert list(windows) == ["none", "0", "2", "0 and 2"]
+    assert (
+        windows["none"]["8-bit"]["kl"] < windows["0"]["linear"]["kl"] < windows["0"]["skip"]["kl"]
+    )
     assert found["serving/tiny/throughput"]["servers"]["hdcc"]["changed"] == 0
     costs = found["large-models/tiny/8-bit"]["commands"]
     assert costs["inspect"]["peak_gigabytes"] < costs["compile"]["peak_gigabytes"]

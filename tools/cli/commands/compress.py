@@ -1,9 +1,11 @@
 """`hdcc compress`: from a model to a smaller, faster one, with its report."""
 
+import math
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
+from rich.filesize import decimal
 
 from ....runtime.errors import HdccError
 from ....runtime.heap import keep_freed_memory
@@ -89,9 +91,7 @@ def command(
         float, typer.Option(help="The least agreement that passes the gate.")
     ] = 0.95,
     quote_text: fitting.QuoteTextOption = False,
-    only_estimate: Annotated[
-        bool, typer.Option("--estimate", help="Say what it would cost, and stop.")
-    ] = False,
+    only_estimate: fitting.EstimateOption = False,
     overwrite: Annotated[
         bool,
         typer.Option("--overwrite", help="Replace an earlier result in DIR. Your own files stay."),
@@ -154,10 +154,13 @@ def command(
 
 
 def _print_estimate(expected: dict[str, Any]) -> None:
-    from ....surrogate.compression.costs import gate_in_words, in_words
+    from ....surrogate.compression.costs import gate_in_words
+    from ....surrogate.fitting.costs import in_words
 
     work = f"Replacing {expected['blocks']} blocks" if "blocks" in expected else "This"
     say(f"{work} takes {in_words(expected)}.")
+    if (alone := expected.get("compiling_memory_bytes", math.inf)) < expected["memory_bytes"]:
+        say(f"Compiling needs {decimal(alone)}. The rest is for scoring against the native model.")
     say(gate_in_words(expected))
 
 

@@ -87,9 +87,18 @@ def command(
     ] = False,
     train_text: Annotated[
         Path | None,
+        typer.Option(exists=True, metavar="FILE", help="Fit the controls on this text."),
+    ] = None,
+    controls: Annotated[
+        bool,
         typer.Option(
-            exists=True, metavar="FILE", help="Measure the control's mean update on this text."
+            help="For a whole model with meshes: also score skipping, the mean update and a "
+            "linear map in their places."
         ),
+    ] = True,
+    train_tokens: Annotated[
+        int | None,
+        typer.Option(help="Fit those on so many tokens. Default: 16 x width, and at least 16,384."),
     ] = None,
     gate_kl: Annotated[float, typer.Option(help="The most KL that passes the gate.")] = 0.05,
     gate_agreement: Annotated[
@@ -139,6 +148,8 @@ def command(
         replies=replies,
         reply_tokens=reply_tokens,
         quote_text=quote_text,
+        controls=controls,
+        train_tokens=train_tokens,
     )
     print(f"Gate: KL at most {gate_kl:g}, agreement at least {gate_agreement:.2%}", file=sys.stderr)
     report = evaluate(

@@ -6,7 +6,8 @@ from typing import Annotated, Any
 import typer
 
 from ....runtime.errors import HdccError
-from ....surrogate.phrases import control_kept, figure, fitting_text
+from ....surrogate.phrases import control_kept, figure, fitting_text, interval
+from ..eval_text import print_differences
 from ..options import fitting
 from ..options.groups import grouped
 from ..options.text import parse_blocks
@@ -17,8 +18,9 @@ from ..terminal import JsonOption, print_json, print_table, say
 def command(
     inputs: fitting.StudyInputs,
     output: Annotated[
-        Path, typer.Option("--output", "-o", dir_okay=False, help="The .npz file to save it in.")
-    ],
+        Path | None,
+        typer.Option("--output", "-o", dir_okay=False, help="The .npz file to save it in."),
+    ] = None,
     blocks: Annotated[
         str | None,
         typer.Option(metavar="FIRST-LAST", help="The blocks to replace, counted from 0."),
@@ -85,6 +87,7 @@ def command(
         ),
     ] = None,
     quote_text: fitting.QuoteTextOption = False,
+    only_estimate: fitting.EstimateOption = False,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace an earlier mesh of the same name.")
     ] = False,
@@ -118,7 +121,12 @@ def command(
             raise HdccError(f"--{option} needs --steps, since a classic form takes none by default")
 
     window = None if blocks is None else parse_blocks(blocks)
-    if fitted := inputs.study(quote_text).fit(output, window, recipe, start, overwrite):
+    if only_estimate:
+        expected = inputs.study(quote_text).estimate_fit(window, recipe, start)
+        fitting.print_estimate(expected, as_json)
+    elif output is None:
+        raise HdccError("name the mesh's file with -o, as in -o mesh.npz")
+    elif fitted := inputs.study(quote_text).fit(output, window, recipe, start, overwrite):
         report = fitted.report
         (print_json if as_json else _print)(report)
         if not fitted.compiled:
@@ -128,8 +136,8 @@ def command(
 
 def _print(report: dict[str, Any]) -> None:
     def cells(figures: dict[str, Any]) -> list[str]:
-        agreement = figure(figures["agreement"], ".1%")
-        return [figure(figures["kl"]), agreement, figure(figures["endpoint_error"], ".3f")]
+        kl = figure(figures["kl"]), interval(figures["kl_interval"])
+        return [*kl, figure(figures["agreement"], ".1%"), figure(figures["endpoint_error"], ".3f")]
 
     def how(candidate: dict[str, Any]) -> str:
         notes = [f"ridge {candidate['ridge']:g}"] if "ridge" in candidate else []
@@ -149,11 +157,12 @@ def _print(report: dict[str, Any]) -> None:
         ]
         for name, c in report["candidates"].items()
     ]
-    headings = "mesh", "parameters", "compiled bytes", "KL", "agreement", "endpoint error", "kept"
+    headings = ["mesh", "parameters", "compiled bytes", "KL", "95% interval", "agreement"]
     for name in ("mean", "skip"):
         if name != report["chosen"]:
             rows.append([name, "", "", *cells(report[name]), ""])
-    print_table(headings, rows)
+    print_table([*headings, "endpoint error", "kept"], rows)
+    print_differences(report["differences"], {})
     say("", fitting.SELECTION_NOTE, *control_kept(report))
     if report["compared"] > 1:
         paths = ", ".join(c["saved"]["path"] for c in report["candidates"].values() if "saved" in c)

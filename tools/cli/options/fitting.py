@@ -9,6 +9,7 @@ import typer
 
 from ....runtime.errors import HdccError
 from ....runtime.heap import keep_freed_memory
+from ..terminal import print_json, say
 from . import text as shared
 
 if TYPE_CHECKING:
@@ -30,6 +31,9 @@ QuoteTextOption = Annotated[
         help="Take calibration samples, and any quotes in a report, from your text. That text can "
         "then be read back from the output.",
     ),
+]
+EstimateOption = Annotated[
+    bool, typer.Option("--estimate", help="Say what it would cost, and stop.")
 ]
 SELECTION_NOTE = (
     "Selection evidence, from the validation text. For held-out figures, run hdcc eval."
@@ -96,6 +100,15 @@ class StudyInputs(Inputs):
         keep_freed_memory()
         fields: dict[str, Any] = vars(self) | {"exclude": self.exclude or ()}
         return Study(**fields, quote_text=quote_text)
+
+
+def print_estimate(expected: dict[str, Any], as_json: bool) -> None:
+    from ....surrogate.fitting.costs import in_words
+
+    if as_json:
+        print_json(expected)
+    else:
+        say(f"This takes {in_words(expected)}.")
 
 
 def listed(given: list[str] | None) -> list[str]:
