@@ -252,3 +252,17 @@ SCORING: Prompts = {
         "My locker code is 7294. Please repeat it back to me.",
     ),
 }
+
+REQUEST_STARTS = (
+    *("What", "What is", "What are", "What's the", "What should", "What would", "What caused"),
+    *("How", "How do", "How can I", "How does", "How do I", "How should", "How did", "Why"),
+    *("Why do", "Why is", "Why does", "Why did", "Who", "When", "Where", "Which", "Is", "Is it"),
+    *("Are", "Do", "Does", "Should I", "Can you", "Can you explain", "Could you", "Please"),
+    *("Explain", "Explain why", "Explain how", "Describe", "Compare", "Summarize the", "List"),
+    *("Give me", "Give me some", "Suggest", "Recommend", "Plan a", "Help me", "Create a"),
+    *("Tell me", "Tell me about", "Tell me a", "Write a", "Write a short", "Write an"),
+    *("Write a story about", "Write a poem", "Write an email", "Write a Python", "Imagine"),
+    *("I", "I'm", "I have", "I want to", "I need", "I've been", "My", "We", "Hi,", "If"),
+    *("In", "A"),
+)
+"""The first words of a user's request, which the model then writes for itself."""

@@ -13,6 +13,8 @@ _HOMES = {
     "load_host": "hosts",
     "host_of": "hosts",
     "read_articles": "text.reading",
+    "fit_draft": "drafting",
+    "reuse_draft": "drafting",
     "evaluate": "evaluation",
     "Protocol": "evaluation",
 }

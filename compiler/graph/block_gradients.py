@@ -21,6 +21,8 @@ class Taped:
     gradient: Array | None = None
     owned: Array | None = None
     """While this is the gradient, no other value shares it, so it may be added to in place."""
+    fixed: bool = False
+    """Whether it is data, whose gradient an affine map need not work out."""
 
 
 Back = Callable[[Array], Sequence[Array]]
@@ -50,8 +52,11 @@ class BlockGradients:
         return made
 
     def affine(self, name: str, x: Taped, weight: Array, bias: Array | None) -> Taped:
+        def back(gradient: Array) -> list[Array]:
+            return [Pending(gradient, weight.T).made()]
+
         value = Pending(x.value, weight, bias).made()
-        y = self._note(value, lambda g: [Pending(g, weight.T).made()], x)
+        y = Taped(value) if x.fixed else self._note(value, back, x)
         self.affines[name] = x, y
         return y
 
@@ -60,7 +65,7 @@ class BlockGradients:
             if x.gradient is None or x.gradient is not x.owned:
                 shape, given = x.value.shape, x.gradient
                 x.gradient = x.owned = np.zeros(shape, gradient.dtype) if given is None else +given
-            x.gradient[..., start:stop] += gradient
+            np.asarray(x.gradient)[..., start:stop] += gradient
             return []
 
         return self._note(x.value[..., start:stop], back)

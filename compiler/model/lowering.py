@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,13 +28,15 @@ class Lowering:
 
     def table(self, weight: Array, quantised: QuantisedAffine) -> bytes:
         tracer = self._tracer({"embedding": Part(weight)}, {"embedding": quantised})
-        return _program(tracer, tracer.affine("embedding", tracer.input, weight, None))
+        return program_of(tracer, tracer.affine("embedding", tracer.input, weight, None))
 
     def entry(self, rotation: Rotation) -> bytes:
         """`rotation` is that of the embedding, which this stage undoes."""
         tracer, native = BlockTracer(rotation.width, {}, self.activation_bits), self.native
         embedding = tracer.unrotate(tracer.input, rotation.gains, rotation.levels)
-        return _program(tracer, decoder.entry(tracer, native.architecture, native.outer, embedding))
+        return program_of(
+            tracer, decoder.entry(tracer, native.architecture, native.outer, embedding)
+        )
 
     def block(
         self,
@@ -44,12 +47,12 @@ class Lowering:
     ) -> bytes:
         tracer = self._tracer(parts, maps, smoothing)
         update = decoder.block(tracer, self.native.architecture, index, parts, tracer.input)
-        return _program(tracer, update)
+        return program_of(tracer, update)
 
     def head(self, weight: Array, quantised: QuantisedAffine) -> bytes:
         tracer, native = self._tracer({"head": Part(weight)}, {"head": quantised}), self.native
         x = decoder.normed(tracer, native.architecture, native.outer["norm"], tracer.input)
-        return _program(tracer, tracer.affine("head", x, weight, None))
+        return program_of(tracer, tracer.affine("head", x, weight, None))
 
     def _tracer(
         self,
@@ -57,7 +60,7 @@ class Lowering:
         maps: Mapping[str, QuantisedAffine],
         smoothing: KeySmoothing | None = None,
     ) -> BlockTracer:
-        lowered = {name: _lowered(parts[name], quantised) for name, quantised in maps.items()}
+        lowered = {name: lowered_map(parts[name], quantised) for name, quantised in maps.items()}
         return BlockTracer(self.native.architecture.width, lowered, self.activation_bits, smoothing)
 
 
@@ -75,7 +78,7 @@ def projections(matrix: QuantisedMatrix) -> Iterator[tuple[Array, Operation]]:
             yield rows, projection(matrix.integers[rows], int(bits), *steps)
 
 
-def _lowered(part: Part, quantised: QuantisedAffine) -> LoweredMap:
+def lowered_map(part: Part, quantised: QuantisedAffine) -> LoweredMap:
     rotation, bias = quantised.rotation, quantised.bias(*part).astype(np.float64)
     first = quantised.first_correction
     return LoweredMap(
@@ -89,6 +92,6 @@ def _lowered(part: Part, quantised: QuantisedAffine) -> LoweredMap:
     )
 
 
-def _program(tracer: BlockTracer, result: Traced) -> bytes:
+def program_of(tracer: BlockTracer, result: Traced, record: dict[str, Any] | None = None) -> bytes:
     operations = tracer.listing.operations[: tracer.settled(result) + 1]
-    return encode(Artifact(operations, 0, INPUT_BITS))
+    return encode(Artifact(operations, 0, INPUT_BITS, record=record or {}))

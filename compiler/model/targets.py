@@ -33,10 +33,10 @@ class Targets(CalibratingArrays):
 
     def record(self, name: str, parts: Parts, made: Singles) -> None:
         """Take account of what the quantised map has made."""
-        floating = self.outputs.pop(name, None)
         if _adds(name, parts):
-            self.shortfall += floating
+            self.shortfall += self.outputs[name]
             self.shortfall -= made
+        self.outputs.pop(name, None)
 
 
 def _adds(name: str, parts: Parts) -> bool:

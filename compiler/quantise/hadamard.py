@@ -69,7 +69,8 @@ class Rotation:
         if rows.shape[1] < self.width:
             rows = np.pad(rows, [(0, 0), (0, self.width - rows.shape[1])])
         matrix = hadamard_matrix(self.levels)
-        return product(rows.reshape(-1, len(matrix)), matrix).reshape(len(rows), -1)
+        rotated: Singles = product(rows.reshape(-1, len(matrix)), matrix)
+        return rotated.reshape(len(rows), -1)
 
     def covariance(self, variances: Singles, part: slice) -> Singles:
         """Among these rotated channels, if the scaled ones are independent, with `variances`.

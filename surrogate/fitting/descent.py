@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,6 +24,15 @@ WARM_UP_SHARE, MOST_WARM_UP = 0.1, 20
 CLIP_ABOVE_USUAL = 1.3
 VALIDATIONS = 3
 LATENTS = "latent", "mean", "square", "best"
+
+
+class Arithmetic(Protocol):
+    """What a step of the optimiser needs of a host."""
+
+    xp: Any
+
+    def numpy(self, array: Array) -> NDArray[Any]: ...
+    def realise(self, *arrays: Any) -> None: ...
 
 
 @dataclass(frozen=True)
@@ -50,7 +59,7 @@ def batch_at(step: int, size: int, count: int, seed: list[int]) -> NDArray[np.in
 
 
 @dataclass
-class _State:
+class AdamState:
     latent: Latent
     mean: Latent
     square: Latent
@@ -88,7 +97,7 @@ def descend(
 ) -> tuple[Latent, dict[str, Any]]:
     """Minimise `loss(step, latent)`. With `validate`, keep the best checkpoint, from step 0."""
     zeros = {key: host.xp.zeros_like(array) for key, array in latent.items()}
-    state = _State(latent, zeros, zeros, {})
+    state = AdamState(latent, zeros, zeros, {})
     if earlier := checkpoints.get(CHECKPOINT):
         state.restore(host, earlier)
     resumed, saved = state.step, time.monotonic()
@@ -106,7 +115,7 @@ def descend(
     checked_at = {math.ceil(schedule.steps * n / VALIDATIONS) for n in range(1, VALIDATIONS + 1)}
     for step in track(range(state.step, schedule.steps), description):
         _, gradients = host.gradient(partial(loss, step), state.latent)
-        _advance(host, state, gradients, schedule.at(step))
+        advance(host, state, gradients, schedule.at(step))
         if state.step in checked_at:
             check_progress()
         if state.step == schedule.steps or time.monotonic() - saved >= SECONDS_BETWEEN_SAVES:
@@ -119,11 +128,11 @@ def descend(
     return state.best or state.latent, report
 
 
-def norm_of(host: Host, arrays: Latent) -> float:
+def norm_of(host: Arithmetic, arrays: Latent) -> float:
     return math.sqrt(float(host.numpy(sum((array * array).sum() for array in arrays.values()))))
 
 
-def _advance(host: Host, state: _State, gradients: Latent, rate: float) -> None:
+def advance(host: Arithmetic, state: AdamState, gradients: Latent, rate: float) -> None:
     norm = norm_of(host, gradients)
     if not math.isfinite(norm):
         raise HdccError(f"the gradient is not finite at step {state.step}: lower --rate")

@@ -16,6 +16,7 @@ from ...runtime.heap import keep_freed_memory
 try:
     from . import (
         attached,
+        draft_forms,
         large_models,
         mesh_controls,
         mesh_quality,
@@ -35,6 +36,7 @@ BENCHMARKS = {
     "speed": speed.parts,
     "serving": serving.parts,
     "speculation": speculation.parts,
+    "draft-forms": draft_forms.parts,
     "large-models": large_models.parts,
     "mesh-quality": mesh_quality.parts,
     "mesh-controls": mesh_controls.parts,

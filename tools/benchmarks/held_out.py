@@ -98,13 +98,13 @@ class HeldOut:
                 yield source.text + "\n\n"
 
 
-def kl_ratio(kls: Sequence[ArrayLike], baselines: Sequence[ArrayLike]) -> Figures:
-    """The ratio of mean KLs, as a geometric mean over kinds of text, with its 95% interval.
+def paired_ratio(values: Sequence[ArrayLike], baselines: Sequence[ArrayLike]) -> Figures:
+    """The ratio of means, as a geometric mean over kinds of text, with its 95% interval.
 
-    Each kind has one KL for each of its independent samples, which are resampled in pairs.
+    Each kind has one value for each of its independent samples, which are resampled in pairs.
     """
     generator, ratios, resampled = np.random.default_rng(0), [], []
-    for own, baseline in zip(map(np.asarray, kls), map(np.asarray, baselines), strict=True):
+    for own, baseline in zip(map(np.asarray, values), map(np.asarray, baselines), strict=True):
         drawn = generator.integers(len(own), size=(RESAMPLES, len(own)))
         ratios.append(own.sum() / baseline.sum())
         resampled.append(own[drawn].sum(axis=1) / baseline[drawn].sum(axis=1))

@@ -19,7 +19,7 @@ from ...surrogate.hosts import Host, Window, load_host
 from ...surrogate.text.passages import Passages, draw_passages
 from ...surrogate.text.reading import read_articles
 from ..cli.commands.compress import QUICK_EFFORT
-from .held_out import KINDS, STANDARD_LIBRARY, kl_ratio
+from .held_out import KINDS, STANDARD_LIBRARY, paired_ratio
 from .model_files import ModelFiles
 from .run import TINY, Figures, Parts, Run
 
@@ -84,7 +84,7 @@ def against_skipping(mesh: Fit, kinds: list[str], count: int, tokens: int) -> Fi
         scores = _scores(mesh.files.run, host, mesh.rows(host), kind, count, tokens)
         own, skip = (scores.rows[name].kl for name in ("mesh", "skip"))
         by_article = [np.bincount(scores.groups, kl.sum(axis=1)) for kl in (own, skip)]
-        figures[kind] = {"skip": float(skip.mean())} | kl_ratio(by_article[:1], by_article[1:])
+        figures[kind] = {"skip": float(skip.mean())} | paired_ratio(by_article[:1], by_article[1:])
     return figures
 
 

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ...compiler import compile_model, compile_within
 from ...compiler.sizing import Gate
+from ...surrogate.drafting import fit_draft, reuse_draft
 from ..cli.commands.compress import QUICK_SIZE_EFFORT
 from .llama_peer import LlamaCpp
 from .random_checkpoint import BYTES, SHAPES, TOKENIZER, write_checkpoint
@@ -39,7 +40,10 @@ BUILDS = {
     "as-IQ4_XS": Build("IQ4_XS"),
     "as-Q4_K_M": Build("Q4_K_M"),
     "as-IQ4_XS+q5_1": Build("IQ4_XS+q5_1"),
-    "as-IQ4_XS+q5_1-full-effort": Build("IQ4_XS+q5_1", effort=1.0),
+    **{
+        f"as-{peer}-full-effort": Build(peer, effort=1.0)
+        for peer in ("IQ4_XS", "IQ3_XXS", "IQ4_XS+q5_1")
+    },
     **{f"{size}MB": Build(size * 10**6) for size in (45, 50, 55, 70, 193)},
     **{f"{size}MB-no-meshes": Build(size * 10**6, meshes=False) for size in (45, 50, 55)},
 }
@@ -65,6 +69,17 @@ class ModelFiles:
         if name in BUILDS:
             return self.run.kept_file(f"{self.model}/{name}.hdc", partial(self._build, name))
         return self.run.kept_file(f"{self.model}/{name}.gguf", partial(self._quantise, name))
+
+    def drafted(self, name: str) -> Path:
+        """That file with a draft mesh, which is fitted once, to the model at 8 bits."""
+
+        def write(output: Path) -> None:
+            if name == "8-bit":
+                fit_draft(self.path(name)).save(output)
+            else:
+                reuse_draft(self.path(name), self.drafted("8-bit")).save(output)
+
+        return self.run.kept_file(f"{self.model}/{name}-drafted.hdc", write)
 
     def _build(self, name: str, output: Path) -> None:
         size, effort, meshes, weight_bits = BUILDS[name]

@@ -6,9 +6,12 @@ from .run import HEADLINE, Figures
 HEADLINE_FILES = {
     "8-bit": "`hdcc compile`",
     "Q8_0": "llama.cpp Q8_0",
-    "as-IQ4_XS": "`hdcc compress --size --quick`",
+    "as-IQ4_XS-full-effort": "`hdcc compress --size`",
+    "as-IQ4_XS": "the same, `--quick`",
     "IQ4_XS": "llama.cpp IQ4_XS",
     "Q4_0": "llama.cpp Q4_0",
+    "as-IQ3_XXS-full-effort": "`hdcc compress --size`, smaller",
+    "IQ3_XXS": "llama.cpp IQ3_XXS",
 }
 MODELS = HEADLINE, "1.5B-random", "SmolLM2-360M-Instruct", "SmolLM2-135M", "GPT-2"
 COMPARISONS = {

@@ -10,13 +10,17 @@ import re
 from pathlib import Path
 
 from ...runtime import HdccError
-from . import mesh_tables, model_tables, serving_tables, speculation
+from . import draft_forms, mesh_tables, model_tables, serving_tables, speculation
 from .markdown import Results, table_of
 from .plots import PLOTS
 from .run import CHECKOUT, Figures
 
 RESULTS = CHECKOUT / "docs" / "results"
-TABLES = model_tables.TABLES | mesh_tables.TABLES | serving_tables.TABLES | speculation.TABLES
+TABLES = {
+    name: table
+    for module in (model_tables, mesh_tables, serving_tables, speculation, draft_forms)
+    for name, table in module.TABLES.items()
+}
 MARKED = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- end of figures -->)", re.DOTALL)
 SIGNIFICANT_DIGITS = 5
 

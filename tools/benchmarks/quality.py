@@ -3,12 +3,15 @@
 import statistics
 from functools import lru_cache, partial
 
-from .held_out import KINDS, HeldOut, kl_ratio
+from .held_out import KINDS, HeldOut, paired_ratio
 from .model_files import BUILDS, ModelFiles
 from .run import HEADLINE, TINY, Figures, Parts, Run
 
 FILES = {
-    HEADLINE: ["Q8_0", "Q4_0", "IQ4_XS", "8-bit", "as-IQ4_XS"],
+    HEADLINE: [
+        *("Q8_0", "Q4_0", "IQ4_XS", "IQ3_XXS", "8-bit"),
+        *("as-IQ4_XS-full-effort", "as-IQ4_XS", "as-IQ3_XXS-full-effort"),
+    ],
     "SmolLM2-360M-Instruct": ["Q8_0", "Q4_K_M", "IQ4_XS", "8-bit", "as-Q4_K_M", "193MB"],
     "SmolLM2-135M": [
         *("Q8_0", "Q6_K", "Q5_K_M", "Q4_K_M", "IQ4_XS+q5_1", "IQ4_XS+iq4_nl", "Q2_K+iq4_nl"),
@@ -39,7 +42,9 @@ def parts(run: Run) -> Parts:
             "agreement": scores["agreement"],
         }
         if baseline := _baseline(model, name):
-            figures |= {"baseline": baseline} | kl_ratio(scores["kl"], text.scores(baseline)["kl"])
+            figures |= {"baseline": baseline} | paired_ratio(
+                scores["kl"], text.scores(baseline)["kl"]
+            )
         return figures
 
     found: Parts = {}

@@ -34,7 +34,7 @@ class Case(NamedTuple):
 SMALL = "SmolLM2-135M-Instruct"
 CASES = (
     Case(HEADLINE, "8-bit", True, (SMALL, "70MB"), "Q8_0"),
-    Case(HEADLINE, "as-IQ4_XS", True, (SMALL, "70MB"), "Q4_0"),
+    Case(HEADLINE, "as-IQ4_XS-full-effort", True, (SMALL, "70MB"), "Q4_0"),
     Case(SMALL, "8-bit", rounds=7),
 )
 SOURCES = {"lookup": "lookup", "mesh": "draft mesh", "draft": "draft model"}
@@ -72,7 +72,7 @@ def _models(run: Run, case: Case) -> dict[str, Model]:
     path = files.path(case.file)
     models = {"plain": load_whole(path, draft=False), "lookup": load_whole(path)}
     if case.mesh:
-        models["mesh"] = load_whole(files.path(f"{case.file}-drafted"))
+        models["mesh"] = load_whole(files.drafted(case.file))
     if case.draft:
         models["draft"] = load_whole(path, draft=ModelFiles(run, case.draft[0]).path(case.draft[1]))
     return models

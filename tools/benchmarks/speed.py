@@ -35,7 +35,7 @@ CASES = {
 }
 QUICK_CASES = {"short": Case(32, 4), "streams": Case(0, 4, depth=8, streams=4)}
 SMALL_FILES = {
-    HEADLINE: ("as-IQ4_XS", "Q4_0", "IQ4_XS"),
+    HEADLINE: ("as-IQ4_XS-full-effort", "Q4_0", "IQ4_XS"),
     "1.5B-random": ("4-bit", "Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_S"),
     "SmolLM2-360M-Instruct": ("193MB", "Q4_0", "IQ4_NL", "IQ4_XS"),
     "SmolLM2-135M": ("70MB", "Q4_0", "IQ4_NL", "IQ4_XS+q5_1"),

@@ -58,14 +58,14 @@ def test_an_interrupted_fit_resumes_to_the_same_mesh(bench, tmp_path, monkeypatc
     recipe = Recipe(budget=16_000, endpoint_steps=8, steps=4)
     whole = fit(Store(store.host, tmp_path / "whole"), split, (2, 3), recipe)
     monkeypatch.setattr(descent, "SECONDS_BETWEEN_SAVES", 0)
-    advance, calls = descent._advance, itertools.count()
+    advance, calls = descent.advance, itertools.count()
 
     def failing(*arguments):
         if next(calls) in (3, 12):
             raise KeyboardInterrupt
         advance(*arguments)
 
-    monkeypatch.setattr(descent, "_advance", failing)
+    monkeypatch.setattr(descent, "advance", failing)
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             fit(Store(store.host, tmp_path / "broken"), split, (2, 3), recipe)

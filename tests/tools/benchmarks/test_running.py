@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from hdcc.runtime import HdccError
 from hdcc.tools.benchmarks.__main__ import BENCHMARKS, app
-from hdcc.tools.benchmarks.held_out import kl_ratio
+from hdcc.tools.benchmarks.held_out import paired_ratio
 from hdcc.tools.benchmarks.run import Run
 from typer.testing import CliRunner
 
@@ -64,7 +64,7 @@ def test_a_part_names_the_text_that_it_lacks(tmp_path):
 
 def test_a_ratio_of_kls_is_a_geometric_mean_over_kinds_and_is_resampled_in_pairs():
     baselines = np.random.default_rng(0).lognormal(size=(2, 12))
-    found = kl_ratio(baselines * [[0.25], [1]], baselines)
+    found = paired_ratio(baselines * [[0.25], [1]], baselines)
     assert [found["ratio"], *found["interval"]] == pytest.approx([0.5] * 3)
-    unpaired = kl_ratio(baselines[:, ::-1], baselines)
+    unpaired = paired_ratio(baselines[:, ::-1], baselines)
     assert unpaired["interval"][0] < unpaired["ratio"] < unpaired["interval"][1]
