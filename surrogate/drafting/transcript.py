@@ -37,7 +37,9 @@ class Transcript(NamedTuple):
         )
 
     def rows(self, which: slice) -> Self:
-        return type(self)(*(np.asarray(array[which]) for array in self))
+        return type(self)(
+            self.tokens[which], self.hidden[which], self.likeliest[which], self.gaps[which]
+        )
 
     def note(self, position: int, hidden: NDArray[np.float32], logits: NDArray[np.float32]) -> None:
         sizes = np.sqrt(np.mean(np.square(hidden, dtype=float), axis=1, keepdims=True))

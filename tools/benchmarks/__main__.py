@@ -18,6 +18,7 @@ try:
         attached,
         draft_forms,
         large_models,
+        last_word,
         mesh_controls,
         mesh_quality,
         mesh_speed,
@@ -33,6 +34,7 @@ except ModuleNotFoundError:
 
 BENCHMARKS = {
     "quality": quality.parts,
+    "last-word": last_word.parts,
     "speed": speed.parts,
     "serving": serving.parts,
     "speculation": speculation.parts,
