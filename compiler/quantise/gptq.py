@@ -23,7 +23,7 @@ from ..graph.products import BLOCK, product
 from .beam_search import SearchTables, add_multiple, search
 from .cholesky import cholesky
 from .codebook import Bits, Codebook, QuantisedMatrix, as_steps, nearest_even_levels
-from .hessian import column_parts, damped
+from .hessian import column_parts, damped, equal_parts
 from .lanes import LANES
 
 RUN_COLUMNS, SEARCHED_COLUMNS, TILE_ROWS = 64, 384, 64
@@ -101,7 +101,7 @@ def ldlq(
     tables, longest = (codebook.tables, SEARCHED_COLUMNS) if coded.any() else (None, RUN_COLUMNS)
     rates = np.where(coded, 2 * bits, -bits).astype(np.int64)
     integers, branches = np.empty(scaled.shape, np.int16), np.empty(scaled.shape, np.uint8)
-    for part, factor in zip(column_parts(width), factors, strict=True):
+    for part, factor in zip(equal_parts(width, len(factors)), factors, strict=True):
         errors = np.empty((height, len(factor)), np.float32)
         for run, columns in _runs(part, longest):
             weights, within = np.ascontiguousarray(scaled[:, columns]), np.triu(factor[run, run])

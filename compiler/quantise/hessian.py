@@ -13,16 +13,21 @@ from ..graph.products import gram
 from .hadamard import Rotation, choose_rotation
 from .outliers import ordinary_tokens, squared_norms
 
-MOST_JOINT_COLUMNS = 1536
-"""A wider matrix is rounded in parts, so that the work grows only with the number of weights."""
+JOINT_COLUMNS = {0: 1536, 6_000: 2048, 24_000: 4096}
+"""From so many tokens on, so many columns are rounded together. A wider matrix goes in parts, since
+few tokens say little of far columns, and so that the work grows only with the number of weights."""
 MOST_TOKEN_WEIGHT = 3.0
 """No token after the first adds more to a Hessian than this many ordinary ones."""
 FIRST_SHARE = 0.3
 """Unless gradients say otherwise, the first token counts for this share of its whole passage."""
 
 
-def column_parts(width: int) -> list[slice]:
-    count = math.ceil(width / MOST_JOINT_COLUMNS)
+def column_parts(width: int, tokens: int = 0) -> list[slice]:
+    most = max(columns for least, columns in JOINT_COLUMNS.items() if tokens >= least)
+    return equal_parts(width, math.ceil(width / most))
+
+
+def equal_parts(width: int, count: int) -> list[slice]:
     return [slice(width * n // count, width * (n + 1) // count) for n in range(count)]
 
 
@@ -129,7 +134,7 @@ class RotatedInputs:
         Half of the damping is the identity, and half is what independent channels would give.
         """
         found = []
-        for part in column_parts(self.rotation.width):
+        for part in column_parts(self.rotation.width, len(self.rows)):
             rows = self.weighted(part)
             prior = self.rotation.covariance(self.variances, part)
             prior /= 2 * self.variances.sum() * (1 << self.rotation.levels) / self.rotation.width

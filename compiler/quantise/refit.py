@@ -8,7 +8,7 @@ import numpy as np
 from ..graph.ops import Singles
 from ..graph.products import Multiplier, gram, product
 from .cholesky import inverse
-from .hessian import RotatedInputs, column_parts
+from .hessian import RotatedInputs, equal_parts
 from .outliers import squared_norms
 
 LARGEST_ERROR = 3.0
@@ -54,7 +54,9 @@ def refit(
         for half in (slice(middle), slice(middle, None))
     ]
     metric, changes = None if weight is None else gram(weight, rough=True), []
-    for part, hessian in zip(column_parts(inputs.rows.shape[1]), hessians, strict=True):
+    for part, hessian in zip(
+        equal_parts(inputs.rows.shape[1], len(hessians)), hessians, strict=True
+    ):
         rows, undone = inputs.weighted(part), inverse(hessian)
         pull, other_pull = (times_targets(rows[half].T) for half, times_targets in halves)
         one, other = product(undone, pull), product(undone, other_pull)

@@ -72,8 +72,11 @@ class RowSensitivities:
 
     def calibration(self, which: Map) -> Calibration:
         hessian = self.cache[f"{which} inputs"]["hessian"]
-        factors = [column_factor(hessian[part, part]) for part in column_parts(len(hessian))]
+        factors = [*map(column_factor, self._in_parts(hessian))]
         return Calibration(Rotation(**self.cache[f"{which} rotation"]), factors)
+
+    def _in_parts(self, hessian: Array) -> list[Array]:
+        return [hessian[part, part] for part in column_parts(len(hessian), self.ids.size)]
 
     def input(self, index: int) -> Singles:
         """A block's input. After the last block, it is that one's output."""
@@ -190,7 +193,7 @@ class RowSensitivities:
         share of those products."""
         rows = np.vstack([own for own, _ in uses])
         hessian = damped(gram(rows), damping(rows.shape[1], self.ids.size))
-        left = _left_by_gptq([hessian[part, part] for part in column_parts(len(hessian))])
+        left = _left_by_gptq(self._in_parts(hessian))
         effects = sum(squared_norms(own).mean() * shares for own, shares in uses)
         effects = (1 - UNSEEN_SHARE) * effects + UNSEEN_SHARE * np.mean(effects)
         variances = [rotation.mean_squares(own) for own in weights_of(self._native, which)]

@@ -60,9 +60,7 @@ def _answers(files: ModelFiles, name: str, count: int) -> list[tuple[float, floa
     questions = files.run.kept_file(f"last-word-{count}.jsonl", partial(_write, files.run, count))
     data = {"data_files": str(questions), "cache_dir": str(files.run.work / "datasets")}
     with _opened(files, name) as model:
-        tasks = TaskManager(include_defaults=False).load(
-            [TASK | {"dataset_kwargs": data}]
-        )
+        tasks = TaskManager(include_defaults=False).load([TASK | {"dataset_kwargs": data}])
         found = evaluate(model, tasks, bootstrap_iters=0, log_samples=True)
     samples = sorted(found["samples"]["last_word"], key=lambda own: own["doc_id"])
     return [(float(own["perplexity"]), float(own["acc"])) for own in samples]
