@@ -16,6 +16,7 @@ from .outliers import ordinary_tokens, squared_norms
 JOINT_COLUMNS = {0: 1536, 6_000: 2048, 24_000: 4096}
 """From so many tokens on, so many columns are rounded together. A wider matrix goes in parts, since
 few tokens say little of far columns, and so that the work grows only with the number of weights."""
+TOKENS_AT_ONCE = 6144
 MOST_TOKEN_WEIGHT = 3.0
 """No token after the first adds more to a Hessian than this many ordinary ones."""
 FIRST_SHARE = 0.3
@@ -121,11 +122,18 @@ class RotatedInputs:
         weights[self.firsts] = np.minimum(self.first_weight, self.length / sizes[self.firsts])
         return np.asarray(np.sqrt(weights)[:, None])
 
-    def weighted(self, part: slice) -> Singles:
-        """Some columns of the rows that no bias accounts for, each times the root of its weight."""
-        rows, firsts = self.rows[:, part] * self.roots, self.firsts
+    def bands(self, tokens: slice = slice(None)) -> list[slice]:
+        """A few whole passages at a time, so that no second copy of all the rows is made."""
+        start, stop, _ = tokens.indices(len(self.rows))
+        step = -(-TOKENS_AT_ONCE // self.length) * self.length
+        return [slice(at, min(at + step, stop)) for at in range(start, stop, step)]
+
+    def weighted(self, band: slice, part: slice) -> Singles:
+        """Some of the rows that no bias accounts for, each times the root of its weight."""
+        given, roots, firsts = self.rows[band, part], self.roots[band], self.firsts
+        rows = given * roots
         if self.first_mean is not None:
-            rows[firsts] = (self.rows[firsts, part] - self.first_mean[part]) * self.roots[firsts]
+            rows[firsts] = (given[firsts] - self.first_mean[part]) * roots[firsts]
         return rows
 
     def hessians(self, tokens: int | None = None) -> list[Singles]:
@@ -135,11 +143,14 @@ class RotatedInputs:
         """
         found = []
         for part in column_parts(self.rotation.width, len(self.rows)):
-            rows = self.weighted(part)
+            size = part.stop - part.start
+            hessian, squares = np.zeros((size, size), np.float32), 0.0
+            for band in self.bands():
+                hessian += gram(rows := self.weighted(band, part), rough=True)
+                squares += squared_norms(rows)[self.ordinary[band]].sum()
             prior = self.rotation.covariance(self.variances, part)
             prior /= 2 * self.variances.sum() * (1 << self.rotation.levels) / self.rotation.width
             prior[np.diag_indices_from(prior)] += 0.5
-            mean_diagonal = squared_norms(rows)[self.ordinary].sum() / rows.shape[1]
-            added = damping(rows.shape[1], tokens or len(rows)) * mean_diagonal + 1e-20
-            found.append(gram(rows, rough=True) + float(added) * prior)
+            prior *= damping(size, tokens or len(self.rows)) * float(squares) / size + 1e-20
+            found.append(np.add(hessian, prior, out=hessian))
         return found

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..graph.ops import Singles
-from ..graph.products import Multiplier, gram, product
+from ..graph.products import gram, product
 from .cholesky import inverse
 from .hessian import RotatedInputs, equal_parts
 from .outliers import squared_norms
@@ -49,16 +49,19 @@ def refit(
     targets *= np.minimum(1, limits / sizes)[:, None]
 
     middle = len(targets) // inputs.length // 2 * inputs.length
-    halves = [
-        (half, Multiplier(targets[half], rough=True))
-        for half in (slice(middle), slice(middle, None))
-    ]
+    halves = inputs.bands(slice(middle)), inputs.bands(slice(middle, None))
+
+    def pulled(bands: list[slice], part: slice) -> Singles:
+        total = np.zeros((part.stop - part.start, targets.shape[1]), np.float32)
+        for band in bands:
+            total += product(inputs.weighted(band, part).T, targets[band], rough=True)
+        return total
+
     metric, changes = None if weight is None else gram(weight, rough=True), []
     for part, hessian in zip(
         equal_parts(inputs.rows.shape[1], len(hessians)), hessians, strict=True
     ):
-        rows, undone = inputs.weighted(part), inverse(hessian)
-        pull, other_pull = (times_targets(rows[half].T) for half, times_targets in halves)
+        undone, (pull, other_pull) = inverse(hessian), (pulled(half, part) for half in halves)
         one, other = product(undone, pull), product(undone, other_pull)
         change = one + other
         if metric is not None:
