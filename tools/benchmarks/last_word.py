@@ -92,8 +92,9 @@ def _opened(files: ModelFiles, name: str) -> Iterator[Any]:
                 """The compiled model serves only as the tokenizer."""
 
                 def _score(self, context: list[int], continuation: list[int]) -> tuple[float, bool]:
-                    logits = last_logits(np.array(context + continuation[:-1]), len(continuation))
-                    logs = logits - np.logaddexp.reduce(logits.astype(float), 1, keepdims=True)
+                    tokens = np.array(context + continuation[:-1])
+                    logits = np.asarray(last_logits(tokens, len(continuation)))
+                    logs = logits - np.logaddexp.reduce(logits.astype(float), 1)[:, None]
                     total = logs[range(len(continuation)), continuation].sum()
                     return float(total), logits.argmax(1).tolist() == continuation
 
