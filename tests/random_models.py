@@ -17,6 +17,7 @@ class StageBuilder(Builder):
     def __init__(self, seed, width, context):
         super().__init__(seed, width)
         self.header, self.context = (self.pick((0, 0, -3, 5)), self.pick((30, 46))), context
+        self.experts = []
 
     def q64(self, width=None):
         """An earlier value as q64, sometimes made far larger or smaller."""
@@ -95,6 +96,7 @@ class StageBuilder(Builder):
             size, key_heads = pick((1, 3, 8, 33, 64, 80)), pick((1, 2))
             heads, window = key_heads * pick((1, 2, 3, 7)), pick((0, 0, 1, 5, 70))
             given = [self.q64(size * count) for count in (heads, key_heads, key_heads)]
+            given += [self.q64(heads)] if pick((0, 0, 1)) else []
             factor = pick((1, 1 << 18, 1 << 22, 1 << 30))
             settings = {"heads": heads, "window": window, "factor": factor, "bytes": pick((0, 1))}
             self.push(code, size * heads, *given, **settings)
@@ -105,8 +107,31 @@ class StageBuilder(Builder):
         elif code is Opcode.SPLINE:
             sides = {"below": self.curve(), "above": self.curve()}
             self.push(code, width, a, shift=pick((20, 23, 24, 30)), **sides)
+        elif code is Opcode.ROUTE:
+            self.route(pick((1, 2, 5, 17, 130)))
+        elif code is Opcode.EXPERTS:
+            self.mixture(pick((1, 3, 6)))
         else:
             super().draw(code)
+
+    def route(self, count):
+        """Scores that are gathered from few channels often tie."""
+        scores = self.q64(count) if self.pick((0, 1)) else self.gather(self.q64(3), count)
+        chosen = min(self.pick((1, 2, 8, 64)), count)
+        return self.push(Opcode.ROUTE, count, scores, chosen=chosen, among_all=self.pick((0, 1)))
+
+    def mixture(self, count):
+        width, first = self.width(0), len(self.experts)
+        normed = self.push(
+            Opcode.RMS_NORM, width, self.q64(width), group=width, centred=0, epsilon_root=9
+        )
+        for _ in range(count):
+            expert = StageBuilder(self.pick(range(1 << 30)), width, 1)
+            expert.header = 24, 46
+            x = expert.push(Opcode.RMS_NORM, width, 0, group=width, centred=0, epsilon_root=9)
+            expert.matrix(expert.matrix(x, self.pick(WIDTHS)), width)
+            self.experts.append(expert.stage(Role.EXPERT))
+        self.push(Opcode.EXPERTS, width, normed, self.route(count), first=first)
 
     def stage(self, role):
         return Stage(role, encode(Artifact(self.operations, *self.header)))
@@ -150,7 +175,7 @@ def _model(seed, codes, width, context, mesh):
         stages = [*tables, *stages, head.stage(Role.HEAD)]
     else:
         stages += matrix_stages(Role.HEAD, seed + 2, width, rows, context)
-    return encode_model(stages, sum(rows), context, {})
+    return encode_model(stages + block.experts, sum(rows), context, {})
 
 
 def random_model(seed, codes=None, width=None, context=200, mesh=False):

@@ -131,7 +131,7 @@ class Builder:
             planes=to_planes(weights, bits),
         )
 
-    def delta_rule(self) -> int:
+    def delta_rule(self, code: Opcode) -> int:
         """The shares are often of 0 to 1, and are otherwise any values."""
         key_heads, key_width = self.pick((1, 2, 3)), self.pick((1, 2, 5, 16, 33, 128, 256))
         heads, width = key_heads * self.pick((1, 2, 3)), self.pick((1, 3, 16, 20, 64, 70, 128))
@@ -146,7 +146,7 @@ class Builder:
             given.append(shares)
         shape = {"heads": heads, "key_heads": key_heads, "key_width": key_width}
         root = self.pick((1, 1483, 1 << 24))
-        return self.push(Opcode.DELTA_RULE, heads * width, *given, **shape, epsilon_root=root)
+        return self.push(code, heads * width, *given, **shape, epsilon_root=root)
 
     def draw(self, code: Opcode) -> None:
         a = self.value()
@@ -163,8 +163,8 @@ class Builder:
         elif code in _STATEFUL:
             length = self.pick((1, 2, 4, 24))
             self.push(code, width, self.clip(a), tokens=length, shift=length)
-        elif code is Opcode.DELTA_RULE:
-            self.delta_rule()
+        elif code in (Opcode.DELTA_RULE, Opcode.STATE_SPACE):
+            self.delta_rule(code)
         elif code is Opcode.NORMALISE:
             self.push(code, width, a, self.pick((0, self.value())))
         elif code in (Opcode.NARROW, Opcode.PROJECT):

@@ -8,8 +8,10 @@
 #include "stages.h"
 #include "tree.h"
 
-/* From this many tokens for each thread on, each thread takes whole tiles. */
-enum { WORTH_OWN_TILES = 12 };
+/* From this many tokens for each thread on, each thread takes whole tiles. An expert has only a
+ * few of a tile's tokens, so there the threads wait for memory until their tiles are nearly full.
+ */
+enum { WORTH_OWN_TILES = 12, WORTH_OWN_TILES_WITH_EXPERTS = 64 };
 
 static hdcc_status check_feed(const hdcc_model *model, const hdcc_feed *feed) {
   hdcc_stream *stream = feed->stream;
@@ -154,7 +156,9 @@ static void run_model_tiles(void *argument, unsigned index) {
 static void run_feeds(hdcc_model_workspace *workspace, const hdcc_feed *feeds,
                       const token_tree *const *trees, size_t total) {
   const hdcc_threads *threads = &workspace->threads;
-  const bool own_tiles = !trees && threads->count > 1 && total >= WORTH_OWN_TILES * threads->count;
+  const size_t worth =
+      has_experts(workspace->model) ? WORTH_OWN_TILES_WITH_EXPERTS : WORTH_OWN_TILES;
+  const bool own_tiles = !trees && threads->count > 1 && total >= worth * threads->count;
   model_call call = {workspace, feeds, trees, total, .sharing = own_tiles ? NULL : threads};
   const size_t tiles =
       round_up((total + TILE_ROWS - 1) / TILE_ROWS, own_tiles ? threads->count : 1);

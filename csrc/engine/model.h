@@ -1,5 +1,6 @@
 /* A loaded model, and a stream of it. A model is a list of stages, each a program: the embedding's
- * tables, an entry, one for each block or mesh, and the head's slices of the vocabulary. */
+ * tables, an entry, one for each block or mesh, the head's slices of the vocabulary, and any
+ * experts. */
 #ifndef HDCC_MODEL_H
 #define HDCC_MODEL_H
 
@@ -8,8 +9,9 @@
 /* A stage with a sliding window keeps its history in pages that are freed as the window passes. */
 typedef enum { LASTING, SLIDING, PAGE_KINDS } page_kind;
 
-typedef struct {
+typedef struct stage {
   hdcc_program *program;
+  uint64_t file_at;
   page_kind page_kind;
   size_t state_at, page_at; /* in a stream's state, and in each of its pages of that kind */
   size_t record_at;         /* in each record of a tree's journal */
@@ -21,6 +23,7 @@ struct hdcc_model {
   hdcc_options options;
   void *weights; /* most stages' packed tables, together so that they fill huge pages */
   const stage *entry, *heads, *end;
+  const stage *experts_end;         /* the experts begin at `end` */
   const stage *tables, *tables_end; /* the head's own, where they are tied */
   stage draft;                      /* its program is NULL if the file has none */
   size_t state_size, page_size[PAGE_KINDS], saved_token_size[PAGE_KINDS];
@@ -66,7 +69,7 @@ struct hdcc_stream {
 };
 
 /* What one thread needs to take a tile through every stage. The stages share its scratch. */
-typedef struct {
+typedef struct lane {
   tile t;
   uint8_t *residuals[TILE_ROWS];
   uint8_t *buffer; /* of the stage's values */
@@ -95,11 +98,14 @@ struct hdcc_model_workspace {
   lane *lanes[];       /* for each thread */
 };
 
-/* From the entry on, this goes through the stages that run, then the draft, and ends in NULL. */
+/* From the entry on, this goes through the stages that run, with the experts, then the draft, and
+ * ends in NULL. */
 static inline const stage *next_to_run(const hdcc_model *model, const stage *s) {
   if (s == &model->draft) return NULL;
-  return s + 1 < model->end ? s + 1 : model->draft.program ? &model->draft : NULL;
+  return s + 1 < model->experts_end ? s + 1 : model->draft.program ? &model->draft : NULL;
 }
+
+static inline bool has_experts(const hdcc_model *model) { return model->end < model->experts_end; }
 
 static inline uint8_t *token_of(const hdcc_stream *stream, size_t position) {
   return stream->pages[LASTING][position / PAGE_TOKENS] + 4 * (position % PAGE_TOKENS);

@@ -36,6 +36,8 @@ typedef struct {
   size_t page_at;                   /* of the stage, in a page */
   bool only_history;                /* no result is read, so attention only adds to its KV cache */
   uint8_t *const *scratch;          /* for each part of a shared operation */
+  const struct stage *experts;      /* all of the model's */
+  struct lane *expert_lane;
 } tile;
 
 /* Sampling holds a logit to 2^LOGIT_BITS, and its gap below the top one, in Q24, to 2^GAP_BITS. */
@@ -136,6 +138,10 @@ void hdcc_finish_tile(tile *t, uint32_t begin, const hdcc_threads *threads);
  * begins at row `first` of a call. Those with state wait until `*turn` is `first`, and then move it
  * on by the tile's count. Returns false, at once, if `failed` is given and becomes true. */
 bool hdcc_run_in_turn(tile *t, atomic_size_t *turn, size_t first, const atomic_bool *failed);
+
+/* Runs an expert on `count` of the rows of `source`, and returns the rows of its results. */
+uint8_t *const *hdcc_run_expert(const tile *t, size_t expert, const operation *source,
+                                const uint8_t *rows, uint32_t count);
 
 /* For a kernel that shares its work: calls `part` for each of `parts`, on the tile's threads. */
 typedef void kernel_part(const tile *t, const operation *op, unsigned part, unsigned parts);

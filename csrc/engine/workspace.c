@@ -42,14 +42,19 @@ static void *lay_out_for_program(const void *owner, hdcc_threads threads, arena 
   return workspace;
 }
 
-static lane *lay_out_lane(const hdcc_model *model, uint8_t **scratch, arena *from) {
+/* A lane for the experts, or else for every other stage. */
+static lane *lay_out_lane(const hdcc_model *model, bool of_experts, uint8_t **scratch,
+                          arena *from) {
   size_t widest = 0, row_size = 0, operations = 0;
   for (const stage *s = model->entry; s; s = next_to_run(model, s)) {
+    if ((s->program->role == ROLE_EXPERT) != of_experts) continue;
     if (s->program->widest > widest) widest = s->program->widest;
     if (s->program->row_size > row_size) row_size = s->program->row_size;
     if (s->program->info.operations > operations) operations = s->program->info.operations;
   }
-  const size_t width = (size_t)larger(model->info.width, model->entry->program->info.width);
+  const size_t width = of_experts
+                           ? model->end->program->info.width
+                           : (size_t)larger(model->info.width, model->entry->program->info.width);
   const size_t stride = round_up(4 * width, ALIGNMENT) | ALIGNMENT;
   lane *l = take(from, sizeof *l);
   uint8_t **rows = take(from, operations * TILE_ROWS * sizeof *rows);
@@ -82,9 +87,13 @@ static void *lay_out_for_model(const void *owner, hdcc_threads threads, arena *f
   for (const stage *s = model->entry; s; s = next_to_run(model, s))
     if (s->program->scratch_size > scratch_size) scratch_size = s->program->scratch_size;
   for (unsigned i = 0; i < threads.count; i++) {
-    lane *l = lay_out_lane(model, scratch ? scratch + i : NULL, from);
-    uint8_t *own = take(from, scratch_size);
-    if (workspace) workspace->lanes[i] = l, scratch[i] = own;
+    uint8_t **own = scratch ? scratch + i : NULL;
+    lane *l = lay_out_lane(model, false, own, from);
+    lane *inner = has_experts(model) ? lay_out_lane(model, true, own, from) : NULL;
+    uint8_t *room = take(from, scratch_size);
+    if (!workspace) continue;
+    workspace->lanes[i] = l, *own = room;
+    l->t.experts = model->end, l->t.expert_lane = inner;
   }
   return workspace;
 }

@@ -8,6 +8,7 @@ static const char *read_arguments(hdcc_program *program, operation *op,
   if (!all_zero(stored->spare, sizeof stored->spare)) return "its spare bytes are not zero";
   if ((op->code == OP_INPUT) != (op->index == 0)) return "the input comes first, and once";
   if (of->needs_model && !program->role) return "it may only be in a stage of a whole model";
+  if (of->needs_block && program->role != ROLE_BLOCK) return "it may only be in a block";
   op->count = stored->count;
   if (op->count < of->least_arguments || op->count > of->most_arguments)
     return "it has the wrong number of arguments";

@@ -23,7 +23,8 @@ enum {
   MAX_EXPONENT = 60,
   MAX_INPUT_BITS = 46,
 
-  MAX_STAGES = 1024,
+  MAX_STAGES = 1024, /* besides the experts */
+  MAX_EXPERTS = 1 << 16,
   MAX_VOCABULARY = 1 << 22,
   MAX_CONTEXT = 1 << 20,
   MAX_HEAD_WIDTH = 1024,
@@ -62,9 +63,10 @@ typedef struct {
 } model_header;
 _Static_assert(sizeof(model_header) == 64, "a model's header");
 
-/* What a program is for. A mesh or a block adds its last value to its input; an entry or a head
- * outputs that value. A table is never run: the rows of its last projection are embeddings. */
-typedef enum { ROLE_ALONE, ROLE_TABLE, ROLE_ENTRY, ROLE_BLOCK, ROLE_HEAD } role;
+/* What a program is for. A mesh or a block adds its last value to its input; an entry, a head
+ * or an expert outputs that value. A table is never run: the rows of its last projection are
+ * embeddings. */
+typedef enum { ROLE_ALONE, ROLE_TABLE, ROLE_ENTRY, ROLE_BLOCK, ROLE_HEAD, ROLE_EXPERT } role;
 
 typedef struct {
   uint32_t role, size;

@@ -56,5 +56,8 @@ static inline hdcc_status malformed_operation(const operation *op, const char *f
                      hdcc_rules(op->code)->name, fault);
 }
 
+/* Returns what is wrong with a model's experts, or NULL. */
+const char *hdcc_check_experts(const hdcc_model *model);
+
 #pragma GCC visibility pop
 #endif

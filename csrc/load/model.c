@@ -44,11 +44,11 @@ static hdcc_status check_model_header(const model_header *header, const source *
   if (header->size != size && !has_draft_at(from, header->size))
     return hdcc_refuse(detail, HDCC_DAMAGED, "%llu bytes, where the header says %llu",
                        (unsigned long long)size, (unsigned long long)header->size);
-  if (header->stages < 2 || header->stages > MAX_STAGES || header->context < 1 ||
+  if (header->stages < 2 || header->stages > MAX_STAGES + MAX_EXPERTS || header->context < 1 ||
       header->context > MAX_CONTEXT || header->vocabulary > MAX_VOCABULARY)
     return hdcc_refuse(detail, HDCC_OVER_LIMIT,
                        "a model has 2 to %d stages, 1 to %d positions and at most %d tokens",
-                       MAX_STAGES, MAX_CONTEXT, MAX_VOCABULARY);
+                       MAX_STAGES + MAX_EXPERTS, MAX_CONTEXT, MAX_VOCABULARY);
   if (header->record_size > MAX_RECORD_SIZE || header->tokenizer_size > MAX_TOKENIZER_SIZE)
     return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a record may have %d bytes, and a tokenizer %d",
                        MAX_RECORD_SIZE, MAX_TOKENIZER_SIZE);
@@ -81,18 +81,21 @@ static stored_stage stage_entry(const loading *job, uint32_t index) {
 /* The stages fill the file, and come in the order of their roles, with one entry and some head. */
 static hdcc_status check_directory(loading *job, const model_header *header, hdcc_detail *detail) {
   uint64_t size = job->front_size;
-  uint32_t before = ROLE_TABLE, entries = 0;
+  uint32_t before = ROLE_TABLE, counts[ROLE_EXPERT + 1] = {0};
   for (uint32_t i = 0; i < header->stages; i++) {
     const stored_stage entry = stage_entry(job, i);
     if (entry.size > MAX_FILE_SIZE)
       return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a stage may have %d bytes", MAX_FILE_SIZE);
-    if (entry.role < before || entry.role > ROLE_HEAD)
+    if (entry.role < before || entry.role > ROLE_EXPERT)
       return hdcc_refuse(detail, HDCC_MALFORMED, "stage %u has an unknown role, or is out of order",
                          i);
-    before = entry.role, entries += entry.role == ROLE_ENTRY, size += entry.size;
+    before = entry.role, counts[entry.role]++, size += entry.size;
     if (entry.size > job->largest) job->largest = entry.size;
   }
-  if (entries != 1 || before != ROLE_HEAD)
+  if (counts[ROLE_EXPERT] > MAX_EXPERTS || header->stages - counts[ROLE_EXPERT] > MAX_STAGES)
+    return hdcc_refuse(detail, HDCC_OVER_LIMIT, "a model may have %d experts, and %d other stages",
+                       MAX_EXPERTS, MAX_STAGES);
+  if (counts[ROLE_ENTRY] != 1 || !counts[ROLE_HEAD])
     return hdcc_refuse(detail, HDCC_MALFORMED, "a model needs one entry, and a head");
   if (size != header->size)
     return hdcc_refuse(detail, HDCC_MALFORMED, "the stages do not fill the file");
@@ -100,10 +103,8 @@ static hdcc_status check_directory(loading *job, const model_header *header, hdc
 }
 
 static hdcc_status load_stage(loading *job, uint32_t index, uint8_t *buffer, hdcc_detail *detail) {
-  uint64_t at = job->front_size;
-  for (uint32_t i = 0; i < index; i++) at += stage_entry(job, i).size;
   const stored_stage entry = stage_entry(job, index);
-  const uint8_t *file = read_part(job->from, at, entry.size, buffer);
+  const uint8_t *file = read_part(job->from, job->model->stages[index].file_at, entry.size, buffer);
   if (!file) return unread(buffer, detail);
   if (entry.size < DIGEST_SIZE ||
       memcmp(file + entry.size - DIGEST_SIZE, entry.digest, DIGEST_SIZE))
@@ -140,8 +141,11 @@ static bool number_tokens(stage *begin, const stage *end, uint32_t vocabulary) {
 }
 
 static const char *join_stages(hdcc_model *model) {
-  stage *entry = model->stages, *end = entry + model->info.stages, *heads = end;
+  stage *entry = model->stages, *end = entry + model->info.stages;
+  model->experts_end = end;
   while (entry->program->role == ROLE_TABLE) entry++;
+  while (end[-1].program->role == ROLE_EXPERT) end--;
+  stage *heads = end;
   while (heads[-1].program->role == ROLE_HEAD) heads--;
   const bool tied = entry == model->stages;
   model->entry = entry, model->heads = heads, model->end = end;
@@ -160,7 +164,7 @@ static const char *join_stages(hdcc_model *model) {
     if (s >= heads && (s->program->first_stateful || s->program->info.exponent))
       return "the head must have no state, and a scale of 1";
   }
-  return NULL;
+  return hdcc_check_experts(model);
 }
 
 /* The window of a stage whose only history has one, and one shorter than the context; or 0. */
@@ -260,6 +264,9 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
   memcpy(model->info.digest, job->front + job->front_size - DIGEST_SIZE, DIGEST_SIZE);
   model->fresh = fresh_header(MODEL_VERSION, model->info.digest);
   hdcc_unpack_tokens(stops, header, model);
+  uint64_t at = job->front_size;
+  for (uint32_t i = 0; i < header->stages; at += stage_entry(job, i++).size)
+    model->stages[i].file_at = at;
 
   const uint64_t room = header->size + header->size / 16;
   if (room < SIZE_MAX / 2) model->weights = hdcc_allocate_large(options, (size_t)room);

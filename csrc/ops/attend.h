@@ -1,4 +1,5 @@
-/* attend: causal softmax attention, over the KV cache.
+/* attend: causal softmax attention, over the KV cache. A fourth argument has each head's sink: a
+ * score that takes its share of the softmax, and has no value.
  *
  * Keys and values are quantised once, as they enter the cache. In a page, each KV head has, in
  * order: its keys, as [pair of channels][token]; its values, as [64 channels][pair of
@@ -101,6 +102,7 @@ static const char *attend_type(operation *op) {
   if (op->width % heads || width > MAX_HEAD_WIDTH || keys % width || heads % (keys / width) ||
       op->arguments[2]->width != keys)
     return "its heads do not divide its queries, keys and values evenly, or are too wide";
+  if (op->count > 3 && op->arguments[3]->width != heads) return "it needs one sink for each head";
   op->held = HELD_Q64;
   return all_q64(op) ? as_wide_as(op, 1) : NOT_Q64;
 }
@@ -178,7 +180,7 @@ static uint32_t attend_window(const operation *op) { return (uint32_t)GIVEN(atte
 static const history_rules ATTEND_HISTORY = {attend_page_size, attend_saved_size, attend_save,
                                              attend_restore, attend_window};
 
-DESCRIBE(attend, ARGUMENTS(3, 3), .needs_model = true,
+DESCRIBE(attend, ARGUMENTS(3, 4), .needs_model = true,
          .parameters = {{"heads", 1, MAX_WIDTH},
                         {"window", 0, MAX_CONTEXT},
                         {"factor", 1, 1 << 30},

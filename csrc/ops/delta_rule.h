@@ -59,12 +59,15 @@ static bool delta_rule_is_sound(const operation *op, const uint8_t *memory, int6
   return true;
 }
 
-DESCRIBE(delta_rule, ARGUMENTS(5, 5),
-         .parameters = {{"heads", 1, MAX_WIDTH},
-                        {"key_heads", 1, MAX_WIDTH},
-                        {"key_width", 1, MAX_KEY_WIDTH},
-                        {"epsilon_root", 1, 1 << 24}},
-         .state_rows = delta_rule_rows, .state_is_sound = delta_rule_is_sound, .history = &CARRIED);
+#define BINDING_MEMORY                                \
+  ARGUMENTS(5, 5),                                    \
+      .parameters = {{"heads", 1, MAX_WIDTH},         \
+                     {"key_heads", 1, MAX_WIDTH},     \
+                     {"key_width", 1, MAX_KEY_WIDTH}, \
+                     {"epsilon_root", 1, 1 << 24}},   \
+      .state_rows = delta_rule_rows, .state_is_sound = delta_rule_is_sound, .history = &CARRIED
+
+DESCRIBE(delta_rule, BINDING_MEMORY);
 
 #else
 #include "families/delta_memory.h"

@@ -28,7 +28,8 @@ INLINE void reciprocal_rms(const tile *t, const operation *op, holding held, uin
   for (size_t r = 0; r < count; r++)
     squares[r] = sum_of_squares(rows[r], width, held, to_q24, exponents[r]);
   for (size_t r = 0; r < count; r++)
-    factors[r] = squares[r] ? rms_factor(squares[r], width, 0, exponents[r]) : 0;
+    factors[r] =
+        squares[r] ? rms_factor(rms_root(squares[r], width, 0, exponents[r]), exponents[r]) : 0;
 }
 
 KERNEL void run_normalise(tile *t, const operation *op) {

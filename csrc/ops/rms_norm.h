@@ -66,7 +66,8 @@ KERNEL void run_rms_norm(tile *t, const operation *op) {
     for (size_t r = 0; r < count; r++)
       squares[r] = sum_of_squares(out[r] + at, width, HELD_Q64, zero, exponents[r]);
     for (size_t r = 0; r < count; r++)
-      factors[r] = rms_factor(squares[r], width, epsilon_root, exponents[r]);
+      factors[r] =
+          rms_factor(rms_root(squares[r], width, epsilon_root, exponents[r]), exponents[r]);
     for (size_t r = 0; r < count; r++) {
       uint8_t *row = out[r] + at;
       const floats factor = (floats)splat(factors[r]);

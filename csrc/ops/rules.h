@@ -34,6 +34,7 @@ typedef struct {
   uint32_t least_arguments, most_arguments;
   bool takes_activation; /* as its first argument */
   bool needs_model;      /* it may only be in a stage of a model */
+  bool needs_block;      /* and only in one of its blocks */
   struct {
     const char *name;
     int32_t least, most;

@@ -5,33 +5,36 @@
  * the loader follows: see rules.h. Without, each kernel set takes its `run_` function. Nothing has
  * a default, so a file that lacks its type, its range or its kernel does not compile. */
 #ifndef EACH_OPERATION
-#define EACH_OPERATION(X)     \
-  X(INPUT, input)             \
-  X(CONSTANT, constant)       \
-  X(GATHER, gather)           \
-  X(CONCATENATE, concatenate) \
-  X(ADD, add)                 \
-  X(CLIP, clip)               \
-  X(RELU, relu)               \
-  X(BIND, bind)               \
-  X(LAG, lag)                 \
-  X(PREFIX_MEAN, prefix_mean) \
-  X(DECAY, decay)             \
-  X(NORMALISE, normalise)     \
-  X(FIRST, first)             \
-  X(NARROW, narrow)           \
-  X(PROJECT, project)         \
-  X(RMS_NORM, rms_norm)       \
-  X(HADAMARD, hadamard)       \
-  X(QUANTISE, quantise)       \
-  X(ACTIVATE, activate)       \
-  X(POSITION, position)       \
-  X(ROPE, rope)               \
-  X(ATTEND, attend)           \
-  X(DELTA_RULE, delta_rule)   \
-  X(CONVOLVE, convolve)       \
-  X(SPLINE, spline)           \
-  X(PROJECT_TRELLIS, project_trellis)
+#define EACH_OPERATION(X)             \
+  X(INPUT, input)                     \
+  X(CONSTANT, constant)               \
+  X(GATHER, gather)                   \
+  X(CONCATENATE, concatenate)         \
+  X(ADD, add)                         \
+  X(CLIP, clip)                       \
+  X(RELU, relu)                       \
+  X(BIND, bind)                       \
+  X(LAG, lag)                         \
+  X(PREFIX_MEAN, prefix_mean)         \
+  X(DECAY, decay)                     \
+  X(NORMALISE, normalise)             \
+  X(FIRST, first)                     \
+  X(NARROW, narrow)                   \
+  X(PROJECT, project)                 \
+  X(RMS_NORM, rms_norm)               \
+  X(HADAMARD, hadamard)               \
+  X(QUANTISE, quantise)               \
+  X(ACTIVATE, activate)               \
+  X(POSITION, position)               \
+  X(ROPE, rope)                       \
+  X(ATTEND, attend)                   \
+  X(DELTA_RULE, delta_rule)           \
+  X(CONVOLVE, convolve)               \
+  X(SPLINE, spline)                   \
+  X(PROJECT_TRELLIS, project_trellis) \
+  X(ROUTE, route)                     \
+  X(EXPERTS, experts)                 \
+  X(STATE_SPACE, state_space)
 #endif
 
 #ifdef WITH_OPERATIONS
@@ -61,4 +64,7 @@
 #include "convolve.h"
 #include "spline.h"
 #include "project_trellis.h"
+#include "route.h"
+#include "experts.h"
+#include "state_space.h"
 #endif

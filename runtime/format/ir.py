@@ -17,6 +17,7 @@ MAX_WIDTH = 1 << 16
 MAX_ARGUMENTS = 8
 MAX_GAIN = 15
 MAX_KEY_WIDTH, MAX_TAPS = 256, 16
+MAX_ROUTES, MAX_CHOSEN = 1024, 64
 MUTED = 255
 """In place of a gain: the channel counts as zero."""
 NO_ESCAPE = -1
@@ -53,6 +54,9 @@ class Opcode(IntEnum):
     CONVOLVE = 23
     SPLINE = 24
     PROJECT_TRELLIS = 25
+    ROUTE = 26
+    EXPERTS = 27
+    STATE_SPACE = 28
 
 
 PROJECTIONS = (Opcode.PROJECT, Opcode.PROJECT_TRELLIS)
@@ -117,6 +121,11 @@ def _strands(op: "Operation", given: Sequence["Operation"]) -> Axes:
 
 ROW_STEPS = Table("multipliers", "u1"), Table("exponents", "i1")
 CURVE = Table("curve", "<i4", lambda *_: {"term": 4, "piece": 16})
+BINDING_MEMORY = Description(
+    Type.Q64,
+    ("heads", "key_heads", "key_width", "epsilon_root"),
+    state_rows=lambda op: 1 + op.parameters["key_width"],
+)
 
 DESCRIPTIONS = {
     Opcode.INPUT: Description(Type.Q64),
@@ -161,11 +170,7 @@ DESCRIPTIONS = {
     Opcode.ATTEND: Description(
         Type.Q64, ("heads", "window", "factor", "bytes"), history=_keys_and_values, needs_model=True
     ),
-    Opcode.DELTA_RULE: Description(
-        Type.Q64,
-        ("heads", "key_heads", "key_width", "epsilon_root"),
-        state_rows=lambda op: 1 + op.parameters["key_width"],
-    ),
+    Opcode.DELTA_RULE: BINDING_MEMORY,
     Opcode.CONVOLVE: Description(
         Type.Q64,
         ("taps", "shift"),
@@ -187,6 +192,9 @@ DESCRIPTIONS = {
         Table("levels", "i1", lambda *_: {"term": 4, "entry": 16}),
         Table("strands", "u1", _strands),
     ),
+    Opcode.ROUTE: _in_model(Type.Q64, ("chosen", "among_all")),
+    Opcode.EXPERTS: _in_model(Type.Q64, ("first",)),
+    Opcode.STATE_SPACE: BINDING_MEMORY,
 }
 
 

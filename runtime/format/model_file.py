@@ -23,7 +23,9 @@ START = MAGIC + VERSION.to_bytes(4, "little")
 COMPILED_MODEL = beginning_with("a compiled model", START)
 HEADER = struct.Struct("<12sIQIIIIII16x")
 STAGE = struct.Struct("<II32s")
-MAX_CONTEXT = 1 << 20
+MAX_CONTEXT, MAX_EXPERTS = 1 << 20, 1 << 16
+EXPERT_EXPONENT = 24
+"""With this scale, an expert's input and output are Q24 values of its block."""
 NO_TOKENS = PackedTokens()
 
 Reader = Callable[[int, int], bytes]
@@ -35,6 +37,7 @@ class Role(IntEnum):
     ENTRY = 2
     BLOCK = 3
     HEAD = 4
+    EXPERT = 5
 
 
 class Stage(NamedTuple):

@@ -116,13 +116,13 @@ def floor_square_root(n: int) -> int:
 
 
 @jit
-def reciprocal_root(row: Integers, exponent: int, added: int) -> int:
-    """2^46 over the root of a mean square, of channels that are rounded to units of 2^exponent."""
+def root_mean_square(row: Integers, exponent: int, added: int) -> int:
+    """In units of 2^(exponent - 11), of channels that are rounded to units of 2^exponent."""
     squares = 0
     for value in row:
         coarse = round_shift(trim(value), exponent)
         squares += coarse * coarse
-    return round_divide(1 << 46, floor_square_root((squares << 22) // len(row) + added))
+    return floor_square_root((squares << 22) // len(row) + added)
 
 
 @jit

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from ..format.ir import Integers, Operation, Type, infer_types
 from .arithmetic import Words, flat
-from .step import Notes, QuantisedActivation, Step, Tables
+from .step import Expert, Notes, QuantisedActivation, Step, Tables
 
 Histories = Mapping[int, NDArray[Any]]
 """What each operation keeps of each token, by the operation's index."""
@@ -56,6 +56,7 @@ class Interpreter:
         state: Words,
         notes: Notes | None = None,
         histories: Histories | None = None,
+        expert: Expert | None = None,
     ) -> list[Integers]:
         """Every operation's value. `state` and, in a model, the `histories` are advanced."""
         u, memories = flat(u).reshape(u.shape), self._memories(state)
@@ -66,7 +67,18 @@ class Interpreter:
             memory, history = memories[index], (histories or {}).get(index)
             tables = self._tables[index]
             step = Step(
-                index, op, kind, tables, u, position, given, activations, memory, history, notes
+                index,
+                op,
+                kind,
+                tables,
+                u,
+                position,
+                given,
+                activations,
+                memory,
+                history,
+                notes,
+                expert,
             )
             if memory.size and history is not None:
                 history[position : position + len(u)] = given[0]

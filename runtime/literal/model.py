@@ -11,10 +11,11 @@ from numpy.typing import NDArray
 
 from ..feeds import Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens
 from ..format.artifact import decode
+from ..format.ir import Integers
 from ..format.model_file import VERSION, ModelFile, Role
 from ..format.trellis import integers_of
 from . import boundary
-from .arithmetic import Words
+from .arithmetic import Words, trimmed
 from .interpreter import Interpreter
 from .sampling import adjusted, allowed_tokens, as_q24, log_probabilities, sample
 from .step import Notes
@@ -23,7 +24,7 @@ CHUNK_TOKENS = PAGE_TOKENS = 64
 SLIDING_VERSION = 3
 """Of a saved stream that leaves out what a sliding window has passed."""
 KEPT_BYTES = 1 << 29
-"""The blocks of a larger file are read again for each chunk, so that memory stays bounded."""
+"""A larger file's blocks and experts are read again for each chunk, so that memory is bounded."""
 
 Made = TypeVar("Made")
 
@@ -130,7 +131,7 @@ def _by_stage(file: ModelFile, make: Callable[[int], Made]) -> Callable[[int], M
     kept, latest = cache(make), lru_cache(1)(make)
     if file.size <= KEPT_BYTES:
         return kept
-    blocks = {i for i, listed in enumerate(file.listed) if listed.role is Role.BLOCK}
+    blocks = {i for i, listed in enumerate(file.listed) if listed.role in (Role.BLOCK, Role.EXPERT)}
     return lambda stage: latest(stage) if stage in blocks else kept(stage)
 
 
@@ -243,6 +244,10 @@ class LiteralModel:
         weights = row.astype(np.int64) * int(op.tables["multipliers"][token])
         return boundary.to_floats(weights, int(op.tables["exponents"][token]) + 24)
 
+    def _expert(self, number: int, x: Integers, position: int) -> Integers:
+        interpreter = self.interpreter(self._heads[-1] + 1 + number)
+        return trimmed(interpreter.run(x[None], position, np.zeros(0, np.int32))[-1][0])
+
     def _held(self, stage: int, x: Words) -> Words:
         """Clamps float32 bit patterns to the stage's limit. Unsigned, they sort by magnitude."""
         artifact = self.artifact(stage)
@@ -261,7 +266,7 @@ class LiteralModel:
                 interpreter.replay(histories, position, state)
                 held.stale.remove(stage)
         u = boundary.from_floats(x.ravel(), exponent).reshape(x.shape)
-        last = interpreter.run(u, position, state, notes, histories)[-1]
+        last = interpreter.run(u, position, state, notes, histories, self._expert)[-1]
         y = boundary.to_floats(last.ravel(), exponent)
         if stage in self._blocks:
             y = boundary.add_floats(x.ravel(), y)

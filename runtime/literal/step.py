@@ -1,5 +1,6 @@
 """What an operation is given when it runs, and what it can note for a trace."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,6 +12,8 @@ from .arithmetic import Words, trimmed
 from .planes import activation_planes
 
 Tables = dict[str, Integers]
+Expert = Callable[[int, Integers, int], Integers]
+"""From an expert's number in the model, a token's row and its position, that expert's result."""
 
 
 @dataclass(frozen=True)
@@ -77,6 +80,7 @@ class Step:
     history: NDArray[Any] | None
     """In a model, what the operation keeps of each token, with room for this chunk."""
     notes: Notes | None
+    expert: Expert | None = None
 
     @property
     def positions(self) -> Integers:

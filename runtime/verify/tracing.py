@@ -103,8 +103,9 @@ class StageTracer(Tracer):
     def __init__(self, model: Model, stage: int, tokens: Tokens, counts: bool = True) -> None:
         model(tokens, last=True)  # refuses what the model cannot take
         roles = [listed.role for listed in model.file.listed]
-        if stage not in range(first := roles.index(Role.ENTRY), len(roles)):
-            raise HdccError(f"the stages that run are {first} to {len(roles) - 1}, not {stage}")
+        first, end = roles.index(Role.ENTRY), len(roles) - roles.count(Role.EXPERT)
+        if stage not in range(first, end):
+            raise HdccError(f"the stages that run are {first} to {end - 1}, not {stage}")
         self._engine = LiteralModel(model.file, model.context, lambda saved: None)
         self.digest, self.operations = model.digest, self._engine.artifact(stage).operations
         self.leading = (len(tokens),)

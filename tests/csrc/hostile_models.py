@@ -24,6 +24,7 @@ from .hostile import (
     sound,
 )
 from .write_hybrid_vectors import associated, bent, convolved
+from .write_mixture_vectors import expert, mixed, routed
 from .write_model_vectors import GATE, StageDraft, mesh_block, noise, small_model, table
 
 DAMAGED, BAD_STATE = lib.HDCC_DAMAGED, lib.HDCC_BAD_STATE
@@ -58,7 +59,7 @@ def _listed(stage, offset):
 FRONT = {
     "version": (lib.HDCC_UNKNOWN_VERSION, 8, "I", 3),
     "one-stage": (OVER_LIMIT, 12, "I", 1),
-    "stages": (OVER_LIMIT, 12, "I", 1025),
+    "stages": (OVER_LIMIT, 12, "I", 1025 + 2**16),
     "stage-count-wraps": (OVER_LIMIT, 12, "I", 2**32 // STAGE.size + 8),
     "list-past-the-end": (MALFORMED, 12, "I", 1024),
     "size": (DAMAGED, 16, "Q", 100),
@@ -80,7 +81,8 @@ FRONT = {
     "token-bytes-past-the-end": (MALFORMED, 44, "I", 2**26),
     "spare": (MALFORMED, 63, "B", 1),
     "no-role": (MALFORMED, _listed(0, 0), "I", 0),
-    "role": (MALFORMED, _listed(6, 0), "I", 5),
+    "role": (MALFORMED, _listed(6, 0), "I", 6),
+    "head-as-an-expert": (MALFORMED, _listed(6, 0), "I", Role.EXPERT),
     "roles-out-of-order": (MALFORMED, _listed(MESH, 0), "I", Role.TABLE),
     "no-entry": (MALFORMED, _listed(ENTRY, 0), "I", Role.BLOCK),
     "two-entries": (MALFORMED, _listed(BLOCK, 0), "I", Role.ENTRY),
@@ -188,6 +190,15 @@ BLOCKS = {
     "bending-the-input": (MALFORMED, lambda d: bent(d, 0)),
     "bent-in-tiny-pieces": (MALFORMED, lambda d: bent(d, d.zeros(1), shift=19)),
     "convolved-too-far": (MAY_OVERFLOW, lambda d: convolved(d, _huge(d), [[1 << 30] * 6] * 3, 7)),
+    "sinks-of-other-heads": (MALFORMED, _attention(4, 4, 4, 2)),
+    "choosing-too-many": (MALFORMED, lambda d: routed(d, d.zeros(2), 3)),
+    "choosing-none": (MALFORMED, lambda d: routed(d, d.zeros(2), 0)),
+    "many-routes": (MALFORMED, lambda d: routed(d, d.zeros(1025))),
+    "routing-q32": (MALFORMED, lambda d: routed(d, d.q32(0))),
+    "routed-too-far": (MAY_OVERFLOW, lambda d: routed(d, _huge(d))),
+    "no-experts": (MALFORMED, lambda d: mixed(d, d.zeros(6), d.zeros(1))),
+    "mixing-too-much": (MAY_OVERFLOW, lambda d: mixed(d, _huge(d), d.zeros(1))),
+    "weighing-too-much": (MAY_OVERFLOW, lambda d: mixed(d, d.zeros(6), d.constants([2**25]))),
     "huge-association": (OVER_LIMIT, _delta_net(256, 256, 20_000, 1, 1)),
     "many-associations": (OVER_LIMIT, _many_states),
     "huge-cache": (OVER_LIMIT, _attention(600, 600, 600, heads=600)),
@@ -229,6 +240,31 @@ def _misjoined():
     yield "head-that-remembers", with_stage(HEAD, remembering)
 
 
+def _misrouted():
+    def with_experts(experts, *firsts, width=6):
+        def grow(d):
+            for first in firsts:
+                mixed(d, d.zeros(width), d.zeros(2), first)
+            d.zeros(6)
+
+        return [*with_stage(MESH, _stage(Role.BLOCK, 6, grow)), *experts]
+
+    def made(grow, input_bits=46, exponent=24):
+        grow(d := StageDraft(6, input_bits, exponent))
+        return with_experts([expert(6), d.stage(Role.EXPERT)], 0)
+
+    two = [expert(6)] * 2
+    yield "experts-past-the-last", with_experts(two, 1)
+    yield "experts-used-twice", with_experts(two, 0, 0)
+    yield "experts-of-another-width", with_experts(two, 0, width=5)
+    yield "experts-of-two-widths", with_experts([expert(6), expert(5)], 0)
+    yield "expert-that-narrows", made(lambda d: d.zeros(5))
+    yield "expert-with-a-scale", made(lambda d: d.zeros(6), exponent=0)
+    yield "expert-with-a-small-input", made(lambda d: d.zeros(6), input_bits=45)
+    yield "expert-that-attends", made(_attention(6, 6, 6))
+    yield "expert-of-experts", made(lambda d: mixed(d, d.zeros(6), d.zeros(1)))
+
+
 def _token_bytes(spelled, *pairs):
     """The pairs are those of the first tokens, and the rest have no bytes."""
     pairs += ((VOCABULARY, 0),) * (VOCABULARY - len(pairs))
@@ -263,7 +299,7 @@ def crafted_models():
         yield name, MALFORMED, model_of(token_bytes=token_bytes)
     for stops in [VOCABULARY], [2, 2], [3, 1]:
         yield f"stops-{stops[0]}", MALFORMED, model_of(record={"stop_tokens": stops})
-    for name, stages in *_operation_fields(), *_misjoined():
+    for name, stages in *_operation_fields(), *_misjoined(), *_misrouted():
         yield name, MALFORMED, model_of(stages)
     for name, (status, grow) in BLOCKS.items():
         block = _stage(Role.BLOCK, 6, lambda d, grow=grow: (grow(d), d.zeros(6)))

@@ -15,10 +15,10 @@ from .vector_format import ModelCase, comment
 from .write_model_vectors import GATE, ONE, WILD, StageDraft, each_row, noise, shown, small_model
 
 
-def associated(d, *given, key_heads=1, root=1483):
+def associated(d, *given, key_heads=1, root=1483, code=Opcode.DELTA_RULE):
     shape = {"heads": d.width(given[3]), "key_heads": key_heads}
     shape |= {"key_width": d.width(given[1]) // key_heads, "epsilon_root": root}
-    return d.push(Opcode.DELTA_RULE, d.width(given[2]), *given, **shape)
+    return d.push(code, d.width(given[2]), *given, **shape)
 
 
 def convolved(d, source, weights, shift=0):
@@ -30,12 +30,12 @@ def bent(d, source, below=GATE, above=GATE, shift=24):
     return d.map(Opcode.SPLINE, source, shift=shift, below=below, above=above)
 
 
-def _direct(name, rows, root=1):
+def from_rows(name, rows, root=1, code=Opcode.DELTA_RULE):
     """Each row is a query and a key of 2 channels, a value of 3, and the two shares."""
     d = StageDraft(9)
     given = [d.picked(0, range(*ends)) for ends in pairwise(accumulate((2, 2, 3, 1, 1), initial=0))]
     given[2] = d.times(given[2], [ONE, 1 << 30, -(1 << 30)], 0)
-    d.picked(associated(d, *given, root=root), np.arange(9) % 3)
+    d.picked(associated(d, *given, root=root, code=code), np.arange(9) % 3)
     return d.case(name).run(np.array(rows)).text
 
 
@@ -72,13 +72,13 @@ def association():
         [*a, 1, -1, *value, 0, 9],
     ]
     rows += [[*a, *b, *value, ONE, 0], [*a, *b, 1, 0, 0, 2 * ONE, ONE]]
-    yield _direct("shares", rows) + _direct("epsilon", rows, ONE)
+    yield from_rows("shares", rows) + from_rows("epsilon", rows, ONE)
 
     yield comment("Errors and sizes that are held; then sizes that halve, and that fade away.")
     huge = [[*a, 1, (-1) ** n * n, *[1 << 46] * 3, 0, ONE] for n in range(14)]
     erasing = [[*b, *key, 0, 0, 0, 0, ONE] for key in (a, b)] * 8
-    yield _direct("held", huge + erasing + [[*b, *a, *value, ONE - 300, 0]] * 5)
-    yield _direct("halving", [[*b, *a, *([1 << 34] * 3), 0, ONE], *erasing])
+    yield from_rows("held", huge + erasing + [[*b, *a, *value, ONE - 300, 0]] * 5)
+    yield from_rows("halving", [[*b, *a, *([1 << 34] * 3), 0, ONE], *erasing])
 
     yield comment("The largest sums: every element of the key alike, and full cells.")
     d = StageDraft(2)

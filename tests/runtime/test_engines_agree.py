@@ -15,7 +15,7 @@ from ..random_programs import random_inputs, random_program
 
 
 def any_program(seed):
-    return random_program(seed, also=(Opcode.DELTA_RULE,) * (seed % 2))
+    return random_program(seed, also=(Opcode.DELTA_RULE, Opcode.STATE_SPACE) * (seed % 2))
 
 
 def same(a, b):

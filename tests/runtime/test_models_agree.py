@@ -19,6 +19,7 @@ from ..random_programs import random_program
 
 REMEMBERING = [Opcode.ATTEND, Opcode.DECAY, Opcode.LAG, Opcode.PREFIX_MEAN, Opcode.ATTEND]
 CARRYING = [Opcode.CONVOLVE, Opcode.DELTA_RULE, Opcode.DECAY, Opcode.ATTEND]
+MIXING = [Opcode.STATE_SPACE, Opcode.EXPERTS, Opcode.ATTEND, Opcode.EXPERTS]
 
 
 def tokens(count, seed=0):
@@ -65,9 +66,9 @@ def test_a_feed_gets_the_hidden_states_that_the_head_reads(engine):
     assert np.array_equal(np.rint(hidden * 2**24) / 2**24, logits)  # This head shows its input.
 
 
-@pytest.mark.parametrize("seed", range(14))
+@pytest.mark.parametrize("seed", range(18))
 def test_chunks_batches_threads_truncation_and_saving_change_nothing(seed):
-    codes = REMEMBERING if seed < 10 else CARRYING
+    codes = REMEMBERING if seed < 10 else CARRYING if seed < 14 else MIXING
     rng, data = np.random.default_rng(seed), random_model(seed, codes, mesh=True)
     sequences = [tokens(n, seed + n) for n in (1, 47, 64, 65, 200)]
     literal = load(data, "literal")

@@ -88,6 +88,7 @@ typedef struct {
   size_t begin, end;      /* the keys that it sees */
   uint32_t factor;        /* float32 bits, for its dot products */
   int32_t top, heaviest;  /* its best score, without and with a value's exponent */
+  int32_t sink;           /* its sink's score, or UNSEEN */
   uint64_t shares, total; /* its softmax denominator, and the sum of its weights */
 } query;
 
@@ -238,6 +239,13 @@ static inline page_range pages_seen(const tile *t, const operation *op, size_t f
                       t->position[last] / PAGE_TOKENS + 1};
 }
 
+static inline int32_t sink_of(const tile *t, const operation *op, size_t row, size_t head) {
+  if (op->count < 4) return UNSEEN;
+  const uint32_t bits = read_u32(rows_of(t, op->arguments[3])[row] + 4 * head);
+  const uint32_t held = (uint32_t)smaller(bits & INT32_MAX, power_bits(SCORE_BITS));
+  return (int32_t)nearest_integer((bits & 1u << 31) | held, 0);
+}
+
 /* Scores `b->rows` queries from `first` on, against some pages, into `b->keys.scores`. Query `i` of
  * a KV head belongs to row i / queries_per_key. */
 KERNEL void score_block(query_block *b, const tile *t, const operation *op,
@@ -262,7 +270,8 @@ KERNEL void score_block(query_block *b, const tile *t, const operation *op,
                             .output = rows_of(t, op)[row] + at,
                             .begin = begin - smaller(begin, skipped),
                             .end = smaller(end, stop) - skipped,
-                            .factor = float_bits(GIVEN(attend, op).factor, exponent - 60)};
+                            .factor = float_bits(GIVEN(attend, op).factor, exponent - 60),
+                            .sink = sink_of(t, op, row, head * h.queries_per_key + own)};
     if (++own == h.queries_per_key) own = 0, row++;
   }
   ATTENTION_FOR[rows - 1][h.bytes].score(&keys, layout, scratch);
@@ -273,9 +282,19 @@ static inline size_t values_from(const query_block *b, const head_layout *h, siz
   return b->keys.head_at + value_at(h, 0, channel);
 }
 
+/* A sink may be far above the best key, and then has up to 2^30 times its share. */
+static inline uint64_t share_of_sink(const query *q) {
+  const int64_t distance = larger((int64_t)q->top - q->sink, -30 * (1 << HALVING_BITS));
+  const size_t piece = (size_t)(distance >> 8 & 15),
+               halvings = (size_t)(distance >> HALVING_BITS) + 30;
+  const uint64_t power = HALVING_STARTS[piece] - HALVING_SLOPES[piece] * (uint32_t)(distance & 255);
+  return power << 30 >> smaller(halvings, 63);
+}
+
 /* The factor from a query's sums to its result, which divides by the softmax denominator. */
 INLINE floats last_factor(const query *q) {
-  return power_of_two(unit_of(q) + WEIGHT_SHIFT) / (floats)splat(float_bits((int64_t)q->shares, 0));
+  const int64_t shares = (int64_t)(q->shares + share_of_sink(q));
+  return power_of_two(unit_of(q) + WEIGHT_SHIFT) / (floats)splat(float_bits(shares, 0));
 }
 
 INLINE ints attended(floats sums, floats factor) {

@@ -1,5 +1,6 @@
-/* The gated delta rule for one head. Each lane is a column of the state, and no column depends on
- * another, so no result depends on how many of them a kernel set takes at once. */
+/* One head of a binding memory: `delta_rule` or `state_space`. Each lane is a column of the state,
+ * and no column depends on another, so no result depends on how many of them a kernel set takes at
+ * once. */
 enum {
   TOKENS_AT_ONCE = 8,
   STRIP_VECTORS = 4, /* of columns at once: enough sums to hide a product's latency */
@@ -13,6 +14,7 @@ typedef struct {
   uint8_t elements[4 * MAX_KEY_WIDTH]; /* each in a word's top half, to multiply a cell's */
   uint32_t half_sum;                   /* makes up for dropping the cells' lower halves */
   uint32_t peak;                       /* float32 bits */
+  uint32_t length;                     /* float32 bits of the length that it had, as Q24 */
 } unit_vector;
 
 typedef struct {
@@ -29,7 +31,11 @@ KERNEL void make_unit(unit_vector *to, const tile *t, const operation *op, const
                                     source->held, to_q24_factor(t), zero);
   const int exponent = rms_exponent(peak, epsilon_root);
   const uint64_t squares = sum_of_squares(elements, width, HELD_Q64, zero, exponent);
-  const floats factor = (floats)splat(rms_factor(squares, width, epsilon_root, exponent));
+  const int64_t size = rms_root(squares, width, epsilon_root, exponent);
+  const floats factor = (floats)splat(rms_factor(size, exponent));
+  const floats length =
+      (floats)splat(float_bits(size * floor_square_root((int64_t)width << 32), exponent - 11 - 16));
+  to->length = (uint32_t)((ints)clamp(round_even(length), zero, power_of_two(ERROR_BITS)))[0];
   const int64_t root = floor_square_root(((int64_t)1 << 46) / (int64_t)width);
   const floats shorter = (floats)splat(float_bits(root, UNIT_BITS - 23 - 24));
   ints sums = {0}, largest = (ints)power_of_two(0);
@@ -49,6 +55,7 @@ typedef struct {
   size_t stride, rows;
   const unit_pair *units;
   floats kept, written, values[STRIP_VECTORS];
+  floats reading, lengthening; /* factors of what the key reads, and of what the query does */
   uint8_t *out;
 } strip;
 
@@ -62,7 +69,7 @@ typedef struct {
 INLINE rewrite correct(const strip *s, floats size, floats value, ints read, ints peak) {
   const floats most = power_of_two(ERROR_BITS), key_peak = (floats)splat(s->units->key.peak);
   size = (floats)larger_ints((ints)round_even(size * s->kept), (ints)power_of_two(0));
-  const floats held = round_even(CONVERT(read, floats) * power_of_two(-READ_SHIFT) * size);
+  const floats held = round_even(CONVERT(read, floats) * s->reading * size);
   const floats change = round_even(clamp(value - held, -most, most) * s->written);
   const floats needed =
       round_even(CONVERT(peak, floats) * power_of_two(-CELL_BITS) * size) +
@@ -109,7 +116,9 @@ INLINE void walk_strip(const strip *s, int vectors, size_t n) {
   }
   UNROLLED(v, vectors) {
     const floats read = CONVERT(sums[v], floats) * power_of_two(-READ_SHIFT) * by[v].size;
-    store(s->out, (size_t)v * LANES, n, (ints)(round_even(read) + 0.0f));
+    const floats most = power_of_two(SATURATION_BITS),
+                 result = round_even(round_even(read) * s->lengthening);
+    store(s->out, (size_t)v * LANES, n, (ints)(clamp(result, -most, most) + 0.0f));
   }
 }
 
@@ -121,10 +130,26 @@ KERNEL floats argument_at(const tile *t, const operation *source, size_t row, si
   return load_q64(rows_of(t, source)[row], c, lanes, source->held, to_q24_factor(t));
 }
 
-/* A head's forget gate or write gate, in every lane. */
-INLINE floats share_of(const tile *t, const operation *source, size_t row, size_t head) {
+/* A head's forget gate or write gate, in every lane, held to 0 to 2^bits. */
+INLINE floats gate_of(const tile *t, const operation *source, size_t row, size_t head, int bits) {
   const floats given = (floats)splat((uint32_t)((ints)argument_at(t, source, row, head, 1))[0]);
-  return clamp(given, (floats){0}, power_of_two(24));
+  return clamp(given, (floats){0}, power_of_two(bits));
+}
+
+/* Sets a token's factors, and returns that of its values. */
+INLINE floats set_gates(strip *s, const tile *t, const operation *op, size_t row, size_t head) {
+  const floats unit = power_of_two(-24), one = power_of_two(0);
+  s->kept = 1.0f - gate_of(t, op->arguments[FORGETS], row, head, 24) * unit;
+  if (op->code == OP_DELTA_RULE) {
+    s->written =
+        gate_of(t, op->arguments[WRITES], row, head, 24) * power_of_two(CHANGE_FRACTION - 24);
+    s->reading = power_of_two(-READ_SHIFT), s->lengthening = one;
+    return one;
+  }
+  s->written = power_of_two(CHANGE_FRACTION), s->reading = (floats){0};
+  s->lengthening = (floats)splat(s->units->query.length) * unit;
+  const floats step = gate_of(t, op->arguments[WRITES], row, head, ERROR_BITS);
+  return round_even(step * ((floats)splat(s->units->key.length) * unit)) * unit;
 }
 
 /* Takes `count` tokens of one sequence through a head, a strip of columns at a time. */
@@ -140,11 +165,10 @@ KERNEL void delta_rule_head(const tile *t, const operation *op, size_t head, con
     s.sizes = t->state[first] + op->state_at + 4 * ((head * width + run) * (1 + s.rows) + at - run);
     for (size_t r = first; r < first + count; r++) {
       s.units = &units[r - first];
-      s.kept = 1.0f - share_of(t, op->arguments[FORGETS], r, head) * power_of_two(-24);
-      s.written = share_of(t, op->arguments[WRITES], r, head) * power_of_two(CHANGE_FRACTION - 24);
+      const floats factor = set_gates(&s, t, op, r, head);
       for (size_t v = 0; v * LANES < columns; v++)
-        s.values[v] =
-            argument_at(t, op->arguments[VALUES], r, c + v * LANES, smaller(LANES, columns));
+        s.values[v] = round_even(factor * argument_at(t, op->arguments[VALUES], r, c + v * LANES,
+                                                      smaller(LANES, columns)));
       s.out = rows_of(t, op)[r] + 4 * c;
       if (whole)
         walk_whole_strip(&s);

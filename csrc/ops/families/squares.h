@@ -38,10 +38,14 @@ INLINE uint64_t sum_of_squares(const uint8_t *row, size_t width, holding held, f
   return total;
 }
 
-/* Float32 bits of 2^24 / sqrt(mean square + epsilon), which is RMSNorm's factor. */
-INLINE uint32_t rms_factor(uint64_t squares, size_t width, int64_t epsilon_root, int exponent) {
+/* sqrt(mean square + epsilon), in units of 2^(exponent - 11). */
+INLINE int64_t rms_root(uint64_t squares, size_t width, int64_t epsilon_root, int exponent) {
   const int64_t added =
       exponent > 11 ? rounding_shift(epsilon_root, exponent - 11) : epsilon_root << (11 - exponent);
-  const int64_t root = floor_square_root((int64_t)((squares << 22) / width) + added * added);
+  return floor_square_root((int64_t)((squares << 22) / width) + added * added);
+}
+
+/* Float32 bits of 2^24 over that root, which is RMSNorm's factor. */
+INLINE uint32_t rms_factor(int64_t root, int exponent) {
   return float_bits((((int64_t)1 << 46) + root / 2) / root, -11 - exponent);
 }

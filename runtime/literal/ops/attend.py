@@ -24,7 +24,7 @@ def run(step: Step) -> Integers:
     as_bytes = step.op.parameters["bytes"]
     key_bits, value_bits = (8, 8) if as_bytes else (KEY_BITS, VALUE_BITS)
     query_bits = min(16, 33 - key_bits - (width - 1).bit_length())
-    q, k, v = (given.reshape(tokens, -1, width) for given in step.given)
+    q, k, v = (given.reshape(tokens, -1, width) for given in step.given[:3])
     queries, query_exponents = _rounded(q, query_bits)
     values, value_exponents = _rounded(v, value_bits)
     keys, key_exponents, *multipliers = _to_bytes(k) if as_bytes else _rounded(k, key_bits)
@@ -48,7 +48,11 @@ def run(step: Step) -> Integers:
     scores = np.clip(scaled(dots, factors, exponents), -SCORE_LIMIT, SCORE_LIMIT)
     back = step.positions[:, None, None] - np.arange(end)
     seen = (back >= 0) & (back < (step.op.parameters["window"] or end))
-    weights, shares, units = _softmax(np.where(seen, scores, UNSEEN), cache[:, None, None, :, 1])
+    scores = np.where(seen, scores, UNSEEN)
+    weights, shares, units = _softmax(scores, cache[:, None, None, :, 1])
+    for sinks in step.given[3:]:
+        sinks = sinks.reshape(tokens, len(cache), -1, 1).transpose(1, 0, 2, 3)
+        shares += _share_of_sinks(scores.max(axis=-1, keepdims=True), sinks)
     sums = _products(weights, WEIGHT_BITS, values.transpose(0, 2, 1), value_bits)
 
     inverses = np.array([inverse(int(trim(total))) for total in shares.ravel().tolist()])
@@ -100,3 +104,8 @@ def _softmax(scores: Integers, value_exponents: Integers) -> tuple[Integers, Int
     dither = 32 * (np.arange(scores.shape[-1]) % 16) + 16
     weights = (shifted_down(powers, halvings + units - value_exponents) + dither) >> 9
     return weights, shifted_down(powers, halvings).sum(axis=-1, keepdims=True), units
+
+
+def _share_of_sinks(best: Integers, sinks: Integers) -> Integers:
+    distances = np.maximum(best - np.clip(sinks, -SCORE_LIMIT, SCORE_LIMIT), -30 << HALVING_BITS)
+    return shifted_down(power(distances) << 30, (distances >> HALVING_BITS) + 30)

@@ -9,11 +9,11 @@ from collections.abc import Iterator
 import numpy as np
 
 from ...format.ir import Integers
-from ..arithmetic import Words, scaled, trimmed
+from ..arithmetic import SATURATION, Words, scaled, trimmed
 from ..boundary import as_floats, as_integers
 from ..planes import dot_products, matrix_planes
 from ..step import Step
-from .rms_norm import rms_normalised
+from .rms_norm import rms_normalised, root_of
 
 ONE, RUN_COLUMNS, PLANES = 1 << 24, 64, 15
 MOST_ERROR, LEAST_SIZE, MOST_SIZE = 1 << 40, 1 << 24, 1 << 52
@@ -22,17 +22,26 @@ SIGNALS = {"key_sums": 32, "changes": 64, "doublings": 8, "writes": 32, "query_s
 
 
 def run(step: Step) -> Integers:
+    return through_memory(step, corrects=True)
+
+
+def through_memory(step: Step, corrects: bool) -> Integers:
+    """Without `corrects`, this is `state_space`."""
     tokens, heads = len(step.u), step.op.parameters["heads"]
     queries, keys = (_units(given, step.op.parameters) for given in step.given[:2])
     values, forgets, writes = (trimmed(a).reshape(tokens, heads, -1) for a in step.given[2:])
     kept, written = ONE - np.clip(forgets, 0, ONE), np.clip(writes, 0, ONE)
+    if not corrects:
+        query_lengths, key_lengths = (_lengths_of(x, step.op.parameters) for x in step.given[:2])
+        values = scaled(values, scaled(np.clip(writes, 0, MOST_ERROR), key_lengths, -24), -24)
+        written = np.full_like(written, ONE)
     state = np.concatenate(list(_runs(step.memory, heads)), axis=2)
     sizes, cells = as_integers(state[:, 0]), state[:, 1:].swapaxes(1, 2).astype(np.int64)
 
     results, noted = np.empty_like(values), []
     for t, key in enumerate(np.repeat(keys, heads // keys.shape[1], axis=1)):
         sizes = np.maximum(scaled(sizes, kept[t], -24), 1)
-        key_sums = _read(cells, keys[t])
+        key_sums = _read(cells, keys[t]) if corrects else np.zeros_like(sizes)
         errors = np.clip(trimmed(values[t] - scaled(key_sums, sizes, -37)), -MOST_ERROR, MOST_ERROR)
         changes = scaled(errors, written[t], -8)
 
@@ -49,6 +58,8 @@ def run(step: Step) -> Integers:
         if step.notes is not None:
             noted.append((key_sums, changes, doublings, steps, query_sums))
 
+    if not corrects:
+        results = np.clip(scaled(results, query_lengths, -24), -SATURATION, SATURATION)
     state[:, 0], state[:, 1:] = as_floats(sizes), cells.swapaxes(1, 2)
     for at, run in enumerate(_runs(step.memory, heads)):
         run[...] = state[..., at * RUN_COLUMNS : (at + 1) * RUN_COLUMNS]
@@ -71,6 +82,15 @@ def _units(given: Integers, parameters: dict[str, int]) -> Integers:
     width = parameters["key_width"]
     heads = rms_normalised(trimmed(given).reshape(-1, width), parameters["epsilon_root"])
     return scaled(heads, math.isqrt((1 << 46) // width), -34).reshape(len(given), -1, width)
+
+
+def _lengths_of(given: Integers, parameters: dict[str, int]) -> Integers:
+    """The length of each head's key or query, as Q24: [token, head, 1]."""
+    width, shared = parameters["key_width"], parameters["heads"] // parameters["key_heads"]
+    heads = trimmed(given).reshape(-1, width)
+    roots, exponents = np.array([root_of(head, parameters["epsilon_root"]) for head in heads]).T
+    lengths = np.minimum(scaled(roots, math.isqrt(width << 32), exponents - 27), MOST_ERROR)
+    return np.repeat(lengths.reshape(len(given), -1, 1), shared, axis=1)
 
 
 def _read(cells: Integers, units: Integers) -> Integers:

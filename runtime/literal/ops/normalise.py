@@ -6,7 +6,8 @@ from ...format.ir import Integers
 from ..arithmetic import (
     bit_length,
     peak_of,
-    reciprocal_root,
+    root_mean_square,
+    round_divide,
     scale,
     trim,
 )
@@ -29,7 +30,7 @@ def _normalise(a: Integers, reference: Integers) -> Integers:
         if not peak:
             continue
         exponent = bit_length(peak) - 12
-        reciprocal = reciprocal_root(row, exponent, 0)
+        reciprocal = round_divide(1 << 46, root_mean_square(row, exponent, 0))
         for channel in range(a.shape[1]):
             value = scale(a[token, channel], reciprocal, -11 - exponent)
             result[token, channel] = min(max(value, -1 << NORMALISED_BITS), 1 << NORMALISED_BITS)

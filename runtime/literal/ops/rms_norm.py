@@ -6,7 +6,7 @@ from ...format.ir import Integers
 from ..arithmetic import (
     bit_length,
     peak_of,
-    reciprocal_root,
+    root_mean_square,
     round_divide,
     round_shift,
     scale,
@@ -37,13 +37,20 @@ def _means(groups: Integers) -> Integers:
 
 
 @jit
+def root_of(group: Integers, epsilon_root: int) -> tuple[int, int]:
+    """The specification's `root` and `e`."""
+    exponent = bit_length(max(peak_of(group), epsilon_root)) - 12
+    added = round_shift(epsilon_root, exponent - 11)
+    return root_mean_square(group, exponent, added * added), exponent
+
+
+@jit
 def rms_normalised(groups: Integers, epsilon_root: int) -> Integers:
     result = np.empty_like(groups)
     for index in range(len(groups)):
         group = groups[index]
-        exponent = bit_length(max(peak_of(group), epsilon_root)) - 12
-        added = round_shift(epsilon_root, exponent - 11)
-        reciprocal = reciprocal_root(group, exponent, added * added)
+        root, exponent = root_of(group, epsilon_root)
+        reciprocal = round_divide(1 << 46, root)
         for c in range(len(group)):
             result[index, c] = scale(group[c], reciprocal, -11 - exponent)
     return result

@@ -1,7 +1,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import asdict
-from itertools import starmap
+from itertools import groupby, starmap
 from typing import Any
 
 from ....runtime import HdccError, Model, Program, load
@@ -105,14 +105,27 @@ def _show(report: dict[str, Any]) -> None:
     say(*_entries({key: value for key, value in report.items() if key not in tables}), "")
     if "stages" in report:
         headings = "#", "stage", "blocks", "operations", "weight bits", "operand bits", "bytes"
-        print_table(headings, starmap(_stage_row, enumerate(report["stages"])))
+        print_table(headings, starmap(_stage_row, _with_experts_joined(report["stages"])))
     else:
         columns = "#", "operation", "of", "parameters", "width", "bits", "proven range", "sums"
         print_table((*columns, "payload"), starmap(_row, enumerate(report["operations"])))
     say("", *_entries(report["provenance"]))
 
 
-def _stage_row(index: int, stage: dict[str, Any]) -> tuple[object, ...]:
+def _with_experts_joined(stages: list[dict[str, Any]]) -> Iterator[tuple[object, dict[str, Any]]]:
+    """There may be thousands, so they share a row, with the widths that occur among them."""
+    for role, run in groupby(enumerate(stages), lambda pair: pair[1]["role"]):
+        if role != "expert":
+            yield from run
+            continue
+        indices, experts = zip(*run, strict=True)
+        joined = {key: sum(own[key] for own in experts) for key in ("operations", "bytes")}
+        for key in "weight_bits", "operand_bits":
+            joined[key] = sorted({bits for own in experts for bits in own[key]})
+        yield f"{indices[0]}-{indices[-1]}", experts[0] | joined
+
+
+def _stage_row(index: object, stage: dict[str, Any]) -> tuple[object, ...]:
     blocks = "-".join(map(str, dict.fromkeys(stage["blocks"] or ())))
     bits = (" ".join(map(str, stage[key])) for key in ("weight_bits", "operand_bits"))
     return index, stage["role"], blocks, stage["operations"], *bits, f"{stage['bytes']:,}"
