@@ -6,6 +6,9 @@ from typing import Any
 from ..errors import InputError
 from ..generation import Request
 from ..generation.alone import check_not_cut, run_alone
+from ..generation.tools import Content, ReplyParser
+from ..generation.tools.formats import call_format
+from ..generation.tools.reply import ReplyShape
 from ..model import Model
 
 
@@ -45,9 +48,13 @@ class Chat:
         generation, steps = run_alone(model, request, self.stream)
         answer = {"role": "assistant", "content": ""}
         self.messages += [turn, answer]
+        # A template of messages on channels takes back only the answer.
+        form = call_format(model.text.need_template())
+        parser = ReplyParser(ReplyShape(form))
         for step in steps:
+            for event in parser.push(step.text) if form.answer else [Content(step.text)]:
+                answer["content"] += event.text if isinstance(event, Content) else ""
             if step.text:
-                answer["content"] += step.text
                 yield step.text
         if count is None:
             check_not_cut(generation)

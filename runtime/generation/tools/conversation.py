@@ -123,6 +123,11 @@ def with_plain_calls(
     return list(_merged(plain, "system"))
 
 
+def with_written_calls(messages: list[Message], form: CallFormat) -> list[Message]:
+    """For a template that lists the tools, but would drop an earlier call."""
+    return [_as_plain_turn(own, form) if "tool_calls" in own else own for own in messages]
+
+
 def _as_plain_turn(message: Message, form: CallFormat) -> Message:
     if message["role"] == "tool":
         return {"role": "user", "content": RESULT.format(result=message["content"])}

@@ -22,6 +22,10 @@ class Slot(Enum):
     """The name and the arguments together, as a JSON object."""
     PARAMETERS = auto()
     """The arguments as `<parameter=key>` elements."""
+    FIELDS = auto()
+    """The arguments in Gemma's notation."""
+    KEYWORDS = auto()
+    """The arguments as in a call in Python."""
 
 
 class Maybe:
@@ -43,6 +47,10 @@ class CallFormat:
     """What comes before the first call of a reply."""
     between: Parts = ()
     end: Parts = ()
+    exact: Parts = ()
+    """The call as a grammar spells it, where `call` has a notation that no schema can check."""
+    answer: str = ""
+    """If a reply is a series of messages on channels, the header of the one that answers."""
     arguments_key: str = "arguments"
     padded: bool = False
     """Whether the whitespace between content and a call belongs to the format."""
@@ -70,7 +78,8 @@ class CallFormat:
         name = '"name"', ":", " ", '"', Slot.NAME, '"'
         arguments = f'"{self.arguments_key}"', ":", " ", Slot.ARGUMENTS
         spelled = "{", *name, ",", " ", *arguments, "}"
-        return tuple(p for part in self.call for p in (spelled if part is Slot.OBJECT else [part]))
+        call = self.exact or self.call
+        return tuple(p for part in call for p in (spelled if part is Slot.OBJECT else [part]))
 
 
 # fmt: off
@@ -107,6 +116,26 @@ CALL_FORMATS = (
         call=(Maybe("<|python_tag|>"), Slot.OBJECT), end=(Maybe(";"),),
         arguments_key="parameters", parallel=False,
     ),
+    CallFormat(
+        "granite-3", "<|tool_call|>",
+        begin=("<|tool_call|>", " ", "["), call=(Slot.OBJECT,), between=(",", " "), end=("]",),
+    ),
+    CallFormat(
+        "lfm", "List of tool",
+        begin=("<|tool_call_start|>", "["), between=(",", " "), end=("]", "<|tool_call_end|>"),
+        call=(Maybe(Slot.OBJECT), Maybe(Slot.NAME, Slot.KEYWORDS)), exact=(Slot.OBJECT,),
+    ),
+    CallFormat(
+        "gemma", "<|tool_call>",
+        call=("<|tool_call>", "call:", Slot.NAME, Slot.FIELDS, "<tool_call|>"),
+        exact=("<|tool_call>", "call:", Slot.NAME, Slot.ARGUMENTS, "<tool_call|>"),
+    ),
+    CallFormat(
+        "harmony", "<|channel|>",
+        call=("<|channel|>commentary to=functions.", Slot.NAME, " <|constrain|>json<|message|>",
+              Slot.ARGUMENTS),
+        answer="<|channel|>final<|message|>", parallel=False,
+    ),
     # This is what SmolLM2 was trained on. It serves every template that has no format of its own.
     CallFormat(
         "list", "",
@@ -121,9 +150,18 @@ CALL_FORMATS = (
 class ReasoningFormat:
     begin: str
     end: str
+    label: str = ""
+    """A word that follows `begin`, and is no part of the reasoning."""
+    then: str = ""
+    """What must follow `end`."""
 
 
-REASONING_FORMATS = (ReasoningFormat("<think>", "</think>"), ReasoningFormat("[THINK]", "[/THINK]"))
+REASONING_FORMATS = (
+    ReasoningFormat("<think>", "</think>"),
+    ReasoningFormat("[THINK]", "[/THINK]"),
+    ReasoningFormat("<|channel>", "<channel|>", label="thought"),
+    ReasoningFormat("<|channel|>analysis<|message|>", "<|end|>", then="<|start|>assistant"),
+)
 
 
 def call_format(template: str) -> CallFormat:
@@ -134,6 +172,6 @@ def reasoning_format(texts: Iterable[str]) -> ReasoningFormat | None:
     """The first format that one of `texts` mentions."""
     for text in texts:
         for row in REASONING_FORMATS:
-            if row.begin in text or row.end in text:
+            if row.begin in text or (row.end in text and not row.then):
                 return row
     return None

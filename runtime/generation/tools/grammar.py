@@ -14,15 +14,17 @@ from ..constraints import MAX_GRAMMAR_SIZE, grammar_of
 from .definitions import COMPOSING_KEYWORDS, Schema, Tool
 from .formats import Maybe, Parts, ReasoningFormat, Slot
 from .parameters import CLOSE, OPEN, alternatives, is_free_text, listed_strings
+from .parser import BODY_ENDS
 from .reply import ReplyShape
 
 ANY_TEXT = "/(?s:.*)/"
 SPACE = r"/[ \n]{1,2}/?"
+MARKER = re.compile(r"(<\|\w+\|>)")
 
 
 def reply_grammar(shape: ReplyShape, special_token: Callable[[str], int | None]) -> str | None:
     """None if the reply is free. `special_token` gives a marker's id, if it is a special token."""
-    if not shape.is_constrained or (not shape.tools and shape.reasoning is None):
+    if not shape.is_constrained or not (shape.tools or shape.reasoning or shape.calls.answer):
         return shape.answer
     return _Builder(shape, special_token).build()
 
@@ -58,8 +60,10 @@ class _Builder:
         return self._rule(f"@{self._subgrammars[grammar]}")
 
     def _marker(self, text: str) -> str:
-        token = self._special_token(text)
-        return _quoted(text) if token is None else f"<[{token}]>"
+        """A text may be several markers, with words between them."""
+        tokens = {own: self._special_token(own) for own in MARKER.split(text)}
+        pieces = filter(None, MARKER.split(text))
+        return " ".join(_quoted(p) if tokens[p] is None else f"<[{tokens[p]}]>" for p in pieces)
 
     def _text(self, without: Sequence[str], not_starting: Sequence[str]) -> str:
         """A terminal for text that holds none of some markers, and begins with none of others."""
@@ -77,13 +81,14 @@ class _Builder:
 
     def _reply(self) -> str:
         shape = self._shape
-        choices = []
+        choices, header = [], self._marker(shape.calls.answer)
         if shape.answer is not None and not shape.forced:
-            choices.append(self._subgrammar(shape.answer))
+            choices.append(f"{header} {self._subgrammar(shape.answer)}")
         if shape.tools:
             choices.append(self._calls(skip_opener=False))
         if shape.answer is None and not shape.forced:
-            choices += self._free_content()
+            any_answer = [f"{header} {self._text(BODY_ENDS, [])}?"] if header else []
+            choices += any_answer or self._free_content()
         reply = self._rule(" | ".join(choices))
         if shape.reasoning is None:
             return reply
@@ -98,7 +103,8 @@ class _Builder:
             if self._special_token(reasoning.end) is None:
                 raise InputError(f"reasoning has no budget where {reasoning.end} is not one token")
             text = self._rule(text, f"[max_tokens={budget}]")
-        return rf"{self._through(reasoning.end, text)} /\n{{1,2}}/?"
+        then = self._marker(reasoning.then) or r"/\n{1,2}/?"
+        return f"{self._through(reasoning.end, text)} {then}"
 
     def _free_content(self) -> list[str]:
         """Any text, which may go on to calls. Whatever the parser would take for a call is one."""

@@ -6,6 +6,7 @@ malformed call, arguments in JSON are given out as they come.
 """
 
 import json
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from itertools import groupby
@@ -13,6 +14,7 @@ from typing import Any
 
 from .definitions import NAME
 from .formats import Maybe, Parts, ReasoningFormat, Slot
+from .notations import read_fields, read_keywords
 from .parameters import read_parameters
 from .reader import Reader, Waits
 from .reply import ReplyShape
@@ -42,6 +44,10 @@ class CallArguments:
 
 Event = Content | Reasoning | CallStart | CallArguments
 
+BODY, BODY_ENDS = "<|message|>", ("<|end|>", "<|call|>")
+HEADER_STARTS = "<|start|>", "<|channel|>", " to="
+RECIPIENT = re.compile(rf"to=functions\.({NAME.pattern})")
+
 
 class ReplyParser:
     def __init__(self, shape: ReplyShape) -> None:
@@ -52,7 +58,7 @@ class ReplyParser:
         self._events: list[Event] = []
         self._calls = 0
         self._name = ""
-        self._reading = self._read_reply()
+        self._reading = self._read_messages() if shape.calls.answer else self._read_reply()
 
     def push(self, text: str) -> list[Event]:
         """What is settled by the next piece of the reply, in which special tokens are spelled."""
@@ -77,8 +83,35 @@ class ReplyParser:
                 reader.position = 0
         yield from self._read_content()
 
+    def _read_messages(self) -> Waits[None]:
+        """gpt-oss's reply, in which each message's header says what it is."""
+        reader, tools = self._reader, self._shape.tools
+        while (yield from reader.peek()):
+            header = ""
+            if (yield from reader.sees_any(HEADER_STARTS)):
+                header = yield from reader.take_until([BODY, BODY_ENDS[0]])
+                yield from reader.take(BODY)
+            start, recipient = reader.position, RECIPIENT.search(header)
+            if recipient and recipient[1] in tools:
+                self._name = recipient[1]
+                if not (yield from self._read_parts((Slot.ARGUMENTS,))):
+                    self._add_content(reader.since(start))
+            if not recipient and header.rpartition("<|channel|>")[2].startswith("analysis"):
+                yield from reader.take_until(BODY_ENDS[:1], self._add_reasoning)
+            else:
+                ends = BODY_ENDS if recipient else BODY_ENDS[:1]
+                yield from reader.take_until(
+                    ends if self._shape.answer is None else (), self._add_content
+                )
+            for end in BODY_ENDS:
+                yield from reader.take(end)
+
+    def _add_reasoning(self, text: str) -> None:
+        self._events.append(Reasoning(text))
+
     def _read_reasoning(self, reasoning: ReasoningFormat) -> Waits[None]:
         reader = self._reader
+        yield from reader.take(reasoning.label)
         ends = [reasoning.end]
         if self._format.ends_reasoning and not self._constrained:
             ends += self._markers[:1]
@@ -88,7 +121,7 @@ class ReplyParser:
             if (yield from reader.sees_any(ends)) or not (character := (yield from reader.peek())):
                 break
             reader.position += 1
-            self._events.append(Reasoning(space + character))
+            self._add_reasoning(space + character)
         yield from reader.take(reasoning.end)
         yield from reader.take_while(lambda character: character == "\n")
 
@@ -171,6 +204,10 @@ class ReplyParser:
             schema = tools[self._name].parameters
             arguments = yield from read_parameters(reader, schema, self._constrained)
             return self._add_call(self._name, arguments)
+        if slot is Slot.FIELDS:
+            return self._add_call(self._name, _object_of((yield from read_fields(reader))))
+        if slot is Slot.KEYWORDS:
+            return self._add_call(self._name, (yield from read_keywords(reader)))
         if slot is Slot.ARGUMENTS and self._constrained:
             return (yield from self._stream_arguments())
         found = _object_of((yield from reader.take_object()))
@@ -193,7 +230,7 @@ class ReplyParser:
             return False
         try:
             text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
-        except (ValueError, RecursionError):
+        except (ValueError, TypeError, RecursionError):
             return False
         # Half of a surrogate pair is not Unicode, so it goes back to being a JSON escape.
         text = text.encode(errors="backslashreplace").decode()

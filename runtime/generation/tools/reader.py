@@ -4,7 +4,7 @@ Each method is a generator, which yields when it needs text that has not come ye
 on them reads like one for a whole text, and cannot depend on how the text was cut into pieces.
 """
 
-from collections.abc import Callable, Generator, Iterable
+from collections.abc import Callable, Generator, Iterable, Sequence
 from typing import TypeVar
 
 T = TypeVar("T")
@@ -51,6 +51,14 @@ class Reader:
         start = self.position
         while (character := (yield from self.peek())) and belongs(character):
             self.position += 1
+        return self.since(start)
+
+    def take_until(self, ends: Sequence[str], seen: Callable[[str], object] = len) -> Waits[str]:
+        """All that comes before any of `ends`. `seen` is called with each character."""
+        start = self.position
+        while not (yield from self.sees_any(ends)) and (character := (yield from self.peek())):
+            self.position += 1
+            seen(character)
         return self.since(start)
 
     def take_space(self) -> Waits[str]:

@@ -12,6 +12,7 @@ from .conversation import (
     normalised,
     with_plain_calls,
     with_single_calls,
+    with_written_calls,
     without_system_role,
 )
 from .definitions import Tool, read_tools
@@ -67,6 +68,8 @@ def prepare_turn(
     calls, conversation = call_format(template), normalised(messages)
     if calls.sign and re.search(r"\btools\b", template):
         adapted = conversation if calls.parallel else with_single_calls(conversation)
+        if "tool_calls" not in template:
+            adapted = with_written_calls(adapted, calls)
         if calls.drops_system and adapted[-1]["role"] == "tool":
             adapted = without_system_role(adapted)
         template_options["tools"] = [tool.for_template() for tool in offered.values()] or None

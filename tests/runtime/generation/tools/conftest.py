@@ -5,6 +5,8 @@ from hdcc.compiler import compile_model
 from hdcc.runtime import load
 
 SPECIAL = ["[TOOL_CALLS]", "[ARGS]", "[CALL_ID]", "<|python_tag|>", "[THINK]", "[/THINK]"]
+SPECIAL += [f"<|{name}|>" for name in ("start", "end", "message", "channel", "constrain", "call")]
+SPECIAL += ["<|tool_call>", "<tool_call|>", "<|tool_call|>", "<|tool_call_start|>"]
 # Qwen and DeepSeek add these to their tokenizers without calling them special.
 ADDED = ["<tool_call>", "</tool_call>", "<think>", "</think>", "<｜tool▁sep｜>"]
 ADDED += [f"<｜tool▁{what}▁{side}｜>" for what in ("call", "calls") for side in ("begin", "end")]

@@ -6,6 +6,8 @@ from hdcc.runtime.generation.tools import CallStart, Content, Reasoning, ReplyPa
 from hdcc.runtime.generation.tools.formats import CALL_FORMATS
 
 FORMATS = {row.name: row for row in CALL_FORMATS}
+INLINE = [name for name, row in FORMATS.items() if not row.answer]
+"""The formats in which calls lie among the content."""
 
 
 class Reply(NamedTuple):
@@ -46,5 +48,5 @@ def tool(name, properties=None, strict=False, **schema):
 
 def template_of(name, mentions="", opening=""):
     """A chat template that has the sign of a format, and shows all that it is given as JSON."""
-    comment = f"{{# {FORMATS[name].sign} {mentions} #}}"
+    comment = f"{{# {FORMATS[name].sign} {mentions} tool_calls #}}"
     return comment + "{{ {'tools': tools, 'messages': messages} | tojson }}" + opening

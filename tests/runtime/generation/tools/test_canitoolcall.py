@@ -28,9 +28,16 @@ VARIANTS = {
         ("", "mistral", "[THINK]"),
     ],
     "deepseek": [("deepseek-v3$", "deepseek", "<think>")],
+    "gemma4": [("", "gemma", "<|channel>")],
+    "gpt-oss": [("", "harmony", "<|channel|>analysis<|message|>")],
 }
-# This expects the text of a second call that is cut short to be dropped. It becomes content.
-KNOWN_FAILURES = {"qwen3-hermes/truncated-second-parallel-call"}
+# These expect the text of a call that is cut short, or is to no tool, to be dropped. It is content.
+KNOWN_FAILURES = {
+    "qwen3-hermes/truncated-second-parallel-call",
+    "gemma4/truncated-second-parallel-call",
+    "gpt-oss/llamacpp-builtin-python-recipient",
+    "gemma4/vllm-text-before-call",  # It drops the space before a call, which two others keep.
+}
 
 
 def result_of(shape, pieces):

@@ -7,11 +7,12 @@ import re
 import jsonschema
 import numpy as np
 import pytest
+from hdcc.runtime import Chat
 from hdcc.runtime.errors import InputError
 from hdcc.runtime.generation.constraints import Constraint, compiled
 from hdcc.runtime.generation.tools import CallArguments, CallStart, prepare_turn
 
-from .replies import FORMATS, cut, parsed, template_of, tool
+from .replies import FORMATS, INLINE, cut, parsed, template_of, tool
 
 ASK = [{"role": "user", "content": "Go."}]
 PROPERTIES = {
@@ -32,7 +33,7 @@ ANSWER = {"type": "object", "properties": {"a": {"type": "string"}}, "additional
 PHRASES = ['"', "}", "\n", "\n</parameter>\n", "</think>", "<think>", "<function=", "</s>", "</s>"]
 
 everywhere = pytest.mark.parametrize(
-    "name, marker_tokens", [(name, tokens) for name in FORMATS for tokens in (False, True)]
+    "name, marker_tokens", [(name, tokens) for name in INLINE for tokens in (False, True)]
 )
 
 
@@ -55,7 +56,8 @@ def accepts(model, turn, text):
 
 def random_reply(model, turn, rng):
     constraint, written, wanted = start(model, turn), [], []
-    phrases = [model.text.encode(p, False) for p in PHRASES + turn.shape.calls.openers]
+    own = turn.shape.calls.openers + ["<|end|>"] * bool(turn.shape.calls.answer)
+    phrases = [model.text.encode(p, False) for p in PHRASES + own]
     while True:
         if not wanted and rng.random() < 0.6:
             wanted = list(rng.choice(phrases))
@@ -170,6 +172,30 @@ def test_a_call_as_its_family_writes_it_is_allowed(chat_model, marker_tokens, na
         if not text.startswith("{"):
             assert accepts(model, turn, f"I will.\n{text}") == (not options)
         assert accepts(model, turn, "A <tool> [or] two. ") == (not options)
+
+
+@pytest.mark.parametrize("marker_tokens", [False, True])
+def test_a_reply_on_channels_is_reasoning_and_then_a_call_or_an_answer(chat_model, marker_tokens):
+    model = chat_model(template_of("harmony", "<|channel|>analysis<|message|>"), marker_tokens)
+    forced = list(random_replies(model, prepare_turn(model, ASK, TOOLS, "required")))
+    assert all(len(reply.calls) == 1 and not reply.content for reply in forced)
+    assert any(reply.reasoning for reply in forced)
+    free = random_replies(model, prepare_turn(model, ASK, STRICT_TOOLS), 20)
+    assert {bool(reply.calls) for reply in free} == {False, True}
+    for reply in random_replies(model, turn := prepare_turn(model, ASK, schema=ANSWER)):
+        jsonschema.validate(json.loads(reply.content), ANSWER)
+    reasoned = "<|channel|>analysis<|message|>So.<|end|><|start|>assistant"
+    assert accepts(model, turn, reasoned + "<|channel|>final<|message|>{}")
+    assert not accepts(model, turn, reasoned + "{}")
+
+
+def test_a_chat_on_channels_keeps_only_the_answers(chat_model):
+    written = (
+        "<|channel|>analysis<|message|>So.<|end|><|start|>assistant<|channel|>final<|message|>Hi"
+    )
+    chat = Chat(chat_model(template_of("harmony")), regex=re.escape(written))
+    assert "".join(chat.reply("Go.")) == written
+    assert chat.messages[-1] == {"role": "assistant", "content": "Hi"}
 
 
 @pytest.mark.parametrize("tools", [None, TOOLS])

@@ -10,7 +10,7 @@ from hdcc.runtime.generation.tools.definitions import read_tools
 from hdcc.runtime.generation.tools.formats import REASONING_FORMATS
 from hdcc.runtime.generation.tools.reply import ReplyShape
 
-from .replies import FORMATS, Reply, cut, parsed, tool
+from .replies import FORMATS, INLINE, Reply, cut, parsed, tool
 
 TOOLS = read_tools([tool("say", {"text": {"type": "string"}}), tool("wait")])
 SAY, WAIT = '{"name": "say", "arguments": {"text": "é }"}}', '{"name": "wait", "arguments": {}}'
@@ -23,6 +23,10 @@ TWO_CALLS = {
     "mistral": '[TOOL_CALLS]say[ARGS]{"text":"é }"}[TOOL_CALLS]wait[CALL_ID]a1b2c3d4e[ARGS]{}',
     "qwen-xml": "<tool_call>\n<function=say>\n<parameter=text>\né }\n</parameter>\n</function>\n"
     "</tool_call>\n<function=wait>\n</function>\n</tool_call>",
+    "granite-3": f"<|tool_call|>[{SAY}, {WAIT}]",
+    "lfm": f"<|tool_call_start|>[say(text='é }}'), {WAIT}]<|tool_call_end|>",
+    "gemma": '<|tool_call>call:say{text:<|"|>é }<|"|>}<tool_call|>'
+    "<|tool_call>call:wait{}<tool_call|>",
     "deepseek": "<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>say\n```json\n"
     '{"text": "é }"}\n```<｜tool▁call▁end｜>\n<｜tool▁call▁begin｜>function<｜tool▁sep｜>wait\n'
     "```json\n{}\n```<｜tool▁call▁end｜><｜tool▁calls▁end｜>",
@@ -33,18 +37,18 @@ def shape(name="hermes", tools=TOOLS, **fields):
     return ReplyShape(FORMATS[name], tools, reasoning=REASONING_FORMATS[0], **fields)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_reasoning_content_and_calls_go_to_their_fields(name):
     text = f"<think>\nFirst,\n\nthink.\n</think>\n\nBefore.{TWO_CALLS[name]}After."
     assert parsed(shape(name), text) == Reply("Before.After.", "First,\n\nthink.", BOTH)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_nothing_is_a_call_without_tools(name):
     assert parsed(shape(name, {}), TWO_CALLS[name]) == Reply(TWO_CALLS[name])
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_a_call_that_is_cut_short_or_unknown_is_content(name):
     text = TWO_CALLS[name]
     for length in range(1, text.index("é") + 1):
@@ -53,7 +57,7 @@ def test_a_call_that_is_cut_short_or_unknown_is_content(name):
     assert parsed(shape(name, read_tools([tool("other")])), text) == Reply(text)
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_damaged_replies_parse_alike_in_any_pieces_and_lose_nothing(name):
     rng = random.Random(0)
     for _ in range(150):
@@ -150,3 +154,22 @@ def test_work_is_linear_in_the_reply(name, start, repeated):
         return len(calls)
 
     assert steps(200) < 4.2 * steps(50)
+
+
+@pytest.mark.parametrize(
+    ("written", "arguments"),
+    [
+        (r"""(a=true, b=[None, -1.5, (2,)], c={'d': "\\\")'"})""",
+         {"a": True, "b": [None, -1.5, [2]], "c": {"d": "\\\")'"}}),
+        ("()", {}),
+        ("('unnamed')", None),
+        ("(a=exit(1))", None),
+        ("(**{'a': 1})", None),
+        ("(a={1}, b=b'', c=1j)", None),
+        ("(a=" + "[" * 5000 + ")", None),
+    ],
+)  # fmt: skip
+def test_a_call_in_python_holds_only_named_literals(written, arguments):
+    text = f"<|tool_call_start|>[say{written}]<|tool_call_end|>"
+    calls = (("say", json.dumps(arguments)),)
+    assert parsed(shape("lfm"), text) == (Reply(text) if arguments is None else Reply(calls=calls))

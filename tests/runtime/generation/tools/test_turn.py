@@ -7,7 +7,7 @@ import pytest
 from hdcc.runtime.errors import ContextError, InputError
 from hdcc.runtime.generation.tools import prepare_turn
 
-from .replies import FORMATS, Reply, parsed, template_of, tool
+from .replies import FORMATS, INLINE, Reply, parsed, template_of, tool
 
 PLAIN = "{{ {'messages': messages} | tojson }}"
 TOOLS = [tool("add", {"a": {"type": "integer"}})]
@@ -54,6 +54,12 @@ def test_a_template_that_knows_tools_gets_them_and_the_calls_in_its_own_terms(ch
     assert before == HISTORY
 
 
+def test_a_template_that_would_drop_a_call_gets_it_as_text(chat_model):
+    found = given(chat_model(template_of("granite-3").replace("tool_calls", "")), HISTORY, TOOLS)
+    assert found["tools"] and roles(found["messages"])[2:] == ["assistant", "tool", "tool"]
+    assert found["messages"][2]["content"].startswith('<|tool_call|> [{"name": "add", "arguments"')
+
+
 def test_older_mistral_templates_keep_the_system_message_after_a_result(chat_model):
     messages = given(chat_model(template_of("mistral-list")), HISTORY, TOOLS)["messages"]
     assert messages[0] == {"role": "user", "content": "Be brief.\n\nGo."}
@@ -66,7 +72,7 @@ def test_llama_gets_one_call_in_each_message(chat_model):
     assert [message["content"] for message in messages[1::2]] == ["one", "two"]
 
 
-@pytest.mark.parametrize("name", FORMATS)
+@pytest.mark.parametrize("name", INLINE)
 def test_any_other_template_gets_plain_turns_in_the_format_that_is_parsed(chat_model, name):
     model = chat_model(f"{{# {FORMATS[name].sign} #}}{PLAIN}")
     system, _, assistant, results = messages = given(model, HISTORY, TOOLS)["messages"]
