@@ -22,7 +22,36 @@ SHAPE = {"hidden_size": 48, "intermediate_size": 80, "num_attention_heads": 4}
 GROUPED = SHAPE | {"num_key_value_heads": 2}
 HYBRID = GROUPED | {"head_dim": 16, "full_attention_interval": 2, "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 24, "linear_value_head_dim": 16}
-SHAPES = {"gpt2": {"n_embd": 48, "n_head": 4}, "gpt_neox": SHAPE, "qwen3_5_text": HYBRID}
+ROUTED = {"num_experts_per_tok": 2, "num_local_experts": 5}
+GRANITE = GROUPED | {"embedding_multiplier": 3.0, "logits_scaling": 2.0}
+GRANITE |= {"attention_multiplier": 0.2, "residual_multiplier": 0.6}
+MAMBA = {"mamba_n_heads": 6, "mamba_d_state": 20, "mamba_chunk_size": 16}
+MAMBA |= {"layer_types": ["mamba", "attention"], "shared_intermediate_size": 40}
+GEMMA_4 = GROUPED | {
+    "head_dim": 16,
+    "global_head_dim": 32,
+    "sliding_window": 9,
+    "pad_token_id": None,
+}
+GEMMA_4 |= {"vocab_size_per_layer_input": VOCABULARY, "hidden_size_per_layer_input": 0}
+GEMMA_4 |= {"layer_types": ["sliding_attention", "full_attention"], "final_logit_softcapping": 3.0}
+QWEN_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+SHAPES = {
+    "gpt2": {"n_embd": 48, "n_head": 4},
+    "gpt_neox": SHAPE,
+    "qwen3_5_text": HYBRID,
+    "qwen3_5_moe_text": HYBRID | QWEN_EXPERTS | {"shared_expert_intermediate_size": 40},
+    "qwen3_moe": GROUPED | QWEN_EXPERTS | {"norm_topk_prob": True},
+    "mixtral": GROUPED | ROUTED,
+    "gpt_oss": GROUPED | ROUTED | {"head_dim": 16, "sliding_window": 9, "swiglu_limit": 0.9},
+    "granite": GRANITE,
+    "granitemoe": GRANITE | ROUTED,
+    "granitemoehybrid": GRANITE | ROUTED | MAMBA,
+    "gemma4_text": GEMMA_4,
+    "lfm2": GROUPED | {"full_attn_idxs": [1], "block_multiple_of": 16, "pad_token_id": None},
+    "phi3": GROUPED | {"pad_token_id": 0},
+    "smollm3": GROUPED | {"pad_token_id": 0, "no_rope_layer_interval": 2},
+}
 
 
 def tiny_model(family="llama", depth=2, context=96, **settings):
@@ -39,6 +68,10 @@ def tiny_model(family="llama", depth=2, context=96, **settings):
         for name, parameter in model.named_parameters():
             if name.endswith("dt_bias"):  # from a head that forgets at once to one that never does
                 parameter.copy_(torch.linspace(1, -14, len(parameter)))
+            if family == "gemma4_text" and "k_norm" in name:  # Nothing else scales its scores.
+                parameter /= len(parameter) ** 0.5
+        for name, buffer in model.named_buffers():
+            buffer *= 0.8 if name.endswith("layer_scalar") else 1
     return model
 
 

@@ -94,11 +94,13 @@ class ArrayOps:
         forgets: Array,
         writes: Array,
         key_heads: int,
+        corrects: bool = True,
     ) -> Array:
-        lost, written = (self.xp.clip(shares, 0.0, 1.0) for shares in (forgets, writes))
+        lost = self.xp.clip(forgets, 0.0, 1.0)
+        written = self.xp.clip(writes, 0.0, 1.0 if corrects else None)
         given, rows = [queries, keys, values, 1 - lost, written], keys.shape[-1] // key_heads
         like, state = partial(self._like, values), self._recall(values, rows)
-        results, state = gated_delta_rule(self.xp, like, given, key_heads, state)
+        results, state = gated_delta_rule(self.xp, like, given, key_heads, state, corrects)
         self._remember(state, rows)
         return results
 

@@ -1,12 +1,20 @@
 """A native block's operations on whole sequences, in float32: [sequences, tokens, channels]."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 
 import numpy as np
 
 from .arrays import ArrayOps
-from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
+from .block_ops import (
+    MEMORY_SHIFTS,
+    Activation,
+    Attending,
+    Experts,
+    Rotary,
+    memory_channels,
+    sigmoid,
+)
 from .ops import Array
 from .products import cached_bands, product
 
@@ -18,6 +26,12 @@ class BlockArrays:
 
     def channels(self, x: Array, start: int, stop: int) -> Array:
         return x[..., start:stop]
+
+    def repeat(self, x: Array, count: int) -> Array:
+        return np.broadcast_to(x, (*x.shape[:-1], count))
+
+    def concatenate(self, parts: Sequence[Array]) -> Array:
+        return np.concatenate(parts, axis=-1)
 
     def add(self, x: Array, y: Array) -> Array:
         return x + y
@@ -60,10 +74,14 @@ class BlockArrays:
         rates: Array,
         writes: Array,
         key_heads: int,
+        corrects: bool = True,
     ) -> Array:
         sequences = zip(queries, keys, values, -np.expm1(-rates), writes, strict=True)
         return np.stack(
-            [ArrayOps().delta_rule(q, k, v, f, w, key_heads) for q, k, v, f, w in sequences]
+            [
+                ArrayOps().delta_rule(q, k, v, f, w, key_heads, corrects)
+                for q, k, v, f, w in sequences
+            ]
         )
 
     def remember(self, x: Array) -> Array:
@@ -87,14 +105,33 @@ class BlockArrays:
             a[:], b[:] = a * cosine - b * sine, b * cosine + a * sine
         return heads.reshape(x.shape)
 
-    def attend(
-        self, queries: Array, keys: Array, values: Array, heads: int, scale: float, window: int
-    ) -> Array:
-        results = np.empty(queries.shape, queries.dtype)
-        for at, (q, k, v) in enumerate(by_head(queries.shape[2] // heads, queries, keys, values)):
-            weights = attention_weights(q, k, scale, window)
-            results[at] = by_token(weights @ v / weights.sum(axis=3, keepdims=True))
+    def attend(self, queries: Array, keys: Array, values: Array, how: Attending) -> Array:
+        results, width = np.empty(queries.shape, queries.dtype), queries.shape[2] // how.heads
+        for at, (q, k, v) in enumerate(by_head(width, queries, keys, values)):
+            weights, totals = attention_weights(q, k, how)
+            results[at] = by_token(weights @ v / totals)
         return results
+
+    def route(self, scores: Array, chosen: int, among_all: bool) -> Array:
+        ranks = np.argsort(np.argsort(-scores, kind="stable"))
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        weights = shares * (ranks < chosen)
+        return weights / (shares if among_all else weights).sum(axis=-1, keepdims=True)
+
+    def experts(self, x: Array, weights: Array, experts: Experts) -> Array:
+        y = np.zeros_like(x)
+        for number, tokens in self.routed(weights):
+            y[tokens] += weights[*tokens, number, None] * self.expert(experts, number, x[tokens])
+        return y
+
+    def routed(self, weights: Array) -> Iterator[tuple[int, tuple[Array, ...]]]:
+        """Each expert that has any tokens, with their places."""
+        for number in range(weights.shape[-1]):
+            if (tokens := np.nonzero(weights[..., number]))[0].size:
+                yield number, tokens
+
+    def expert(self, experts: Experts, number: int, rows: Array) -> Array:
+        return experts.apply(self, experts.parts(number), rows[None])[0]
 
 
 def places_in(x: Array) -> Iterator[tuple[slice, ...]]:
@@ -114,12 +151,13 @@ def by_token(heads: Array) -> Array:
     return heads.transpose(2, 0, 1, 3).reshape(heads.shape[2], -1)
 
 
-def attention_weights(q: Array, k: Array, scale: float, window: int) -> Array:
-    """The numerators of the softmax."""
-    scores = (q * scale) @ np.ascontiguousarray(k.swapaxes(2, 3))
-    scores += _mask(q.shape[2], window)
-    scores -= scores.max(axis=3, keepdims=True)
-    return np.exp(scores, out=scores)
+def attention_weights(q: Array, k: Array, how: Attending) -> tuple[Array, Array]:
+    """The numerators of the softmax, and its denominators."""
+    scores = (q * how.scale) @ np.ascontiguousarray(k.swapaxes(2, 3))
+    scores += _mask(q.shape[2], how.window)
+    sinks = -np.inf if how.sinks is None else how.sinks.reshape(*q.shape[:2], 1, 1)
+    scores -= (best := np.maximum(scores.max(axis=3, keepdims=True), sinks))
+    return np.exp(scores, out=scores), scores.sum(axis=3, keepdims=True) + np.exp(sinks - best)
 
 
 @lru_cache(2)

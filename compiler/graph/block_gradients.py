@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from .block_arrays import BlockArrays, attention_weights, by_head, by_token, places_in
-from .block_ops import Activation, Rotary
-from .calibrating import Pending
+from .block_ops import Activation, Attending, Experts, Rotary
+from .calibrating import CalibratingArrays, Pending
 from .delta_rule import delta_rule_gradients
 from .ops import Array
 
@@ -32,7 +33,9 @@ Back = Callable[[Array], Sequence[Array]]
 class BlockGradients:
     """`BlockOps` that remember their steps. Products are rough, and weights get no gradients."""
 
-    def __init__(self) -> None:
+    def __init__(self, on_expert: "OnExpert" = lambda *_: None) -> None:
+        """An expert's values are not kept. `on_expert` sees them, as the gradients pass it."""
+        self._on_expert = on_expert
         self._ops = BlockArrays()
         self._tape: list[tuple[Taped, Sequence[Taped], Back]] = []
         self.affines: dict[str, tuple[Taped, Taped]] = {}
@@ -69,6 +72,14 @@ class BlockGradients:
             return []
 
         return self._note(x.value[..., start:stop], back)
+
+    def repeat(self, x: Taped, count: int) -> Taped:
+        return self._note(self._ops.repeat(x.value, count), lambda g: [g.sum(-1, keepdims=True)], x)
+
+    def concatenate(self, parts: Sequence[Taped]) -> Taped:
+        y = self._ops.concatenate([part.value for part in parts])
+        ends = np.cumsum([part.value.shape[-1] for part in parts[:-1]])
+        return self._note(y, lambda g: np.split(g, ends, axis=-1), *parts)
 
     def add(self, x: Taped, y: Taped) -> Taped:
         return self._note(x.value + y.value, lambda g: [g, g], x, y)
@@ -131,16 +142,17 @@ class BlockGradients:
         rates: Taped,
         writes: Taped,
         key_heads: int,
+        corrects: bool = True,
     ) -> Taped:
         q, k, v, r, w = (x.value for x in (queries, keys, values, rates, writes))
 
         def back(gradient: Array) -> list[Array]:
             sequences = zip(q, k, v, np.exp(-r), w, gradient, strict=True)
-            found = [delta_rule_gradients(given, key_heads, g) for *given, g in sequences]
+            found = [delta_rule_gradients(given, key_heads, g, corrects) for *given, g in sequences]
             *vectors, of_logs, of_writes = map(np.stack, zip(*found, strict=True))
             return [*vectors, -of_logs, of_writes]
 
-        y = self._ops.delta_rule(q, k, v, r, w, key_heads)
+        y = self._ops.delta_rule(q, k, v, r, w, key_heads, corrects)
         return self._note(y, back, queries, keys, values, rates, writes)
 
     def remember(self, x: Taped) -> Taped:
@@ -154,17 +166,14 @@ class BlockGradients:
         y = self._ops.rope(x.value, group, rotary)
         return self._note(y, lambda g: [self._ops.rope(g, group, undone)], x)
 
-    def attend(
-        self, queries: Taped, keys: Taped, values: Taped, heads: int, scale: float, window: int
-    ) -> Taped:
-        given = queries.value, keys.value, values.value
-        y = self._ops.attend(*given, heads, scale, window)
+    def attend(self, queries: Taped, keys: Taped, values: Taped, how: Attending) -> Taped:
+        given, scale = (queries.value, keys.value, values.value), how.scale
+        y = self._ops.attend(*given, how)
 
         def back(gradient: Array) -> list[Array]:
             found = []
-            for q, k, v, mixed, g in by_head(y.shape[2] // heads, *given, y, gradient):
-                shares = attention_weights(q, k, scale, window)
-                shares /= shares.sum(axis=3, keepdims=True)
+            for q, k, v, mixed, g in by_head(y.shape[2] // how.heads, *given, y, gradient):
+                shares = np.divide(*attention_weights(q, k, how))
                 scores = g @ v.swapaxes(2, 3) - np.sum(g * mixed, axis=3, keepdims=True)
                 scores *= shares
                 of_keys, of_values = (
@@ -175,3 +184,27 @@ class BlockGradients:
             return [np.stack(each) for each in zip(*found, strict=True)]
 
         return self._note(y, back, queries, keys, values)
+
+    def route(self, scores: Taped, chosen: int, among_all: bool) -> Taped:
+        y = self._ops.route(scores.value, chosen, among_all)
+        shares = self._ops.route(scores.value, y.shape[-1], True) if among_all else y
+        return self._note(y, lambda g: [g * y - shares * np.sum(g * y, -1, keepdims=True)], scores)
+
+    def experts(self, x: Taped, weights: Taped, experts: Experts) -> Taped:
+        def back(gradient: Array) -> list[Array]:
+            of_x, of_weights = np.zeros_like(x.value), np.zeros_like(weights.value)
+            for number, tokens in self._ops.routed(weights.value):
+                ops, parts, g = BlockGradients(), experts.parts(number), gradient[tokens]
+                made = experts.apply(ops, parts, given := Taped(x.value[tokens][None]))
+                ops.flow_back(made, (g * weights.value[*tokens, number, None])[None])
+                of_x[tokens] += np.asarray(given.gradient)[0]
+                of_weights[*tokens, number] = np.einsum("tc,tc->t", g, made.value[0])
+                self._on_expert(number, parts, ops)
+            return [of_x, of_weights]
+
+        y = CalibratingArrays().experts(x.value, weights.value, experts)
+        return self._note(y, back, x, weights)
+
+
+OnExpert = Callable[[int, Any, BlockGradients], None]
+"""Takes an expert's number, its weights, and its own tape."""

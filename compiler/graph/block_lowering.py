@@ -9,7 +9,15 @@ import numpy as np
 
 from ...runtime.format.ir import FRACTION_BITS, NO_ESCAPE, Opcode, Operation
 from ...runtime.format.trellis import arithmetic_bits
-from .block_ops import MEMORY_SHIFTS, Activation, Rotary, memory_channels, sigmoid
+from .block_ops import (
+    MEMORY_SHIFTS,
+    Activation,
+    Attending,
+    Experts,
+    Rotary,
+    memory_channels,
+    sigmoid,
+)
 from .listing import CLIP_BITS, Listing, as_shifted, epsilon_root
 from .ops import CLIP, Array
 
@@ -17,6 +25,8 @@ PIECES = 16
 PRODUCT_BITS = 57
 """What a projection's results are proven to stay within. Later operations add at most 3 bits."""
 MOST_ROTATED_BITS = 52
+SCORES_A_NAT = 2**12 / math.log(2)
+"""Attention's scores count halvings, in units of 2^-12."""
 SOFTPLUS_REACH = 20
 """Past this, softplus is within a Q24 step of ReLU. A larger gap would make a slow head forget."""
 MOST_SOFTPLUS = 8192
@@ -44,6 +54,8 @@ class LoweredMap(NamedTuple):
     bias: Array
     first_bias: Array | None
     """The first token's, if it has one of its own."""
+    activation_bits: int | None = None
+    """These are in the place of the stage's."""
 
 
 class KeySmoothing(NamedTuple):
@@ -83,10 +95,11 @@ class BlockTracer:
         maps: Mapping[str, LoweredMap],
         activation_bits: int | None,
         smoothing: KeySmoothing | None = None,
+        first_expert: int = 0,
     ) -> None:
         """With no `activation_bits`, activations have 8 bits, and a massive token has 16."""
         self.listing, self._maps, self._activation_bits = Listing(width), maps, activation_bits
-        self._smoothing, self.input = smoothing, Traced(0)
+        self._smoothing, self._first_expert, self.input = smoothing, first_expert, Traced(0)
 
     def settled(self, x: Traced) -> int:
         at = x.at if x.order is None else self.listing.gather(x.at, x.order)
@@ -102,10 +115,9 @@ class BlockTracer:
         headroom = PRODUCT_BITS - own.levels - 1 - _bits_of_row_sums(own)
         unscaled = self.settled(Traced(x.at, order=x.order))
         rotated = self._hadamard(unscaled, gain, centre, own.levels, headroom)
-        escape = NO_ESCAPE if self._activation_bits else own.escape
-        quantised = listing.like_first(
-            Opcode.QUANTISE, rotated, bits=self._activation_bits or 8, escape=escape
-        )
+        bits = own.activation_bits or self._activation_bits
+        escape = NO_ESCAPE if bits else own.escape
+        quantised = listing.like_first(Opcode.QUANTISE, rotated, bits=bits or 8, escape=escape)
         pieces = []
         for rows, projection in own.projections:
             addend = listing.constant(own.bias[rows])
@@ -115,9 +127,8 @@ class BlockTracer:
             pieces.append(listing.append(replace(projection, arguments=(quantised, addend))))
         if len(pieces) == 1:
             return Traced(pieces[0])
-        joined = listing.append(Operation(Opcode.CONCATENATE, len(weight), tuple(pieces), {}, {}))
         order = np.concatenate([rows for rows, _ in own.projections])
-        return Traced(joined, order=np.argsort(order))
+        return Traced(listing.concatenate(pieces), order=np.argsort(order))
 
     def unrotate(self, x: Traced, gains: Array, levels: int) -> Traced:
         """Undo the Hadamard rotation of a row of a matrix, as the embedding needs."""
@@ -143,6 +154,12 @@ class BlockTracer:
         if x.gain is not None:
             x, places = Traced(self.settled(x)), np.arange(start, stop)
         return Traced(self.listing.gather(x.at, places))
+
+    def repeat(self, x: Traced, count: int) -> Traced:
+        return Traced(self.listing.gather(self.settled(x), np.zeros(count, int)))
+
+    def concatenate(self, parts: Sequence[Traced]) -> Traced:
+        return Traced(self.listing.concatenate([*map(self.settled, parts)]))
 
     def add(self, x: Traced, y: Traced) -> Traced:
         return self._apply(Opcode.ADD, x, y)
@@ -197,9 +214,10 @@ class BlockTracer:
         rates: Traced,
         writes: Traced,
         key_heads: int,
+        corrects: bool = True,
     ) -> Traced:
         given = queries, keys, values, self.activate(rates, FORGETTING), writes
-        return Traced(self.listing.delta_rule(*map(self.settled, given), key_heads=key_heads))
+        return Traced(self.listing.delta_rule([*map(self.settled, given)], key_heads, corrects))
 
     def remember(self, x: Traced) -> Traced:
         listing, parts = self.listing, []
@@ -211,7 +229,7 @@ class BlockTracer:
             )
             parts.append(self._apply(Opcode.DECAY, held, shift=shift).at)
         parts.append(self.channels(later, memories[-1].stop, width).at)
-        return Traced(listing.append(Operation(Opcode.CONCATENATE, width, tuple(parts), {}, {})))
+        return Traced(listing.concatenate(parts))
 
     def position(self, like: Traced, table: Array) -> Traced:
         shift, values = as_shifted(table, 16)
@@ -228,9 +246,8 @@ class BlockTracer:
             Opcode.ROPE, x, tables=tables, group=group, pairs=len(rotary.frequencies)
         )
 
-    def attend(
-        self, queries: Traced, keys: Traced, values: Traced, heads: int, scale: float, window: int
-    ) -> Traced:
+    def attend(self, queries: Traced, keys: Traced, values: Traced, how: Attending) -> Traced:
+        heads, scale, window, sinks = how
         if self._smoothing is not None:
             centre, key_gains, query_gains = self._smoothing
             if key_gains is not None and query_gains is not None:
@@ -244,7 +261,17 @@ class BlockTracer:
                 keys = Traced(self.settled(Traced(k, offset=-centre)), key_gains)
         factor = round(scale / math.log(2) * 2**FRACTION_BITS)
         settings = {"heads": heads, "window": window, "factor": factor, "bytes": 1}
-        return self._apply(Opcode.ATTEND, queries, keys, values, tables=None, **settings)
+        given = [queries, keys, values]
+        if sinks is not None:
+            given.append(Traced(self.listing.constant(sinks * SCORES_A_NAT / 2**FRACTION_BITS)))
+        return self._apply(Opcode.ATTEND, *given, tables=None, **settings)
+
+    def route(self, scores: Traced, chosen: int, among_all: bool) -> Traced:
+        return self._apply(Opcode.ROUTE, scores, chosen=chosen, among_all=among_all)
+
+    def experts(self, x: Traced, weights: Traced, experts: Experts) -> Traced:
+        """Each expert is traced on its own, as a stage."""
+        return self._apply(Opcode.EXPERTS, x, weights, first=self._first_expert)
 
     def _rotated_heads(
         self, x: int, gains: Array | None, centre: Array | float, levels: int

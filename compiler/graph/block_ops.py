@@ -4,8 +4,8 @@ On arrays (`block_arrays.py`) they give the floating model; traced (`block_lower
 """
 
 import math
-from collections.abc import Callable
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -43,12 +43,25 @@ ACTIVATIONS = {
     "relu": Activation(lambda x: (x > 0).astype(x.dtype), 1),
 }
 """These are keyed by the names that a checkpoint's settings use."""
+HALF = Activation(lambda x: np.full_like(x, 0.5), 1)
+"""With this, `activate` is half of a product, which no range proof can find too large."""
 
 
 class Rotary(NamedTuple):
     frequencies: Array
     """RoPE's radians a token, for each pair of a head's channels that it rotates."""
     amplitude: float = 1.0
+    reach: float = math.inf
+    """The most tokens for which these hold."""
+
+
+class Attending(NamedTuple):
+    heads: int
+    scale: float
+    window: int = 0
+    """How many of the latest tokens it sees, or 0 for all."""
+    sinks: Array | None = None
+    """For each head, a score that takes its share of the softmax, and has no value."""
 
 
 MEMORY_SHIFTS = (2, 4)
@@ -60,12 +73,27 @@ def memory_channels(width: int) -> list[slice]:
     return [slice(n * (width // 8), (n + 1) * (width // 8)) for n in range(len(MEMORY_SHIFTS))]
 
 
+class Experts(NamedTuple):
+    """A block's experts. Each is read only when it is needed."""
+
+    parts: Callable[[int], Any]
+    """An expert's weights, by its number."""
+    apply: Callable[["BlockOps", Any, Value], Value]
+    """The result of the expert with these weights."""
+
+
 class BlockOps(Protocol):
     def affine(self, name: str, x: Value, weight: Array, bias: Array | None) -> Value:
         """`weight @ x + bias`."""
 
     def channels(self, x: Value, start: int, stop: int) -> Value:
         """Channels `start` to `stop - 1`."""
+
+    def repeat(self, x: Value, count: int) -> Value:
+        """A value of one channel, in so many."""
+
+    def concatenate(self, parts: Sequence[Value]) -> Value:
+        """The parts side by side."""
 
     def add(self, x: Value, y: Value) -> Value:
         """The elementwise sum."""
@@ -96,6 +124,7 @@ class BlockOps(Protocol):
         rates: Value,
         writes: Value,
         key_heads: int,
+        corrects: bool = True,
     ) -> Value:
         """As in `Ops`, where a head keeps `exp(-rate)` of what it holds."""
 
@@ -108,7 +137,14 @@ class BlockOps(Protocol):
     def rope(self, x: Value, group: int, rotary: Rotary) -> Value:
         """RoPE, in each head of `group` channels. Channel i pairs with i + pairs."""
 
-    def attend(
-        self, queries: Value, keys: Value, values: Value, heads: int, scale: float, window: int
-    ) -> Value:
-        """Causal softmax attention to the last `window` tokens, or to all if that is 0."""
+    def attend(self, queries: Value, keys: Value, values: Value, how: Attending) -> Value:
+        """Causal softmax attention."""
+
+    def route(self, scores: Value, chosen: int, among_all: bool) -> Value:
+        """A softmax's weights for the `chosen` best scores, and zeros for the others.
+
+        The softmax is of those scores alone, or of all. Of equal scores, the earlier wins.
+        """
+
+    def experts(self, x: Value, weights: Value, experts: Experts) -> Value:
+        """The sum of each expert's result times its weight."""

@@ -2,6 +2,7 @@
 
 For each head and token, the state `S` becomes `kept * S`, then gains `k (written * (v - S'k))'`,
 and the result is `S'q`. What the tokens of a chunk write solves one triangular system.
+Mamba-2's state is the same without the correction `S'k`, and with `q` and `k` as they are given.
 """
 
 from collections.abc import Callable
@@ -20,7 +21,7 @@ Like = Callable[[Array], Array]
 
 
 def gated_delta_rule(
-    xp: Any, like: Like, given: list[Array], key_heads: int, state: Array
+    xp: Any, like: Like, given: list[Array], key_heads: int, state: Array, corrects: bool = True
 ) -> tuple[Array, Array]:
     """The results, and the state after them. `xp` is `numpy`, `torch` or `mlx.core`.
 
@@ -28,40 +29,50 @@ def gated_delta_rule(
     [..., tokens, channels]. A state is [..., channels of a key, channels of the values].
     """
     shared = given[3].shape[-1] // key_heads
-    q, k = (_unit(_by_head(x, key_heads, 1))[0] for x in given[:2])
+    q, k = (_by_head(x, key_heads, 1) for x in given[:2])
+    if corrects:
+        q, k = _unit(q)[0], _unit(k)[0]
     *rest, state = (_by_head(x, key_heads, shared) for x in (*given[2:], state))
     results = []
     for start in range(0, q.shape[-2], CHUNK):
         own_q, own_k, v, kept, written = (x[..., start : start + CHUNK, :] for x in (q, k, *rest))
         fading, since = _fading(xp, like, kept), _unfaded(xp.cumprod(kept, -2))
-        keys = own_k.swapaxes(-1, -2)
-        lacking = written * (v - since * (own_k @ state))
-        changes = _inverse(like, written * (own_k @ keys) * fading) @ lacking
+        keys, changes = own_k.swapaxes(-1, -2), written * v
+        if corrects:
+            lacking = written * (v - since * (own_k @ state))
+            changes = _inverse(like, written * (own_k @ keys) * fading) @ lacking
         results.append(since * (own_q @ state) + ((own_q @ keys) * fading) @ changes)
         state = since[..., -1:, :] * state + keys @ (fading[..., -1, :, None] * changes)
     return _by_token(xp.concatenate(results, axis=-2)), _by_token(state)
 
 
-def delta_rule_gradients(given: list[Array], key_heads: int, gradient: Array) -> list[Array]:
+def delta_rule_gradients(
+    given: list[Array], key_heads: int, gradient: Array, corrects: bool = True
+) -> list[Array]:
     """The gradient of each of `given`, for one sequence from its start, in NumPy.
 
     That of the shares kept is taken with respect to their logarithms.
     """
     shared = given[3].shape[-1] // key_heads
-    (q, q_lengths), (k, k_lengths) = (_unit(_by_head(x, key_heads, 1)) for x in given[:2])
+    q, k = (_by_head(x, key_heads, 1) for x in given[:2])
     v, kept, written, g = (_by_head(x, key_heads, shared) for x in (*given[2:], gradient))
     fading = _fading(np, lambda x: x.astype(v.dtype), kept)
-    reads, answers = np.tril(k @ k.mT * fading, -1), q @ k.mT * fading
-    solved = np.linalg.inv(np.eye(len(gradient), dtype=v.dtype) + written * reads)
+    solved, earlier = np.eye(len(gradient), dtype=v.dtype), np.tril(fading, -1) * corrects
+    if corrects:
+        (q, q_lengths), (k, k_lengths) = _unit(q), _unit(k)
+        solved = np.linalg.inv(solved + written * (k @ k.mT) * earlier)
+    reads, answers = k @ k.mT * earlier, q @ k.mT * fading
     changes, pulls = solved @ (written * v), solved.mT @ (answers.mT @ g)
 
-    of_answers, of_reads = g @ changes.mT, np.tril(-(written * pulls) @ changes.mT, -1)
+    of_answers, of_reads = g @ changes.mT, -(written * pulls) @ changes.mT
     spans = of_answers * answers + of_reads * reads
     of_logs = np.flip(np.flip(spans.sum(-1) - spans.sum(-2), -1).cumsum(-1), -1)[..., None]
     of_written = np.sum(pulls * (v - reads @ changes), -1, keepdims=True)
-    asked, read = ((x * fading).sum(-3, keepdims=True) for x in (of_answers, of_reads))
-    units = (asked @ k, q, q_lengths), (asked.mT @ q + (read + read.mT) @ k, k, k_lengths)
-    of_q, of_k = ((d - x * np.sum(d * x, -1, keepdims=True)) / length for d, x, length in units)
+    asked, read = (x.sum(-3, keepdims=True) for x in (of_answers * fading, of_reads * earlier))
+    of_q, of_k = asked @ k, asked.mT @ q + (read + read.mT) @ k
+    if corrects:
+        units = (of_q, q, q_lengths), (of_k, k, k_lengths)
+        of_q, of_k = ((d - x * np.sum(d * x, -1, keepdims=True)) / size for d, x, size in units)
     return [_by_token(x) for x in (of_q, of_k, written * pulls, of_logs, of_written)]
 
 

@@ -1,10 +1,11 @@
 """A program's operations, as a tracer adds them. A value is the index of its operation."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from ...runtime.format.ir import FRACTION_BITS, Opcode, Operation, to_planes
+from ...runtime.format.ir import FRACTION_BITS, MAX_ARGUMENTS, Opcode, Operation, to_planes
 from ...runtime.format.trellis import to_strands
 from .ops import CLIP, UNIT_EPSILON, Array
 
@@ -38,11 +39,20 @@ class Listing:
             return x
         return self.append(Operation(Opcode.GATHER, len(indices), (x,), {}, {"indices": indices}))
 
-    def delta_rule(self, *arguments: int, key_heads: int) -> int:
+    def concatenate(self, parts: Sequence[int]) -> int:
+        if len(parts) == 1:
+            return parts[0]
+        joined = tuple(parts[:MAX_ARGUMENTS])
+        width = sum(map(self.width, joined))
+        result = self.append(Operation(Opcode.CONCATENATE, width, joined, {}, {}))
+        return self.concatenate([result, *parts[MAX_ARGUMENTS:]])
+
+    def delta_rule(self, arguments: Sequence[int], key_heads: int, corrects: bool) -> int:
         _, keys, width, heads, _ = map(self.width, arguments)
         shape = {"heads": heads, "key_heads": key_heads, "key_width": keys // key_heads}
         shape["epsilon_root"] = epsilon_root(UNIT_EPSILON / shape["key_width"])
-        return self.append(Operation(Opcode.DELTA_RULE, width, arguments, shape, {}))
+        code = Opcode.DELTA_RULE if corrects else Opcode.STATE_SPACE
+        return self.append(Operation(code, width, tuple(arguments), shape, {}))
 
     def constant(self, vector: Array) -> int:
         shift, values = as_shifted(vector, 31)

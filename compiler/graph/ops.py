@@ -72,12 +72,16 @@ class Ops(Protocol):
         forgets: Value,
         writes: Value,
         key_heads: int,
+        corrects: bool = True,
     ) -> Value:
         """A memory that binds values to keys, by the gated delta rule; what it holds for the query.
 
         `forgets` and `writes` have a share for each head, held to 0 to 1. The head loses the first
         of all that it holds, and then what it holds for the key goes the second of the way to the
         value. Keys and queries count at unit length, and heads may share them.
+
+        Without `corrects` it is Mamba-2's state: the value times `writes`, which may be over 1, is
+        added to what the key holds, and keys and queries count at their own lengths.
         """
 
     def normalise(self, x: Value, reference: Value) -> Value:

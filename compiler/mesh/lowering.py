@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from ...runtime.format.ir import MAX_ARGUMENTS, Opcode, Operation
+from ...runtime.format.ir import Opcode, Operation
 from ..graph.listing import CLIP_BITS, Listing
 from ..graph.ops import Array
 from .definition import Mesh
@@ -62,12 +62,7 @@ class _Tracer:
         return self._listing.gather(x, np.arange(start, stop))
 
     def concatenate(self, parts: Sequence[int]) -> int:
-        if len(parts) == 1:
-            return parts[0]
-        joined = tuple(parts[:MAX_ARGUMENTS])
-        width = sum(self.operations[part].width for part in joined)
-        result = self._listing.append(Operation(Opcode.CONCATENATE, width, joined, {}, {}))
-        return self.concatenate([result, *parts[MAX_ARGUMENTS:]])
+        return self._listing.concatenate(parts)
 
     def add(self, x: int, y: int) -> int:
         return self._listing.like_first(Opcode.ADD, x, y)
@@ -91,9 +86,18 @@ class _Tracer:
         return self._listing.like_first(Opcode.DECAY, x, shift=shift)
 
     def delta_rule(
-        self, queries: int, keys: int, values: int, forgets: int, writes: int, key_heads: int
+        self,
+        queries: int,
+        keys: int,
+        values: int,
+        forgets: int,
+        writes: int,
+        key_heads: int,
+        corrects: bool = True,
     ) -> int:
-        return self._listing.delta_rule(queries, keys, values, forgets, writes, key_heads=key_heads)
+        return self._listing.delta_rule(
+            (queries, keys, values, forgets, writes), key_heads, corrects
+        )
 
     def normalise(self, x: int, reference: int) -> int:
         return self._listing.like_first(Opcode.NORMALISE, x, reference)

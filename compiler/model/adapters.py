@@ -14,7 +14,8 @@ from ..graph.ops import Singles
 from ..graph.products import bands
 from .adapter_config import read_adapter_config
 from .checkpoint import ADAPTER_WEIGHTS
-from .tensors import Shape, Tensors
+from .packings import Shape
+from .tensors import Tensors
 
 ROLES = {
     "lora_A.weight": "A", "lora_B.weight": "B", "lora_B.bias": "B bias",

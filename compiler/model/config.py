@@ -1,16 +1,19 @@
 """From a checkpoint's config.json to its family. transformers supplies every default."""
 
-from dataclasses import fields
+import math
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from ...runtime.errors import HdccError
-from ...runtime.format.ir import MAX_KEY_WIDTH, MAX_TAPS, MAX_WIDTH
-from ...runtime.format.model_file import MAX_CONTEXT
+from ...runtime.format.ir import MAX_CHOSEN, MAX_KEY_WIDTH, MAX_ROUTES, MAX_TAPS, MAX_WIDTH
+from ...runtime.format.model_file import MAX_CONTEXT, MAX_EXPERTS
+from .architecture import Architecture, Attention, BindingMemory
 from .checkpoint import CONFIG, read_json
-from .decoder import Architecture, DeltaNet
-from .families import FAMILIES, MULTIMODAL, Family
-from .mlx import Quantisation, read_quantisation
+from .families import FAMILIES, MULTIMODAL
+from .families.stored import Family
+from .mlx import Quantisation
+from .packings import SmallFloats, read_quantisation
 from .settings import Settings, asking_transformers, matches
 
 MAX_BLOCKS, MAX_HEAD_WIDTH = 512, 1024
@@ -28,19 +31,20 @@ BOOKKEEPING = (
     "tokenizer_class", "reorder_and_upcast_attn", "do_sample", "max_length", "min_length",
     "temperature", "top_[kp]", "typical_p", "num_beam*", "*_penalty", "*ngram_size",
     "num_return_sequences", "chunk_size_feed_forward", "*name_or_path", "problem_type",
-    "vision_config", "mm_tokens_per_image", "quantization", "quantization_config",
+    "vision_config", "audio_config", "mm_tokens_per_image", "quantization", "quantization_config",
 )  # fmt: skip
 """Settings that transformers itself writes and that change no logit of text, or that are read
 elsewhere. They are not worth naming."""
 READ_BY_EVERY_FAMILY = {"is_causal": True, "per_layer_config": {}, "configuration_files": []}
 """Settings that no family's class declares, with the one value that hdcc implements."""
+IMPLEMENTED = {("gemma4_text", "per_layer_config")}
 
 
 class Config(NamedTuple):
     kind: str
     """The `model_type` of the text model."""
     family: Family
-    quantisation: Quantisation | None
+    quantisation: Quantisation | SmallFloats | None
     passed_over: list[str]
     """The settings that transformers never reads for this family."""
 
@@ -66,6 +70,9 @@ def read_config(folder: Path) -> Config:
         if key in declared:
             raise settings.refusal(key, "hdcc does not implement it")
         passed_over.append(settings.prefix + key)
+    a = family.architecture
+    reaches = (own.rotary.reach for own in a.attention if isinstance(own, Attention) and own.rotary)
+    family = replace(family, architecture=replace(a, context=int(min([a.context, *reaches]))))
     _check_sizes(family.architecture)
     return Config(kind, family, quantisation, sorted(passed_over))
 
@@ -85,13 +92,14 @@ def _completed(kind: str, written: Settings, folder: Path) -> tuple[Settings, se
     for key, most in LIMITS.items():
         if written.take(key, 1) > most:
             raise written.refusal(key, f"the limit is {most}")
-    for key, only in READ_BY_EVERY_FAMILY.items():
+    fixed = {k: only for k, only in READ_BY_EVERY_FAMILY.items() if (kind, k) not in IMPLEMENTED}
+    for key, only in fixed.items():
         if written.take(key, only) != only:
             raise written.refusal(key, "hdcc does not implement it")
     given: dict[str, Any] = {
-        key: value
+        key: _with_infinities(value)
         for key, value in written.given.items()
-        if not matches(key, *BOOKKEEPING, *READ_BY_EVERY_FAMILY)
+        if not matches(key, *BOOKKEEPING, *fixed)
     }
     with asking_transformers(f"read {folder / CONFIG}") as transformers:
         config = transformers.AutoConfig.for_model(kind, **given)
@@ -102,20 +110,34 @@ def _completed(kind: str, written: Settings, folder: Path) -> tuple[Settings, se
     return settings, {field.name for field in fields(config)}
 
 
+def _with_infinities(value: Any) -> Any:
+    """As transformers writes them in a list."""
+    if not isinstance(value, list):
+        return value
+    return [math.inf if entry == {"__float__": "Infinity"} else entry for entry in value]
+
+
 def _check_sizes(a: Architecture) -> None:
-    heads = (1 + a.attention_gated) * a.heads + 2 * a.key_heads
-    sides = [a.width, a.intermediate_size * (1 + a.gated), heads * a.head_width]
-    shared = [(a.heads, a.key_heads)]
-    limits = [
-        ("the context", a.context, MAX_CONTEXT),
-        ("the width of a head", a.head_width, MAX_HEAD_WIDTH),
-        ("the norms' epsilon", a.epsilon, 1),
-    ]
-    for own in {own for own in a.attention if isinstance(own, DeltaNet)}:
-        sides.append(2 * (own.keys + own.values + own.heads))
-        shared.append((own.heads, own.key_heads))
-        limits.append(("the width of a key of linear attention", own.key_width, MAX_KEY_WIDTH))
-        limits.append(("the length of the convolution", own.taps, MAX_TAPS))
+    sides = [a.width + a.side, a.intermediate_size * (1 + a.gated)]
+    limits = [("the context", a.context, MAX_CONTEXT), ("the norms' epsilon", a.epsilon, 1)]
+    shared = []
+    for own in a.attention:
+        sides.append(sum(own.widths))
+        if isinstance(own, Attention):
+            limits.append(("the width of a head", own.head_width, MAX_HEAD_WIDTH))
+        else:
+            limits.append(("the length of the convolution", own.taps, MAX_TAPS))
+        if isinstance(own, BindingMemory):
+            limits.append(("the width of a key of linear attention", own.key_width, MAX_KEY_WIDTH))
+        if isinstance(own, Attention | BindingMemory):
+            shared.append((own.heads, own.key_heads))
+    if mixture := a.mixture:
+        sides.append(2 * mixture.neurons)
+        limits.append(("the number of a block's experts", mixture.experts, MAX_ROUTES))
+        limits.append(
+            ("the number of all experts", mixture.experts * len(a.attention), MAX_EXPERTS)
+        )
+        limits.append(("the number of a token's experts", mixture.chosen, MAX_CHOSEN))
     for what, size, most in *limits, ("the widest matrix's side", max(sides), MAX_WIDTH):
         if not 0 < size <= most:
             raise HdccError(f"{what} is {size:,}, and hdcc takes at most {most:,}")

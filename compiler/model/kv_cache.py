@@ -11,9 +11,10 @@ from ...runtime.format.model_file import Role
 from ..disk_cache import Arrays, DiskCache, Scratch
 from ..graph.block_arrays import BlockArrays
 from ..graph.block_lowering import head_levels
+from ..graph.block_ops import Attending
 from ..graph.ops import Array
 from ..quantise.hadamard import hadamard_matrix
-from .decoder import Attention
+from .architecture import Attention
 from .key_smoothing import LONGEST_HORIZON
 from .probes import Reference
 from .quantiser import QuantisedModel
@@ -57,10 +58,8 @@ class _WithByteCache(BlockArrays):
     def __init__(self, smoothing: Arrays, angles: Array) -> None:
         self._smoothing, self._turns = smoothing, np.exp(1j * angles)
 
-    def attend(
-        self, queries: Array, keys: Array, values: Array, heads: int, scale: float, window: int
-    ) -> Array:
-        width, pairs = queries.shape[2] // heads, len(self._turns)
+    def attend(self, queries: Array, keys: Array, values: Array, how: Attending) -> Array:
+        width, pairs = queries.shape[2] // how.heads, len(self._turns)
         centre, gains = (self._smoothing[name].reshape(-1, width) for name in ("centre", "gains"))
         q, k, v = (x.reshape(*x.shape[:2], -1, width).copy() for x in (queries, keys, values))
         for x in q, k:
@@ -72,7 +71,7 @@ class _WithByteCache(BlockArrays):
         k = _rounded(k, _least_steps(k)) @ rotation.T / gains
         v = _rounded(v, 2 ** np.ceil(np.log2(_least_steps(v))))
         q, k, v = (x.reshape(*x.shape[:2], -1).astype(np.float32) for x in (q, k, v))
-        return super().attend(q, k, v, heads, scale, window)
+        return super().attend(q, k, v, how)
 
 
 def _least_steps(heads: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ...runtime.format.artifact import Artifact, encode
 from ...runtime.format.ir import Operation
+from ...runtime.format.model_file import EXPERT_EXPONENT
 from ..graph.block_lowering import BlockTracer, KeySmoothing, LoweredMap, Traced
 from ..graph.listing import projection, trellis_projection
 from ..graph.ops import Array
@@ -15,8 +16,9 @@ from ..quantise.affine import QuantisedAffine
 from ..quantise.codebook import QuantisedMatrix
 from ..quantise.hadamard import Rotation
 from . import decoder
-from .decoder import Part, Parts
+from .architecture import ROUTER, Part, Parts
 from .native import NativeModel
+from .plan import ROUTER_BITS
 
 INPUT_BITS = 46
 
@@ -27,7 +29,9 @@ class Lowering:
     activation_bits: int | None = None
 
     def table(self, weight: Array, quantised: QuantisedAffine) -> bytes:
-        tracer = self._tracer({"embedding": Part(weight)}, {"embedding": quantised})
+        tracer = self._tracer(
+            weight.shape[1], {"embedding": Part(weight)}, {"embedding": quantised}
+        )
         return program_of(tracer, tracer.affine("embedding", tracer.input, weight, None))
 
     def entry(self, rotation: Rotation) -> bytes:
@@ -45,23 +49,36 @@ class Lowering:
         maps: Mapping[str, QuantisedAffine],
         smoothing: KeySmoothing | None,
     ) -> bytes:
-        tracer = self._tracer(parts, maps, smoothing)
-        update = decoder.block(tracer, self.native.architecture, index, parts, tracer.input)
-        return program_of(tracer, update)
+        native, a = self.native, self.native.architecture
+        earlier = (step for step in native.steps() if isinstance(step, int) and step < index)
+        first_expert = sum(len(native.experts(step)) for step in earlier)
+        tracer = self._tracer(a.width + a.side, parts, maps, smoothing, first_expert)
+        return program_of(tracer, decoder.block(tracer, a, index, parts, tracer.input))
+
+    def expert(self, parts: Parts, maps: Mapping[str, QuantisedAffine]) -> bytes:
+        a = self.native.architecture
+        tracer = self._tracer(a.width, parts, maps)
+        result = decoder.expert(a, tracer, parts, tracer.input)
+        return program_of(tracer, result, exponent=EXPERT_EXPONENT)
 
     def head(self, weight: Array, quantised: QuantisedAffine) -> bytes:
-        tracer, native = self._tracer({"head": Part(weight)}, {"head": quantised}), self.native
-        x = decoder.normed(tracer, native.architecture, native.outer["norm"], tracer.input)
-        return program_of(tracer, tracer.affine("head", x, weight, None))
+        a, outer = self.native.architecture, self.native.outer
+        tracer = self._tracer(a.width + a.side, {"head": Part(weight)}, {"head": quantised})
+        y = tracer.affine("head", decoder.head_input(tracer, a, outer, tracer.input), weight, None)
+        return program_of(tracer, decoder.limited(tracer, a, y, len(weight)))
 
     def _tracer(
         self,
+        width: int,
         parts: Parts,
         maps: Mapping[str, QuantisedAffine],
         smoothing: KeySmoothing | None = None,
+        first_expert: int = 0,
     ) -> BlockTracer:
         lowered = {name: lowered_map(parts[name], quantised) for name, quantised in maps.items()}
-        return BlockTracer(self.native.architecture.width, lowered, self.activation_bits, smoothing)
+        if ROUTER in lowered:
+            lowered[ROUTER] = lowered[ROUTER]._replace(activation_bits=ROUTER_BITS)
+        return BlockTracer(width, lowered, self.activation_bits, smoothing, first_expert)
 
 
 def projections(matrix: QuantisedMatrix) -> Iterator[tuple[Array, Operation]]:
@@ -92,6 +109,8 @@ def lowered_map(part: Part, quantised: QuantisedAffine) -> LoweredMap:
     )
 
 
-def program_of(tracer: BlockTracer, result: Traced, record: dict[str, Any] | None = None) -> bytes:
+def program_of(
+    tracer: BlockTracer, result: Traced, record: dict[str, Any] | None = None, exponent: int = 0
+) -> bytes:
     operations = tracer.listing.operations[: tracer.settled(result) + 1]
-    return encode(Artifact(operations, 0, INPUT_BITS, record=record or {}))
+    return encode(Artifact(operations, exponent, INPUT_BITS, record=record or {}))

@@ -11,7 +11,7 @@ from ...runtime.errors import HdccError
 from .settings import Settings
 
 BITS = (2, 3, 4, 5, 6, 8)
-ONLY = "of quantised checkpoints, hdcc reads only MLX's affine ones"
+ONLY = "of quantised checkpoints, hdcc reads only FP8, gpt-oss's MXFP4 and MLX's affine ones"
 
 
 class Scheme(NamedTuple):
@@ -22,10 +22,9 @@ class Scheme(NamedTuple):
 
     def columns(self, name: str, words: tuple[int, ...], *others: tuple[int, ...]) -> int:
         """A matrix's number of columns, from the shapes of its words, scales and biases."""
-        columns = words[-1] * 32 // self.bits if len(words) == 2 else 0
+        columns = words[-1] * 32 // self.bits if len(words) > 1 else 0
         if not columns or any(
-            len(shape) != 2
-            or (shape[0], shape[1] * self.group * self.bits) != (words[0], words[1] * 32)
+            shape[:-1] != words[:-1] or shape[-1] * self.group * self.bits != words[-1] * 32
             for shape in others
         ):
             raise HdccError(
@@ -47,7 +46,7 @@ class Scheme(NamedTuple):
             lanes |= upper
         groups = eights.reshape(*scales.shape, self.group) * scales[..., None]
         groups += biases[..., None]
-        return np.asarray(groups.reshape(len(words), -1))
+        return np.asarray(groups.reshape(*words.shape[:-1], -1))
 
 
 @dataclass(frozen=True)
@@ -60,12 +59,8 @@ class Quantisation:
         return self.own.get(module, self.usual)
 
 
-def read_quantisation(settings: Settings) -> Quantisation | None:
-    """Any other scheme is refused by name. MLX writes its own twice, and reads `quantization`."""
-    given, other = settings.take("quantization", {}), settings.take("quantization_config", {})
-    if other and not given:
-        method = other.get("quant_method", "a method that it does not name")
-        raise HdccError(f"quantization_config says that it is quantised by {method!s:.40}: {ONLY}")
+def read_mlx_quantisation(settings: Settings) -> Quantisation | None:
+    given = settings.take("quantization", {})
     if not given:
         return None
     modules = {key: value for key, value in given.items() if isinstance(value, dict | bool)}

@@ -4,7 +4,8 @@ It holds one block, or one slice of the head, at a time.
 """
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -24,16 +25,21 @@ from ..progress import track
 from . import decoder
 from .adapter_config import read_adapter_config
 from .adapters import Adapted, Layout
+from .architecture import AFFINE_MAPS, EXPERT_MAPS, ROUTER, Attention, Part, Parts
 from .checkpoint import Checkpoint, open_checkpoint
 from .config import read_config
-from .decoder import Part, Parts
-from .families import UNREAD, Family, Stored
+from .families import UNREAD
+from .families.mixtures import MLX_MODULE
+from .families.stored import Block, Family, Reader, shapes_of
 from .hub import commit_of
+from .mlx import Quantisation
 from .tensors import Tensors
 
 Ids = NDArray[np.int64]
 
-SLICE_ROWS = 8192
+SLICE_ROWS, VALUES_AT_ONCE = 8192, 1 << 24
+OF_OWN_KEYS = "k_proj", "v_proj", "k_norm"
+"""A checkpoint may hold these for a block that reads an earlier one's keys and values."""
 
 
 def compilable_checkpoint(
@@ -58,8 +64,9 @@ class NativeModel:
         unread = UNREAD.get(self.kind, {})
         self.base = Tensors(checkpoint.weights, unread, quantisation)
         """The checkpoint's tensors, with no adapter."""
-        self._family = family = _as_saved(written, self.base)
-        self.needs_mlx = family is not written or bool(self.base.schemes)
+        family, as_in_mlx = _as_saved(written, self.base)
+        self._family = family
+        self.needs_mlx = as_in_mlx or isinstance(quantisation, Quantisation)
         """Whether it is in a form of MLX's own, which transformers cannot read."""
         self.architecture = family.architecture
         self.depth = len(self.architecture.attention)
@@ -83,7 +90,7 @@ class NativeModel:
             parts = (part for part in stored.values() if part.layout == "transposed")
             transposed |= {prefix + name for part in parts for name in part.shapes}
         tables = family.outer["positions"].shapes if "positions" in family.outer else ()
-        renamed = f"{family.in_mlx.get('blocks', family.blocks)}.", f"{family.blocks}."
+        renamed = f"{family.in_mlx.get('prefix', family.prefix)}.", f"{family.prefix}."
         embeddings, tied = [family.embedding, *tables], self._is_tied()
         return Layout(family.embedding, family.head, tied, embeddings, transposed, renamed)
 
@@ -94,7 +101,7 @@ class NativeModel:
             "revision": self.checkpoint.revision,
             "checksum": self.checksum,
             "left_out": sorted(self.tensors.left_out),
-            "checkpoint_bits": sorted({scheme.bits for scheme in self.base.schemes.values()}),
+            "checkpoint_bits": sorted({own.bits for own in self.base.packed.values()}),
         }
         if adapter := self.checkpoint.adapter:
             found["adapter"] = {
@@ -110,7 +117,8 @@ class NativeModel:
         digest, shapes = hashlib.sha256(), self.base.shapes
         repeated = f"{self._family.head}.weight" if self.tied else None
         for name in sorted(shapes.keys() - {repeated}):
-            for rows in bands(shapes[name][0], SLICE_ROWS) if shapes[name] else ():
+            together = max(VALUES_AT_ONCE // max(math.prod(shapes[name][1:]), 1), 1)
+            for rows in bands(shapes[name][0], together) if shapes[name] else ():
                 # Summing each row's bits first is many times faster than hashing them.
                 bits = self.base.read(name, rows).view(np.uint32)
                 digest.update(bits.sum(-1, np.uint32).tobytes())
@@ -121,12 +129,18 @@ class NativeModel:
     def check_tensors(self) -> None:
         """Every tensor that is needed is there, in its shape, and there is no other."""
         a, found = self.architecture, self.tensors.shapes
-        needed = _shapes(self._family.outer, "")
+        needed = shapes_of(self._family.outer, "")
         needed |= dict.fromkeys((self._embedding, self._head), (a.vocabulary, a.width))
-        known = dict(needed)
+        if side := self._family.side_embedding:
+            needed[f"{side}.weight"] = a.vocabulary, a.embedding_width - a.width
+        known, steps = dict(needed), self.steps()
         for index in range(self.depth):
-            known |= (own := _shapes(*self._family.stored(index)))
-            needed |= own if index in self.steps() else {}
+            block, prefix = self._family.stored(index)
+            known |= (own := shapes_of(block, prefix))
+            needed |= own if index in steps else {}
+            if isinstance(mixer := a.attention[index], Attention) and mixer.makes == "q":
+                unused = (f"{prefix}self_attn.{name}.weight" for name in OF_OWN_KEYS)
+                known |= {name: found[name] for name in unused if name in found}
         for name in [*needed, *found]:
             if name not in found:
                 raise HdccError(f"the checkpoint lacks the tensor {name}")
@@ -142,8 +156,12 @@ class NativeModel:
 
     @cached_property
     def tied(self) -> bool:
-        """As in transformers, a head that is stored and differs from the embedding is used."""
-        return self._is_tied()
+        """As in transformers, a head that is stored and differs from the embedding is used.
+
+        The embedding also needs a table of its own if it is wider, or if the logits are limited.
+        """
+        a = self.architecture
+        return self._is_tied() and not a.block_inputs and not a.logit_limit
 
     def _is_tied(self) -> bool:
         if self._embedding == self._head:
@@ -152,7 +170,10 @@ class NativeModel:
         return (
             self._family.tied
             and shape == other == (self.architecture.vocabulary, self.architecture.width)
-            and all(np.array_equal(self.embedding(rows), self.head(rows)) for rows in self.slices)
+            and all(
+                np.array_equal(self.tensors.read(self._embedding, rows), self.head(rows))
+                for rows in self.slices
+            )
         )
 
     @property
@@ -160,37 +181,42 @@ class NativeModel:
         """The ranges of tokens in which the embedding and the head are read."""
         return bands(self.architecture.vocabulary, SLICE_ROWS)
 
-    def embedding(self, rows: slice) -> Singles:
-        return self.tensors.read(self._embedding, rows)
+    def embedding(self, rows: slice, chosen: Ids | slice = slice(None)) -> Singles:
+        """Each block's own input depends on the token alone, so it is worked out here."""
+        a, x = self.architecture, self.tensors.read(self._embedding, rows)[chosen]
+        if not (side := self._family.side_embedding):
+            return x
+        projected = product(x, self.outer["side_projection"].weight.T)
+        inputs = decoder.normed(BlockArrays(), a, self.outer["side_norm"], projected, self.depth)
+        inputs += self.tensors.read(f"{side}.weight", rows)[chosen] * math.sqrt(a.block_inputs)
+        return np.hstack([x * math.sqrt(a.width), inputs / math.sqrt(2)])
 
     def head(self, rows: slice) -> Singles:
         return self.tensors.read(self._head, rows)
 
     @cached_property
     def outer(self) -> Parts:
-        return self._parts(self._family.outer, "")
+        return _Parts(self.tensors.read, self._family.outer, "")
 
     def block(self, index: int) -> Parts:
-        return self._parts(*self._family.stored(index))
+        return _Parts(self.tensors.read, *self._family.stored(index))
 
-    def _parts(self, stored: Mapping[str, Stored], prefix: str) -> Parts:
-        def stacked(part: Stored, kind: str) -> Singles:
-            pieces = [self.tensors.read(f"{prefix}{name}{kind}") for name in part.shapes]
-            if part.layout == "gated":
-                both = pieces[0].reshape(self.architecture.heads, 2, -1).swapaxes(0, 1)
-                queries, gates = both.reshape(2, -1, *pieces[0].shape[1:])
-                pieces = [queries, *pieces[1:], gates]
-            pieces = [p.T if part.layout == "transposed" else p for p in pieces]
-            whole = np.concatenate(pieces) if len(pieces) > 1 else pieces[0]
-            if part.layout == "by head":
-                by_head = whole.reshape(self.architecture.heads, 3, -1)
-                whole = by_head.swapaxes(0, 1).reshape(whole.shape)
-            return np.ascontiguousarray(whole)
+    def maps(self, index: int) -> list[str]:
+        """The names of a block's affine maps in their order, and then of any experts'."""
+        return [name for name in AFFINE_MAPS + EXPERT_MAPS if name in self._family.blocks[index]]
 
-        return {
-            name: Part(stacked(part, part.suffix), stacked(part, ".bias") if part.bias else None)
-            for name, part in stored.items()
-        }
+    def experts(self, index: int) -> range:
+        """The numbers of a block's experts."""
+        mixture = self.architecture.mixture
+        return range(mixture.experts if mixture and ROUTER in self._family.blocks[index] else 0)
+
+    def form(self, index: int) -> str:
+        """Blocks of one form are lowered to programs of one size."""
+        mixer = [
+            own if isinstance(own, int | str) else type(own)
+            for own in self.architecture.attention[index]
+        ]
+        return repr((self._family.blocks[index], mixer))
 
     def steps(self) -> list[int | Placement]:
         """In order: the number of each native block, and each mesh in the place of its window.
@@ -206,16 +232,16 @@ class NativeModel:
 
     def enter(self, ids: Ids) -> Singles:
         """The first block's input, for ids [sequences, tokens]."""
-        embedded = np.empty((*ids.shape, self.architecture.width), np.float32)
+        embedded = np.empty((*ids.shape, self.architecture.embedding_width), np.float32)
         for rows in self.slices:
             if (inside := (ids >= rows.start) & (ids < rows.stop)).any():
-                embedded[inside] = self.embedding(rows)[ids[inside] - rows.start]
+                embedded[inside] = self.embedding(rows, ids[inside] - rows.start)
         return self.enter_from(embedded)
 
     @cached_property
     def fingerprint(self) -> list[float]:
         ids = np.array([PROBE_TOKENS[: self.architecture.context]]) % self.architecture.vocabulary
-        return fingerprint_from(self.enter(ids))
+        return fingerprint_from(self.enter(ids)[..., : self.architecture.width])
 
     def enter_from(self, embedded: Singles) -> Singles:
         return np.asarray(decoder.entry(BlockArrays(), self.architecture, self.outer, embedded))
@@ -238,7 +264,7 @@ class NativeModel:
 
     def leave(self, x: Singles) -> Singles:
         """The head's input, from the last block's output."""
-        return np.asarray(decoder.normed(BlockArrays(), self.architecture, self.outer["norm"], x))
+        return np.asarray(decoder.head_input(BlockArrays(), self.architecture, self.outer, x))
 
     @reusing_memory()
     def last(self, ids: Ids) -> Singles:
@@ -252,6 +278,7 @@ class NativeModel:
         logits = np.empty((*last.shape[:-1], self.architecture.vocabulary), np.float32)
         for rows in self.slices:
             some = product(last.reshape(-1, last.shape[-1]), self.head(rows).T, rough)
+            some = decoder.limited(BlockArrays(), self.architecture, some, some.shape[1])
             logits[..., rows] = some.reshape(*last.shape[:-1], -1)
         return logits
 
@@ -259,25 +286,37 @@ class NativeModel:
         return self.logits_from(self.last(ids))
 
 
-def _as_saved(family: Family, tensors: Tensors) -> Family:
-    """The family in transformers' form or in MLX's, whichever more of the tensors fit.
+class _Parts(dict[str, Part]):
+    """An expert's parts are read each time that they are asked for, and are not kept."""
+
+    def __init__(self, read: Reader, stored: Block, prefix: str) -> None:
+        super().__init__(
+            {n: own.read(read, prefix) for n, own in stored.items() if not own.experts}
+        )
+        self._read, self._stored, self._prefix = read, stored, prefix
+
+    def __missing__(self, key: str) -> Part:
+        name, _, number = key.rpartition(" ")
+        part = self._stored[name].read(self._read, self._prefix, int(number))
+        if name == EXPERT_MAPS[1] and "expert_scales" in self:
+            return Part(part.weight * self["expert_scales"].weight[int(number)])
+        return part
+
+
+def _as_saved(family: Family, tensors: Tensors) -> tuple[Family, bool]:
+    """The family in the form that most of the tensors fit, and whether that is one of MLX's own.
 
     Where as many fit both, the files' metadata decides.
     """
 
-    def fitting(form: Family) -> int:
-        blocks = (_shapes(*form.stored(i)) for i in range(len(form.architecture.attention)))
+    def fitting(form: tuple[Family, bool]) -> int:
+        blocks = (shapes_of(*form[0].stored(i)) for i in range(len(family.blocks)))
         return sum(len(block.items() & tensors.shapes.items()) for block in blocks)
 
-    forms = [family, replace(family, **family.in_mlx) if family.in_mlx else family]
-    return max(forms[::-1] if tensors.saved_by_mlx else forms, key=fitting)
-
-
-def _shapes(stored: Mapping[str, Stored], prefix: str) -> dict[str, tuple[int, ...]]:
-    shapes = {}
-    for part in stored.values():
-        for name, shape in part.shapes.items():
-            stored_shape = shape[::-1] if part.layout == "transposed" else shape
-            shapes[f"{prefix}{name}{part.suffix}"] = stored_shape
-            shapes |= {f"{prefix}{name}.bias": shape[:1]} if part.bias else {}
-    return shapes
+    forms = [(family, False), (replace(family, **family.in_mlx), True)][: 1 + bool(family.in_mlx)]
+    forms = [
+        (form.with_parts(parts), of_mlx or MLX_MODULE in repr(parts))
+        for form, of_mlx in (forms[::-1] if tensors.saved_by_mlx else forms)
+        for parts in ({}, *family.other_experts)
+    ]
+    return max(forms, key=fitting)

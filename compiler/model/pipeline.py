@@ -115,6 +115,11 @@ def _place_meshes(
     if not all(program.blocks for program in programs):
         raise HdccError("a mesh does not record its blocks: compile it with --blocks")
     a = native.architecture
+    if a.side and (programs or own):
+        raise HdccError(
+            "this model's blocks hand each other more than the residual stream, "
+            "so none can be replaced or skipped"
+        )
     placed = partial(place, programs, width=a.width, depth=native.depth, taken=own)
     native.placements = placed(name=None)
     native.check_tensors()

@@ -12,7 +12,7 @@ from ..quantise.affine import Calibration
 from ..quantise.codebook import TRELLIS, Bits, Codebook
 from ..quantise.hessian import FirstToken
 from . import native
-from .decoder import Parts
+from .architecture import EXPERT_MAPS, ROUTER, Parts
 from .targets import Targets
 
 
@@ -22,11 +22,18 @@ class Map(NamedTuple):
     name: str
     block: int | None = None
 
+    @property
+    def of_experts(self) -> bool:
+        """Such a map stands for one matrix of each of a block's experts."""
+        return self.name in EXPERT_MAPS
+
     def __str__(self) -> str:
         return self.name if self.block is None else f"block {self.block} {self.name}"
 
 
 HEAD, EMBEDDING = Map("head"), Map("embedding")
+ROUTER_BITS = 16
+"""For a router's weights and its activations, since a small error can change a token's experts."""
 
 
 class Weighting(NamedTuple):
@@ -35,6 +42,10 @@ class Weighting(NamedTuple):
     first: FirstToken = FirstToken()
     output_hessian: Singles | None = None
     """The second moments of the outputs' gradients, for YAQA. Without them, GPTQ is used."""
+
+
+LIKE_ANY_TOKEN = Weighting(FirstToken(1, own_bias=False))
+"""For a map that does not single out a text's first token."""
 
 
 class Sensitivities(Protocol):
@@ -65,7 +76,7 @@ class MeshToFit(Protocol):
 @dataclass(frozen=True)
 class Plan:
     bits: int | Mapping[Map, Bits] = 8
-    """Those of every weight, or those of each row of each map."""
+    """Those of every weight; or those of each row of each map, or of each expert."""
     activation_bits: int | None = None
     """With None, activations have 8 bits, and a massive token has 16."""
     error_feedback: bool = True
@@ -75,10 +86,16 @@ class Plan:
     """They need `sensitivities`."""
     codebook: Codebook = TRELLIS
 
-    def bits_of(self, which: Map, rows: int) -> Bits:
-        return self.bits[which] if isinstance(self.bits, Mapping) else np.full(rows, self.bits)
+    def bits_of(self, which: Map, rows: int, expert: int = 0) -> Bits:
+        if which.name == ROUTER:
+            return np.full(rows, ROUTER_BITS)
+        if not isinstance(self.bits, Mapping):
+            return np.full(rows, self.bits)
+        return np.full(rows, self.bits[which][expert]) if which.of_experts else self.bits[which]
 
     def weighting(self, which: Map) -> Weighting:
+        if which.of_experts or which.name == ROUTER:
+            return LIKE_ANY_TOKEN
         return Weighting() if self.sensitivities is None else self.sensitivities.weighting(which)
 
 

@@ -20,8 +20,8 @@ from ..mesh.placement import Placement
 from ..quantise.affine import Calibration, quantise_affine
 from ..quantise.hadamard import Rotation
 from ..quantise.hessian import FirstToken, RotatedInputs, column_norms
-from .block_quantiser import BlockQuantiser
-from .decoder import Attention, Parts
+from .architecture import Attention, Parts
+from .block_quantiser import BlockQuantiser, Maps
 from .key_smoothing import as_arrays, smooth_keys
 from .lowering import Lowering
 from .native import Ids, NativeModel
@@ -51,16 +51,18 @@ class QuantisedModel:
         return next((cache for cache in self.caches if name in cache), self.caches[-1]).read(name)
 
     def stages_with(self, which: Map) -> list[str]:
-        if which.block is not None:
-            return [f"block {which.block}"]
-        return [name for name in self.roles if name.startswith(which.name)]
+        if which.block is not None and not which.of_experts:
+            return [_name_of(which.block)]
+        start = which.name if which.block is None else f"{_name_of(which.block)} expert"
+        return [name for name in self.roles if name.startswith(start)]
 
     def key_smoothing(self, block: int) -> Arrays:
         """The `centre` and the `gains` of a block's keys, or nothing if it has no attention."""
         return self.caches[-1].get(f"{_name_of(block)} keys")
 
-    def rotation(self, which: Map) -> Rotation:
-        return Rotation(**self.caches[-1][f"{which} rotation"])
+    def rotation(self, which: Map, piece: int = 0) -> Rotation:
+        """Each expert has its own. The slices of the vocabulary share one."""
+        return Rotation(**self.caches[-1][f"{which} rotation {piece * which.of_experts}"])
 
 
 @reusing_memory()
@@ -86,13 +88,17 @@ class _Walk:
             self._vocabulary(HEAD, self._head_calibration(native.leave(last["floating"])))
             if not native.tied:
                 self._vocabulary(
-                    EMBEDDING, Calibration(Rotation.of_signs(native.architecture.width))
+                    EMBEDDING, Calibration(Rotation.of_signs(native.architecture.embedding_width))
                 )
 
         roles = dict.fromkeys([] if native.tied else self._slices(EMBEDDING), Role.TABLE)
         roles["entry"] = Role.ENTRY
         roles |= dict.fromkeys(map(_name_of, steps), Role.BLOCK)
         roles |= dict.fromkeys(self._slices(HEAD), Role.HEAD)
+        for block in (step for step in steps if isinstance(step, int)):
+            roles |= {
+                _name_of_expert(block, number): Role.EXPERT for number in native.experts(block)
+            }
         return QuantisedModel(roles, (self._cache,))
 
     def _start(self) -> Arrays:
@@ -113,7 +119,7 @@ class _Walk:
             return {"floating": self._block(step, parts, floating, None, {})}
 
         x, weightings = state["quantised"], dict[str, Weighting]()
-        targets = Targets(floating - x)
+        targets = Targets((floating - x)[..., : native.architecture.width])
         after = native.apply(step, floating, targets, parts)
         if mesh := self._meshes.get(step):
             for later in mesh.blocks[1:]:
@@ -132,17 +138,29 @@ class _Walk:
         weightings: dict[str, Weighting],
     ) -> Singles:
         """Store the block's stage, and give its output."""
-        quantiser = BlockQuantiser(self._plan, index, parts, targets, weightings)
+
+        def keep_expert(number: int, own: Parts, maps: Maps) -> None:
+            self._cache.write(_name_of_expert(index, number), self._lowering.expert(own, maps))
+            self._keep_rotations(index, maps, number)
+
+        quantiser = BlockQuantiser(self._plan, index, parts, targets, weightings, keep_expert)
         y = self._native.apply(index, x, quantiser, parts)
         a, smoothing = self._native.architecture, None
         if isinstance(own := a.attention[index], Attention) and quantiser.attended:
-            smoothing = smooth_keys(*quantiser.attended, a.heads, own.scale, own.rotary, a.context)
+            smoothing = smooth_keys(
+                *quantiser.attended, own.heads, own.scale, own.rotary, a.context
+            )
+            if "sinks" in parts:  # Centring would move the keys' scores, and not the sinks'.
+                smoothing = smoothing._replace(centre=0 * smoothing.centre)
             self._cache[f"{_name_of(index)} keys"] = as_arrays(smoothing)
         program = self._lowering.block(index, parts, quantiser.maps, smoothing)
         self._cache.write(_name_of(index), program)
-        for name, quantised in quantiser.maps.items():
-            self._cache[f"{Map(name, index)} rotation"] = vars(quantised.rotation)
+        self._keep_rotations(index, quantiser.maps)
         return y
+
+    def _keep_rotations(self, index: int, maps: Maps, expert: int = 0) -> None:
+        for name, quantised in maps.items():
+            self._cache[f"{Map(name, index)} rotation {expert}"] = vars(quantised.rotation)
 
     def _head_calibration(self, x: Singles) -> Calibration:
         inputs = head_inputs(self._native, x)
@@ -152,7 +170,7 @@ class _Walk:
         """Store each slice of the head or the embedding. Gives the passages' quantised rows."""
         native, ids, rotation = self._native, self._ids, calibration.rotation
         bits = self._plan.bits_of(which, native.architecture.vocabulary)
-        embedded = np.empty((*ids.shape, native.architecture.width), np.float32)
+        embedded = np.empty((*ids.shape, len(rotation.gains)), np.float32)
         lower = self._lowering.head if which == HEAD else self._lowering.table
         for name, rows in self._slices(which).items():
             weight = native.head(rows) if which == HEAD else native.embedding(rows)
@@ -161,7 +179,7 @@ class _Walk:
             if (inside := (ids >= rows.start) & (ids < rows.stop)).any():
                 read = quantised.matrix.weights[ids[inside] - rows.start]
                 embedded[inside] = rotation.original_weights(read)
-        self._cache[f"{which} rotation"] = vars(rotation)
+        self._cache[f"{which} rotation 0"] = vars(rotation)
         if which == self._table:
             self._cache.write("entry", self._lowering.entry(rotation))
         return embedded
@@ -175,6 +193,10 @@ def _name_of(step: int | Placement) -> str:
     return f"block {step}" if isinstance(step, int) else str(step)
 
 
+def _name_of_expert(block: int, number: int) -> str:
+    return f"{_name_of(block)} expert {number}"
+
+
 def head_inputs(native: NativeModel, x: Singles) -> RotatedInputs:
     norms = np.linalg.norm([column_norms(weight) for weight in weights_of(native, HEAD)], axis=0)
     limit = TIED_GAIN_LIMIT if native.tied else math.inf
@@ -182,7 +204,9 @@ def head_inputs(native: NativeModel, x: Singles) -> RotatedInputs:
 
 
 def weights_of(native: NativeModel, which: Map) -> Iterator[Singles]:
-    """A map's floating weights, slice by slice."""
-    if which.block is not None:
-        return iter([native.block(which.block)[which.name].weight])
-    return map(native.head if which == HEAD else native.embedding, native.slices)
+    """A map's floating weights, slice by slice or expert by expert."""
+    if which.block is None:
+        return map(native.head if which == HEAD else native.embedding, native.slices)
+    parts, numbers = native.block(which.block), native.experts(which.block)
+    names = [f"{which.name} {number}" for number in numbers] if which.of_experts else [which.name]
+    return (parts[name].weight for name in names)

@@ -13,6 +13,8 @@ def read_rotary(rope: Settings, head_width: int, context: int, partial: bool = F
     """From `rope_parameters`. A family that is not `partial` applies RoPE to whole heads."""
     kind = rope.need("rope_type", str)
     rope.ignore("type")  # This is the older name of `rope_type`.
+    if kind == "proportional":
+        return _proportional(rope, head_width)
     # transformers reads the share of channels only where the family can use it, or for scaling.
     unread = kind == "default" and not partial and rope.given.get("partial_rotary_factor") != 1
     share = 1.0 if unread else rope.take("partial_rotary_factor", 1.0)
@@ -35,9 +37,32 @@ def read_rotary(rope: Settings, head_width: int, context: int, partial: bool = F
             rotary = Rotary(_blend(plain, rope.need("factor", float), kept))
         case "yarn":
             rotary = _yarn(rope, plain, base, trained, context)
+        case "longrope":
+            rotary = _longrope(rope, plain, trained, context)
         case _:
-            raise rope.refusal("rope_type", "hdcc implements default, linear, llama3 and yarn")
+            known = "default, linear, llama3, yarn, longrope and proportional"
+            raise rope.refusal("rope_type", f"hdcc implements {known}")
+    if rotary.amplitude > 3.9:
+        raise rope.refusal("attention_factor", "hdcc takes one of at most 3.9")
     return rotary
+
+
+def _longrope(rope: Settings, plain: Array, trained: int, context: int) -> Rotary:
+    """Past the trained context, transformers changes the earlier tokens' frequencies too."""
+    rope.ignore("long_factor")
+    factors = rope.need("short_factor", list)
+    if len(factors) != len(plain) or not all(type(n) in (int, float) and n > 0 for n in factors):
+        raise rope.refusal("short_factor", f"it must be {len(plain)} numbers above zero")
+    stretch = math.log(max(rope.take("factor", context / trained), 1)) / math.log(max(trained, 2))
+    return Rotary(plain / factors, rope.take("attention_factor", math.sqrt(1 + stretch)), trained)
+
+
+def _proportional(rope: Settings, head_width: int) -> Rotary:
+    """The slowest pairs stand still."""
+    pairs = np.arange(head_width // 2)
+    moving = pairs < rope.take("partial_rotary_factor", 1.0) * head_width // 2
+    plain = rope.need("rope_theta", float) ** (-2 * pairs / head_width)
+    return Rotary(plain * moving / rope.take("factor", 1.0))
 
 
 def _blend(plain: Array, factor: float, kept: Array) -> Array:
@@ -65,7 +90,4 @@ def _yarn(rope: Settings, plain: Array, base: float, trained: int, context: int)
     kept = 1 - (np.arange(len(plain)) - first) / (last - first or 0.001)
     own, overall = rope.take("mscale", None, float), rope.take("mscale_all_dim", None, float)
     amplitude = sharpening(own) / sharpening(overall) if own and overall else sharpening(1)
-    amplitude = rope.take("attention_factor", amplitude)
-    if amplitude > 3.9:
-        raise rope.refusal("attention_factor", "hdcc takes one of at most 3.9")
-    return Rotary(_blend(plain, factor, kept), amplitude)
+    return Rotary(_blend(plain, factor, kept), rope.take("attention_factor", amplitude))

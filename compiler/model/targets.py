@@ -1,8 +1,9 @@
 """What the floating model computes in one block, for the quantised block to be refitted to."""
 
+from ..graph.block_ops import Experts
 from ..graph.calibrating import CalibratingArrays
 from ..graph.ops import Array, Singles
-from .decoder import Parts
+from .architecture import Parts
 
 NORM_AFTER = {"out": "attended_norm", "decoder": "attended_norm", "down": "down_norm"}
 """These maps add straight to the residual stream, unless the block has this norm after them."""
@@ -26,6 +27,10 @@ class Targets(CalibratingArrays):
         else:
             self.inputs[name] = x
         return y
+
+    def expert(self, experts: Experts, number: int, rows: Array) -> Array:
+        """An expert is not refitted, since the quantised model gives it other tokens."""
+        return CalibratingArrays().expert(experts, number, rows)
 
     def wanted(self, name: str, parts: Parts) -> Singles:
         """A map that adds to the residual stream should also make up its shortfall."""

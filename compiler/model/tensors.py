@@ -10,12 +10,10 @@ import numpy as np
 import safetensors
 
 from ...runtime.errors import HdccError
-from ..array_files import bfloat16
 from ..graph.ops import Singles
 from .checkpoint import DERIVED
-from .mlx import ONLY, Quantisation, Scheme
-
-Shape = tuple[int, ...]
+from .mlx import Quantisation
+from .packings import Packed, Shape, SmallFloats, packed
 
 FLOATS = ("F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16")
 """As safetensors names them, and as torch does."""
@@ -28,7 +26,10 @@ WRAPPERS = (
 
 class _Safetensors:
     def __init__(self, path: Path) -> None:
-        bfloat16()
+        import ml_dtypes
+
+        # safetensors looks for this type among NumPy's own. The import also brings bfloat16.
+        vars(np).setdefault("float8_e4m3fn", ml_dtypes.float8_e4m3fn)
         self._path = path
         with self._open() as file:
             self.saved_by_mlx = (file.metadata() or {}).get("format") == "mlx"
@@ -100,7 +101,7 @@ class Tensors:
         self,
         paths: Iterable[Path],
         unread: Mapping[str, str],
-        quantisation: Quantisation | None = None,
+        quantisation: Quantisation | SmallFloats | None = None,
     ) -> None:
         """`unread` says what the tensors are whose names begin with each of its keys."""
         self._where: dict[str, _Place] = {}
@@ -117,48 +118,33 @@ class Tensors:
                     self.left_out.add(what)
                 elif not any(fnmatch(name, pattern) for pattern in DERIVED):
                     self._where[name], self.shapes[name] = _Place(file, stored, dtype), shape
-        self.schemes = {
-            name: self._scheme(name, quantisation)
-            for name, place in self._where.items()
-            if place.dtype not in FLOATS
-        }
+        self.packed: dict[str, Packed] = {}
+        for name, (_, stored, dtype) in self._where.items():
+            if dtype not in FLOATS and (dtype, name.rpartition("_")[2]) != ("U8", "scales"):
+                own = packed(name, stored, dtype, self.shapes, quantisation)
+                for used in name, *own.others:
+                    self.shapes.pop(used, None)
+                self.packed[own.name], self.shapes[own.name] = own, own.shape
 
     def stored_name(self, name: str) -> str:
         return self._where[name].stored
 
-    def _scheme(self, name: str, quantisation: Quantisation | None) -> Scheme:
-        """How a tensor that is not floating is quantised. Its scales and biases join it."""
-        _, stored, dtype = self._where[name]
-        if not quantisation or dtype != "U32" or not name.endswith(".weight"):
-            raise HdccError(
-                f"the tensor {stored} holds {dtype}, and is no matrix that config.json says is "
-                f"quantised: {ONLY}"
-            )
-        if missing := [other for other in _scales_and_biases(name) if other not in self.shapes]:
-            raise HdccError(f"the checkpoint lacks the tensor {missing[0]}")
-        scheme, words = quantisation.of(stored.removesuffix(".weight")), self.shapes[name]
-        columns = scheme.columns(stored, words, *map(self.shapes.pop, _scales_and_biases(name)))
-        self.shapes[name] = words[0], columns
-        return scheme
-
     def read(self, name: str, rows: slice | None = None) -> Singles:
-        file, stored, _ = self._where[name]
-        found = file.read(stored, rows)
         with np.errstate(all="ignore"):
-            if name in self.schemes:
-                others = (self.read(other, rows) for other in _scales_and_biases(name))
-                found = self.schemes[name].unpacked(found, *others)
+            own = self.packed.get(name)
+            found = own.read(self._stored, rows) if own else self._stored(name, rows)
             values = np.require(found, np.float32, ["WRITEABLE"])
             if not np.isfinite(values.sum()):
+                stored = self._where[name].stored if name in self._where else name
                 raise HdccError(f"the tensor {stored} holds values that are not finite")
         return values
+
+    def _stored(self, name: str, rows: slice | None) -> Any:
+        file, stored, _ = self._where[name]
+        return file.read(stored, rows)
 
 
 def unwrapped(name: str) -> str:
     for wrapper in WRAPPERS:
         name = name.removeprefix(wrapper)
     return name
-
-
-def _scales_and_biases(weight: str) -> list[str]:
-    return [weight.removesuffix("weight") + kind for kind in ("scales", "biases")]

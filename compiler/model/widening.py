@@ -5,7 +5,7 @@ A try amends the stages of a uniform plan, and so costs far less than quantising
 """
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Literal, NamedTuple
@@ -18,10 +18,13 @@ from ...runtime.format.ir import NO_ESCAPE, PROJECTIONS, Opcode, Operation
 from ...runtime.format.trellis import integers_of
 from ..disk_cache import DiskCache, Scratch
 from ..graph.block_arrays import BlockArrays
+from ..graph.block_ops import Experts
 from ..graph.ops import Array, Singles
 from ..mesh.projection import Widths
 from ..quantise.affine import Calibration, quantise_affine
 from ..quantise.codebook import EVEN_LEVELS
+from ..quantise.hadamard import Rotation
+from .architecture import EXPERT_MAPS, ROUTER
 from .kv_cache import suits_byte_cache, with_wide_cache
 from .lowering import projections
 from .packing import Packer
@@ -31,8 +34,6 @@ from .quantiser import QuantisedModel, weights_of
 
 RANKING_PASSAGES = 2
 WIDER_WEIGHTS = (12, 16)
-BLOCK_MAPS = ("qkv", "out", "up", "down")
-"""In the order in which a native block applies them."""
 
 
 class Side(NamedTuple):
@@ -103,12 +104,16 @@ class Widening:
         model = replace(self.model, caches=(changed, *self.model.caches))
         for which, wanted in widths.items():
             weights = weights_of(self.packer.native, which)
-            for stage, weight in zip(model.stages_with(which), weights, strict=True):
+            pieces = zip(model.stages_with(which), weights, strict=True)
+            for piece, (stage, weight) in enumerate(pieces):
                 artifact = decode(model.program(stage))
-                operations, at = artifact.operations, _place_of(which, artifact.operations)
+                operations, at = artifact.operations, self._place_of(which, artifact.operations)
                 activations, bias = operations[at].arguments
                 if wanted.weights != self.usual.weights:
-                    bits, rotation = np.full(len(weight), wanted.weights), model.rotation(which)
+                    bits, rotation = (
+                        np.full(len(weight), wanted.weights),
+                        model.rotation(which, piece),
+                    )
                     matrix = quantise_affine(
                         weight, bits, EVEN_LEVELS, Calibration(rotation)
                     ).matrix
@@ -129,13 +134,19 @@ class Widening:
         error in its block's output, against how much that output varies."""
         native, errors = self.packer.native, dict[Side, float]()
         table = HEAD if native.tied else EMBEDDING
-        lost = [np.mean(error**2) / (np.mean(w**2) or 1) for w, error in self._slices(table)]
+        pieces = enumerate(weights_of(native, table))
+        rounded = (self._rounding(table, *piece) for piece in pieces)
+        lost = [np.mean(error**2) / (np.mean(w**2) or 1) for _, w, error in rounded]
         errors[Side(table, "weights")] = float(np.mean(lost))
         x = native.enter(self.reference.ids[:RANKING_PASSAGES])
         for step, parts in native.walk("Finding what needs more bits"):
             y = native.apply(step, x, BlockArrays(), parts)
             sizes = np.sum((y - np.median(y, axis=(0, 1))) ** 2, axis=2) + 1e-30
-            maps = [Map(name, step) for name in BLOCK_MAPS] if isinstance(step, int) else []
+            maps = (
+                [Map(n, step) for n in native.maps(step) if n != ROUTER]
+                if isinstance(step, int)
+                else []
+            )
             for side in _sides(*maps):
                 ops = _WithOneError(side.map.name, partial(self._error, side))
                 change = native.apply(step, x, ops, parts) - y
@@ -143,49 +154,61 @@ class Widening:
             x = y
 
         x = native.leave(x)[0]
-        of_head = {side: self.reference.kl_of(0, self._error(side, x)) for side in _sides(HEAD)}
+        of_head = {}
+        for side in _sides(HEAD):
+            changes = [
+                self._error(side, x, *piece) for piece in enumerate(weights_of(native, HEAD))
+            ]
+            of_head[side] = self.reference.kl_of(0, np.hstack(changes))
         unit = max(kl - sum(of_head.values()), kl / 100) / (sum(errors.values()) or 1)
         shares = {s: unit * errors.get(s, 0) + of_head.get(s, 0) for s in errors | of_head}
         return sorted(shares, key=shares.__getitem__, reverse=True)
 
-    def _slices(self, which: Map) -> Iterator[tuple[Singles, Singles]]:
-        """The rotated weights of each slice of a map, and what rounding added to them."""
-        rotation, weights = self.model.rotation(which), weights_of(self.packer.native, which)
-        for stage, weight in zip(self.model.stages_with(which), weights, strict=True):
-            operations = decode(self.model.program(stage)).operations
-            op, rotated = operations[_place_of(which, operations)], rotation.weights(weight)
-            steps = np.ldexp(op.tables["multipliers"].astype(np.float32), op.tables["exponents"])
-            yield rotated, integers_of(op, rotation.width) * steps[:, None] - rotated
+    def _rounding(
+        self, which: Map, piece: int, weight: Singles
+    ) -> tuple[Rotation, Singles, Singles]:
+        """For a slice or an expert: its rotation, its rotated weights, and what rounding added."""
+        rotation, stage = self.model.rotation(which, piece), self.model.stages_with(which)[piece]
+        operations = decode(self.model.program(stage)).operations
+        op, rotated = operations[self._place_of(which, operations)], rotation.weights(weight)
+        steps = np.ldexp(op.tables["multipliers"].astype(np.float32), op.tables["exponents"])
+        return rotation, rotated, integers_of(op, rotation.width) * steps[:, None] - rotated
 
-    def _error(self, side: Side, x: Singles) -> Singles:
-        """What quantising that side adds to the map's outputs."""
-        rotated = self.model.rotation(side.map).activations(x)
+    def _error(self, side: Side, x: Singles, piece: int, weight: Singles) -> Singles:
+        """What quantising that side adds to the outputs."""
+        rotation, weights, error = self._rounding(side.map, piece, weight)
+        rotated = rotation.activations(x)
+        if side.kind == "weights":
+            return rotated @ error.T
         steps = np.abs(rotated).max(axis=1, keepdims=True) / 127 + np.float32(1e-30)
-        noise = np.rint(rotated / steps) * steps - rotated
-        return np.hstack(
-            [
-                rotated @ error.T if side.kind == "weights" else noise @ weights.T
-                for weights, error in self._slices(side.map)
-            ]
-        )
+        return np.asarray((np.rint(rotated / steps) * steps - rotated) @ weights.T)
+
+    def _place_of(self, which: Map, operations: Sequence[Operation]) -> int:
+        """The index of a map's projection in its stage. Under a uniform plan it has just one."""
+        places = [at for at, op in enumerate(operations) if op.code in PROJECTIONS]
+        if which.block is None:
+            return places[0]
+        names = EXPERT_MAPS if which.of_experts else self.packer.native.maps(which.block)
+        return places[names.index(which.name)]
 
 
 def _sides(*maps: Map) -> list[Side]:
     return [Side(which, kind) for which in maps for kind in ("weights", "activations")]
 
 
-def _place_of(which: Map, operations: Sequence[Operation]) -> int:
-    """The index of a map's projection in its stage. Under a uniform plan it has just one."""
-    places = [at for at, op in enumerate(operations) if op.code in PROJECTIONS]
-    return places[0 if which.block is None else BLOCK_MAPS.index(which.name)]
-
-
 class _WithOneError(BlockArrays):
-    def __init__(self, name: str, error: Callable[[Singles], Singles]) -> None:
-        self._name, self._error = name, error
+    def __init__(self, name: str, error: Callable[[Singles, int, Singles], Singles]) -> None:
+        self._name, self._error, self._expert = name, error, 0
+
+    def expert(self, experts: Experts, number: int, rows: Array) -> Array:
+        self._expert = number
+        return super().expert(experts, number, rows)
 
     def affine(self, name: str, x: Array, weight: Array, bias: Array | None) -> Array:
         y = super().affine(name, x, weight, bias)
-        if name == self._name:  # The first token has 16 bits, and a bias of its own.
-            y[:, 1:] += self._error(x[:, 1:].reshape(-1, x.shape[2])).reshape(y[:, 1:].shape)
+        if name == self._name and x.shape[1] > 1:  # The first token has 16 bits, and its own bias.
+            error = self._error(
+                x[:, 1:].reshape(-1, x.shape[2]), self._expert * (name in EXPERT_MAPS), weight
+            )
+            y[:, 1:] += error.reshape(y[:, 1:].shape)
         return y

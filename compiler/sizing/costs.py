@@ -9,7 +9,7 @@ import numpy as np
 
 from ..graph.ops import Array
 from ..graph.products import product
-from ..model.decoder import Attention
+from ..model.architecture import Attention
 from ..model.passages import KV_CACHE_BYTES, LEAST_TOGETHER
 from ..model.probes import TOKENS_AT_ONCE
 from .pipeline import Sizer
@@ -47,22 +47,28 @@ def costs(sizer: Sizer, rate: float) -> dict[str, Any]:
     ):
         tries += 1
     shapes = sizer.overheads.shapes
+    # A token goes through only its own experts.
+    idle = sum(rows * width for which, (rows, width) in shapes.items() if which.of_experts)
+    used = 1 - idle / weights * (1 - a.mixture.chosen / a.mixture.experts if a.mixture else 0)
     joint_rows = [rows for which, (rows, _) in shapes.items() if has_output_hessian(which, rows)]
     # Calibration's products are rough ones. The rest of the work has one core, and what is done for
     # each channel of a token weighs less in a wide model.
     rough = seconds_a_product(lambda left, right: product(left, right, rough=True))
     alone = seconds_a_product(clock=time.process_time)
-    a_try = (2.6 * fitted + 2 * validated) * rough + (14_400 + 440 * fitted / a.width) * alone
+    a_try = (
+        used * (2.6 * fitted + 2 * validated) * rough
+        + (14_400 + used * 440 * fitted / a.width) * alone
+    )
     for_a_weight = {
-        "writing": 0.17 * (fitted + validated) * rate + 1500 * alone,
-        "probing": 3.2 * probed * rough + (850 + 1140 * probed / a.width) * alone,
+        "writing": 0.17 * used * (fitted + validated) * rate + 1500 * alone,
+        "probing": 3.2 * used * probed * rough + (850 + used * 1140 * probed / a.width) * alone,
         "quantising": tries * a_try,
     }
 
     # The steps follow one another, so the peak is that of the largest. An engine holds at most a
     # byte for each weight. The steps in floating point hold one block, and its activations.
-    attending = sum(isinstance(own, Attention) for own in a.attention)
-    of_a_passage = sizer.length * attending * 4 * a.key_heads * a.head_width
+    keys = sum(own.key_heads * own.head_width for own in a.attention if isinstance(own, Attention))
+    of_a_passage = sizer.length * 4 * keys
     kv_cache = min(sizer.fitted * of_a_passage, max(KV_CACHE_BYTES, LEAST_TOGETHER * of_a_passage))
     qkv = max(rows for which, (rows, _) in shapes.items() if which.name == "qkv")
     block = 6 * a.width * (qkv + a.width + 3 * a.intermediate_size)

@@ -13,6 +13,7 @@ from ..disk_cache import Arrays
 from ..graph.block_arrays import BlockArrays
 from ..graph.ops import Singles
 from ..model import decoder
+from ..model.architecture import Part, Parts
 from ..model.native import NativeModel
 from ..model.plan import Map
 from ..progress import track
@@ -93,7 +94,7 @@ class _MeshTrials:
         """An error as large as the weights, in either map, would undo what is `gained`."""
         width = self._native.architecture.width
         shapes = {"encoder": (mesh.size, width), "decoder": (width, mesh.size)}
-        maps = {name: decoder.Part(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
+        maps = {name: Part(np.zeros(shape, np.float32)) for name, shape in shapes.items()}
         costs = {
             Map(name, mesh.first): np.full(rows, gained / rows, np.float32)
             for name, (rows, _) in shapes.items()
@@ -102,7 +103,7 @@ class _MeshTrials:
         return self._candidate(mesh, kl, parts, costs)
 
     def _candidate(
-        self, mesh: PlannedMesh, kl: float, parts: decoder.Parts, costs: Mapping[Map, Singles]
+        self, mesh: PlannedMesh, kl: float, parts: Parts, costs: Mapping[Map, Singles]
     ) -> MeshCandidate:
         overheads = self._overheads.change(self._native, range(mesh.first, mesh.last + 1), parts)
         return MeshCandidate(mesh, float(kl), costs, overheads)

@@ -14,7 +14,8 @@ from ..graph.block_arrays import BlockArrays
 from ..graph.block_ops import MEMORY_SHIFTS, memory_channels
 from ..graph.ops import Array, Singles
 from ..mesh.regression import ReducedRank, ridge_solve
-from ..model.decoder import Architecture, Part, Parts, normed
+from ..model.architecture import Architecture, Part, Parts
+from ..model.decoder import normed
 from ..model.plan import Map, Weighting
 from ..model.targets import Targets
 from ..quantise.hessian import FirstToken, damping

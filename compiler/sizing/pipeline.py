@@ -101,7 +101,6 @@ class Sizer:
         adapter: PathLike | None = None,
     ) -> None:
         self.goal, self._seed = size if isinstance(size, Gate) else parse_size(size), seed
-        self.meshes = meshes
         if not 0 < effort <= MOST_EFFORT:
             raise HdccError(f"--effort must be above 0 and at most {MOST_EFFORT}, not {effort}")
         checkpoint = compilable_checkpoint(model, revision, adapter)
@@ -114,6 +113,7 @@ class Sizer:
         self.length = min(PASSAGE_TOKENS, native.architecture.context)
         validated = VALIDATION_TOKENS * max(effort, 0.5) / (1 if isinstance(size, Gate) else 4)
         a = native.architecture
+        self.meshes = meshes and not a.mixture and not a.side
         fitted = max(FITTED_TOKENS, TOKENS_A_CHANNEL * max(a.width, a.intermediate_size))
         self.fitted, self.probed, self.validated = (
             max(LEAST_PASSAGES, round(tokens / PASSAGE_TOKENS))

@@ -158,13 +158,18 @@ class Planner:
 
 
 class _Matrix:
-    """Its rows go in runs: those of the vocabulary in their order, and others by their costs."""
+    """Its rows go in runs: those of the vocabulary in their order, and others by their costs.
+
+    Each expert is a run alone, and a change of bits between two of them costs nothing.
+    """
 
     def __init__(self, which: Map, costs: Singles, overheads: Overheads) -> None:
         self.which, self.costs, self._overheads = which, costs.astype(np.float64), overheads
         self.plane = overheads.shapes[which][1] // 8
         if which.block is None:
             places, self._cut = np.arange(len(costs)) // TOKENS_TOGETHER, 2.0 * overheads.slice
+        elif which.of_experts:
+            places, self._cut = np.arange(len(costs)), 0.0
         else:
             places = np.argsort(np.argsort(-costs, kind="stable")) // ROWS_TOGETHER
             self._cut = overheads.of_pieces(which, 2) + SLOWING * 4 * self.plane * len(costs)
@@ -175,6 +180,8 @@ class _Matrix:
     def bits_at(self, price: float) -> Bits:
         if not price:
             return np.full(len(self._runs), BITS[-1])
+        if self.which.of_experts:
+            return np.asarray(BITS[(self._kl + price * self._bytes).argmin(axis=1)])
         path = self._cheapest(price, cut := price * self._cut)
         while self.which.block is not None and len(set(path)) > MOST_PIECES:
             path = self._cheapest(price, cut := 2 * cut)

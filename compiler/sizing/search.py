@@ -55,7 +55,7 @@ class Tried:
 
 def planner_from(sensitivities: RowSensitivities, overheads: Overheads) -> Planner:
     costs = {which: sensitivities.costs(which) for which in overheads.shapes}
-    in_blocks = [which for which in costs if which.block is not None]
+    in_blocks = [which for which in costs if which.block is not None and not which.of_experts]
     firsts = [which for which in in_blocks if sensitivities.weighting(which).first.own_bias]
     return Planner(costs, overheads.with_firsts(firsts))
 

@@ -7,20 +7,21 @@ every matrix. For a matrix, it is taken as the Hessian of its inputs times that 
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
 from ...runtime.heap import reusing_memory
 from ..disk_cache import Arrays, DiskCache
-from ..graph.block_gradients import BlockGradients, Taped
+from ..graph.block_gradients import BlockGradients, OnExpert, Taped
 from ..graph.calibrating import CalibratingArrays
 from ..graph.ops import Array, Singles
 from ..graph.products import bands, cached_bands, gram, product
 from ..mesh.fisher import by_saliency, fisher_probe
 from ..model import decoder
-from ..model.decoder import Parts
+from ..model.architecture import EXPERT_MAPS, ROUTER, Attention, Parts
 from ..model.native import Ids, NativeModel
-from ..model.plan import EMBEDDING, HEAD, Map, Weighting
+from ..model.plan import EMBEDDING, HEAD, LIKE_ANY_TOKEN, Map, Weighting
 from ..model.quantiser import head_inputs, weights_of
 from ..quantise.affine import Calibration
 from ..quantise.cholesky import inverse
@@ -42,6 +43,8 @@ MOST_WEIGHT = 1e4
 """No token counts for more than so many others. A norm gives a row of zeros a vast gradient."""
 UNSEEN_SHARE = 0.1
 """This share of the vocabulary's cost is spread evenly, for the tokens that the text lacks."""
+UNSEEN_EXPERT = 0.25
+"""Other text uses other experts, so each also has this share of the median one's cost."""
 TOKENS_A_ROW = 4
 """With so many tokens for each row of a matrix, half of a correlation between rows is believed."""
 MOST_JOINT_ROWS = 8192
@@ -94,9 +97,11 @@ class RowSensitivities:
     def neurons(self, index: int, count: int) -> Array:
         return np.sort(self.block(index)["neurons"][:count])
 
-    def taped(self, index: int, parts: Parts | None = None) -> tuple[BlockGradients, Singles]:
+    def taped(
+        self, index: int, parts: Parts | None = None, on_expert: OnExpert = lambda *_: None
+    ) -> tuple[BlockGradients, Singles]:
         """A block's values with their gradients, and the gradient that it adds to its input's."""
-        native, ops, x = self._native, BlockGradients(), Taped(self.input(index))
+        native, ops, x = self._native, BlockGradients(on_expert), Taped(self.input(index))
         update = decoder.block(ops, native.architecture, index, parts or native.block(index), x)
         ops.flow_back(update, self.gradient(index))
         return ops, np.asarray(x.gradient)
@@ -114,37 +119,55 @@ class RowSensitivities:
     def _head(self) -> Arrays:
         """The gradient of a random probe of the logits, at the last block's output."""
         native, ops, x = self._native, BlockGradients(), Taped(self.input(self._native.depth))
-        seen = decoder.normed(ops, native.architecture, native.outer["norm"], x)
+        seen = decoder.head_input(ops, native.architecture, native.outer, x)
         rows, random = seen.value.reshape(self.ids.size, -1), np.random.default_rng(0)
         gradients, doubts = np.zeros_like(rows), np.empty(len(rows), np.float32)
         masses = np.zeros(native.architecture.vocabulary)
-        together = max(LOGITS_AT_ONCE // len(masses), 256)
+        together, limit = max(LOGITS_AT_ONCE // len(masses), 256), native.architecture.logit_limit
         for some in (slice(at, at + together) for at in range(0, len(rows), together)):
             probes = native.logits_from(rows[some], rough=True)
             for at, logits in enumerate(probes, some.start):
+                slopes = 1 - (logits / limit) ** 2 if limit else 1
                 logits[:], variances = fisher_probe(logits, random)
+                logits *= slopes
+                variances *= slopes**2
                 doubts[at] = variances.sum()
                 masses += variances
             for part in native.slices:
                 gradients[some] += product(probes[:, part], native.head(part), rough=True)
         self.cache["logits"] = {"seen": seen.value, "doubts": doubts, "masses": masses}
-        ops.flow_back(seen, gradients.reshape(x.value.shape))
+        ops.flow_back(seen, gradients.reshape(seen.value.shape))
         return {"gradient": np.asarray(x.gradient)}
 
     def _back(self, index: int, state: Arrays) -> Arrays:
         self.cache[f"gradient {index}"] = {"gradient": state["gradient"]}
         parts = self._native.block(index)
-        ops, added = self.taped(index, parts)
-        attended, hidden = ops.affines["out"][1], ops.affines["down"][0]
-        unattended = kl_of(np.asarray(attended.gradient), less_means(attended.value))
+        of_experts = np.zeros((len(EXPERT_MAPS), len(self._native.experts(index))), np.float32)
+        ops, added = self.taped(index, parts, partial(self._expert, of_experts))
         maps = {name: (x.value, np.asarray(y.gradient)) for name, (x, y) in ops.affines.items()}
+        attended, hidden = ops.affines["out"][1], ops.affines.get("down", [None])[0]
+        halves = {"unattended": kl_of(np.asarray(attended.gradient), less_means(attended.value))}
         del ops, attended  # The maps' outputs are wide, and are needed no more.
-        neurons = _by_use(np.asarray(hidden.gradient), less_means(hidden.value))
+        if maps.pop(ROUTER, None):
+            for name, costs in zip(EXPERT_MAPS, of_experts, strict=True):
+                costs += UNSEEN_EXPERT * np.median(costs[costs >= costs.max() * 1e-12])
+                self.cache[f"{Map(name, index)} costs"] = {"costs": costs}
+        elif hidden:
+            halves |= _by_use(np.asarray(hidden.gradient), less_means(hidden.value))
         del hidden
         for name in reversed(list(maps)):
             self._affine(Map(name, index), parts[name].weight, *maps.pop(name))
-        self.cache[f"halves {index}"] = {"unattended": unattended, **neurons}
+        self.cache[f"halves {index}"] = halves
         return {"gradient": state["gradient"] + added}
+
+    def _expert(self, costs: Singles, number: int, parts: Parts, ops: BlockGradients) -> None:
+        """An expert's cost is summed over its own tokens, and so grows with its use."""
+        for own, name in zip(costs, EXPERT_MAPS, strict=True):
+            (x, y), weight = ops.affines[name], parts[name].weight
+            norms = column_norms(weight, unit_rows=True)
+            inputs = RotatedInputs.of(x.value, norms, LIKE_ANY_TOKEN.first, SMOOTHING)
+            effects = inputs.sizes @ np.square(np.asarray(y.gradient)[0]) / self.ids.size
+            own[number] = effects @ inputs.rotation.mean_squares(weight) / 2
 
     def _affine(self, which: Map, weight: Singles, x: Singles, gradients: Singles) -> None:
         inputs = RotatedInputs.of(x, column_norms(weight, unit_rows=True), FirstToken(), SMOOTHING)
@@ -158,7 +181,8 @@ class RowSensitivities:
         rows *= np.sqrt(inputs.sizes[ordinary])[:, None]
         effects, hessian = np.einsum("tr,tr->r", rows, rows) / len(rows), None
         if has_output_hessian(which, len(weight)):
-            together = self._native.architecture.head_width if which.name == "qkv" else 1
+            own = self._native.architecture.attention[which.block or 0]
+            together = own.head_width if which.name == "qkv" and isinstance(own, Attention) else 1
             hessian, shares = _output_hessian(evened(rows), together)
             effects *= shares
         variances = inputs.rotation.mean_squares(weight)
@@ -174,9 +198,11 @@ class RowSensitivities:
         masses = (logits["masses"] + 1e-30) / (logits["masses"] + 1e-30).sum()
         as_head = head.rows * np.sqrt(logits["doubts"])[:, None], masses
 
-        table = head.rotation if native.tied else Rotation.of_signs(native.architecture.width)
+        table = (
+            head.rotation if native.tied else Rotation.of_signs(native.architecture.embedding_width)
+        )
         gains = (table.gains * native.architecture.embedding_scale).astype(np.float32)
-        pulls = table.hadamard(gradient.reshape(self.ids.size, -1) * gains)
+        pulls = table.hadamard(gradient.reshape(self.ids.size, -1)[:, : len(gains)] * gains)
         sizes = squared_norms(pulls)
         pulls *= np.sqrt(np.minimum(MOST_WEIGHT * np.median(sizes) / sizes, 1))[:, None]
         read = np.bincount(self.ids.ravel(), squared_norms(pulls), len(masses))
@@ -204,7 +230,11 @@ class RowSensitivities:
 
 def has_output_hessian(which: Map, rows: int) -> bool:
     """Whether a map is rounded by YAQA. An MLP's neurons are too little correlated to gain."""
-    return which.block is not None and which.name != "up" and rows <= MOST_JOINT_ROWS
+    return (
+        which.block is not None
+        and which.name not in ("up", *EXPERT_MAPS)
+        and rows <= MOST_JOINT_ROWS
+    )
 
 
 def kl_of(gradient: Singles, error: Singles) -> float:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ...compiler.compiled import versions
-from ...compiler.model.decoder import Part, Parts
+from ...compiler.model.architecture import Part, Parts
 from ...runtime import Model
 from ...runtime.format.draft import DraftMesh
 from .examples import Examples

@@ -7,16 +7,14 @@ import numpy as np
 from ...compiler.graph.block_lowering import BlockTracer
 from ...compiler.graph.block_ops import BlockOps
 from ...compiler.graph.ops import Singles, Value
+from ...compiler.model.architecture import Part, Parts
 from ...compiler.model.block_quantiser import BlockQuantiser
-from ...compiler.model.decoder import Part, Parts
 from ...compiler.model.lowering import lowered_map, program_of
-from ...compiler.model.plan import Plan, Weighting
-from ...compiler.quantise.hessian import FirstToken
+from ...compiler.model.plan import LIKE_ANY_TOKEN, Plan
 from .examples import Examples, Places
 from .mesh import affine, encoded, normed, refined
 
 ACTIVATION_BITS = 8
-LIKE_ANY_TOKEN = Weighting(FirstToken(1, own_bias=False), None)
 
 
 def whole_step(ops: BlockOps, parts: Parts, x: Value) -> Value:

@@ -8,7 +8,7 @@ from typing import NamedTuple, Self
 
 from ...compiler.graph.block_ops import SILU, BlockOps
 from ...compiler.graph.ops import Value
-from ...compiler.model.decoder import Parts
+from ...compiler.model.architecture import Parts
 from ...compiler.quantise.hadamard import padded_width
 
 LAYERS = 2

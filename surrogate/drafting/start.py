@@ -5,7 +5,7 @@ import numpy as np
 from ...compiler.graph.block_arrays import BlockArrays
 from ...compiler.graph.ops import Array, Singles
 from ...compiler.mesh.regression import principal, ridge_solve
-from ...compiler.model.decoder import Part
+from ...compiler.model.architecture import Part
 from ...runtime import Model
 from ...runtime.feeds import Feed
 from ...runtime.model_stream import feed_streams

@@ -6,7 +6,7 @@ from ...compiler.graph.block_arrays import BlockArrays
 from ...compiler.graph.block_gradients import BlockGradients, Taped
 from ...compiler.graph.ops import Singles
 from ...compiler.graph.products import product
-from ...compiler.model.decoder import Part, Parts
+from ...compiler.model.architecture import Part, Parts
 from ...compiler.progress import track
 from ..fitting.descent import Schedule, batch_at
 from ..fitting.soap import Soap

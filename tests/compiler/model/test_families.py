@@ -63,6 +63,46 @@ CASES = {
     ),
     "qwen3.5-one-tap": ("qwen3_5_text", {"linear_conv_kernel_dim": 1}),
     "gemma3": ("gemma3_text", GEMMA | {"sliding_window_pattern": 2, "rope_scaling": LINEAR}),
+    "gemma3-limited": ("gemma3_text", GEMMA | {"final_logit_softcapping": 2.0}),
+    "gemma4": ("gemma4_text", {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),
+    "gemma4-small": (
+        "gemma4_text",
+        {"depth": 4, "layer_types": ["sliding_attention", "full_attention"] * 2,
+         "num_kv_shared_layers": 2, "hidden_size_per_layer_input": 12, "use_double_wide_mlp": True},
+    ),
+    "gemma4-experts": (
+        "gemma4_text",
+        {"enable_moe_block": True, "num_experts": 5, "top_k_experts": 2,
+         "moe_intermediate_size": 24},
+    ),
+    "granite": ("granite", {"tie_word_embeddings": True, "mlp_bias": True}),
+    "granite-experts": ("granitemoe", {}),
+    "granite4": (
+        "granitemoehybrid",
+        {"layer_types": ["attention"] * 2, "position_embedding_type": "rope",
+         "num_local_experts": 0, "num_experts_per_tok": 0},
+    ),
+    "granite4-mamba": ("granitemoehybrid", {}),
+    "granite4-switches": (
+        "granitemoehybrid",
+        {"num_local_experts": 0, "mamba_n_groups": 2, "mamba_conv_bias": False,
+         "mamba_proj_bias": True, "mamba_d_conv": 2},
+    ),
+    "gpt-oss": ("gpt_oss", {}),
+    "lfm2": ("lfm2", {}),
+    "lfm2-switches": ("lfm2", {"conv_bias": True, "block_auto_adjust_ff_dim": False}),
+    "mixtral": ("mixtral", {"sliding_window": 11}),
+    "phi3": ("phi3", {"sliding_window": 11}),
+    "phi4-mini": (
+        "phi3",
+        {"context": 400, "original_max_position_embeddings": 96, "tie_word_embeddings": True,
+         **rope(rope_type="longrope", partial_rotary_factor=0.5, short_factor=[1, 1.5, 2],
+                long_factor=[2, 4, 9])},
+    ),
+    "qwen3-experts": ("qwen3_moe", {}),
+    "qwen3-some-experts": ("qwen3_moe", {"mlp_only_layers": [0], "norm_topk_prob": False}),
+    "qwen3.5-experts": ("qwen3_5_moe_text", {}),
+    "smollm3": ("smollm3", {"use_sliding_window": True, "sliding_window": 7}),
     "gpt2": ("gpt2", {}),
     "gpt2-switches": (
         "gpt2",
@@ -85,7 +125,8 @@ def test_the_floating_and_the_integer_model_are_those_of_transformers(case, tmp_
     np.testing.assert_allclose(floating(folder, IDS), expected, atol=2e-4)
     assert kl(expected, load(compile_model(folder).data)(IDS)) < 5e-3
     wide = load(compile_model(folder, weight_bits=16, operand_bits=16).data)(IDS)
-    assert kl(expected, wide) < 5e-5
+    # One token that goes to another expert weighs much among so few.
+    assert kl(expected, wide) < (2e-4 if NativeModel(folder).architecture.mixture else 5e-5)
 
 
 @pytest.mark.parametrize(
@@ -179,7 +220,7 @@ def test_a_key_bias_forty_times_the_usual_size(tmp_path):
 @pytest.mark.parametrize(
     ("family", "changes", "message"),
     [
-        ("llama", {"model_type": "mixtral"}, "the family mixtral: it compiles llama, "),
+        ("llama", {"model_type": "falcon"}, "the family falcon: it compiles llama, "),
         ("llama", {"hidden_act": "relu2"}, "hidden_act is 'relu2'"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),
         ("llama", rope(rope_type="dynamic", factor=2.0), "rope_type is 'dynamic'"),
@@ -199,12 +240,21 @@ def test_a_key_bias_forty_times_the_usual_size(tmp_path):
         ("llama", {"num_key_value_heads": 3}, "4 heads cannot share 3"),
         ("llama", {"max_position_embeddings": 10**7}, "the context is 10,000,000"),
         ("qwen3", {"layer_types": ["linear_attention"] * 2}, "layer_types"),
-        ("qwen3_5_text", {"model_type": "qwen3_5_moe"}, "the family qwen3_5_moe: it compiles"),
+        ("mixtral", {"num_experts_per_tok": 6}, "there are only 5 experts"),
+        (
+            "mixtral",
+            {"num_local_experts": 6},
+            "gate.weight has shape .5, 48., and the settings give .6",
+        ),
+        ("mixtral", {"num_local_experts": 10**9}, "a block's experts is 1,000,000,000"),
+        ("granitemoehybrid", {"time_step_limit": [0.0, 9.0]}, "time_step_limit"),
+        ("gemma4_text", {"num_kv_shared_layers": 1}, "no keys to share"),
+        ("gemma4_text", {"use_bidirectional_attention": "all"}, "use_bidirectional_attention"),
         ("qwen3_5_text", {"layer_types": ["sliding_attention"] * 2}, "must be linear_attention"),
         ("qwen3_5_text", {"linear_num_key_heads": 3}, "4 heads cannot share 3"),
         ("qwen3_5_text", {"linear_key_head_dim": 512}, "linear attention is 512"),
         ("qwen3_5_text", {"linear_conv_kernel_dim": 3}, r"conv1d.weight has shape \[160, 1, 4\]"),
-        ("gemma3_text", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3_text", {"attn_logit_softcapping": 30.0}, "attn_logit_softcapping"),
         ("gemma3_text", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
         ("gpt2", {"add_cross_attention": True}, "add_cross_attention"),
     ],

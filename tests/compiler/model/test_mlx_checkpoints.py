@@ -36,6 +36,12 @@ FAMILIES = {
         WIDE | {"head_dim": 16, "sliding_window_pattern": 2},
         {"sliding_window_pattern": 2},
     ),
+    "mixtral": (WIDE | {"rope_theta": 10_000.0}, {}),
+    "qwen3_moe": (
+        WIDE | {"head_dim": 16, "moe_intermediate_size": 64},
+        {"num_experts": 5, "rope_theta": 1e4},
+    ),
+    "granitemoe": (WIDE, {}),
     "gpt2": ({"n_embd": 64}, {"n_ctx": 96}),
     "gpt_neox": (
         {"hidden_size": 64, "intermediate_size": 256, "hidden_act": "gelu_new"},
