@@ -49,10 +49,9 @@ def headline(results: Results) -> Rows:
 
 def ranges(results: Results) -> Rows:
     """The headline model beside the least and the most of the others."""
-    kls = results.of("quality", "*/as-*")
-    quick = {part: own["ratio"] for part, own in kls.items() if not part.endswith("full-effort")}
+    kls = {part: own["ratio"] for part, own in results.of("quality", "*/as-*").items()}
     yield "hdcc over llama.cpp", HEADLINE, "other models"
-    yield "KL at the same size", *_headline_and_others(quick, ".2f")
+    yield "KL at the same size", *_headline_and_others(kls, ".2f")
     for label in "prefill", "decode, 8 bits", "16 streams":
         case, phase, file = COMPARISONS[label]
         timed = results.of("speed", f"*/{case}/threads-2")
@@ -61,9 +60,11 @@ def ranges(results: Results) -> Rows:
 
 
 def _headline_and_others(ratios: dict[str, float], style: str) -> tuple[str, str]:
-    first = [f"{ratio:{style}}x" for part, ratio in ratios.items() if part.startswith(HEADLINE)]
-    others = [ratio for part, ratio in ratios.items() if not part.startswith(HEADLINE)]
-    return "".join(first), f"{min(others):{style}}x to {max(others):{style}}x"
+    def span(of_headline: bool) -> str:
+        own = sorted(ratios[part] for part in ratios if part.startswith(HEADLINE) == of_headline)
+        return " to ".join(dict.fromkeys(f"{ratio:{style}}x" for ratio in own[:1] + own[-1:]))
+
+    return span(True), span(False)
 
 
 def headline_quality(results: Results) -> Rows:

@@ -10,18 +10,20 @@ from .run import HEADLINE
 
 COLOURS = {"llama.cpp": "#b8740f", "hdcc": "#2456d6"}
 MODEL_COLOURS = "#2456d6", "#12958a", "#8a93a3", "#b4bac5", "#d8dce3"
+OFF_THE_LINE = "no-meshes", "full-context"
 
 
 def quality(results: Results) -> Figure:
     figure = Figure((9, 4), dpi=110, layout="constrained")
     for axes, model in zip(figure.subplots(1, 2), (HEADLINE, "SmolLM2-135M"), strict=True):
         points: dict[str, list[tuple[float, float]]] = {engine: [] for engine in COLOURS}
-        for part, own in results.of("quality", f"{model}/*").items():
+        files = results.of("quality", f"{model}/*")
+        for part, own in files.items():
             name, point = part.partition("/")[2], (own["megabytes"], own["kl"])
             if name[0].isupper():
                 points["llama.cpp"].append(point)
                 axes.annotate(name.split("+")[0], point, (5, 4), textcoords="offset points", size=8)
-            elif not name.endswith(("no-meshes", "full-context", "full-effort")):
+            elif not name.endswith(OFF_THE_LINE) and f"{part}-full-effort" not in files:
                 points["hdcc"].append(point)
         for engine, line in points.items():
             if line:
