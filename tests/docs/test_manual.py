@@ -42,7 +42,8 @@ def test_commands_have_only_options_that_exist():
 
 
 def test_the_architecture_names_only_paths_that_exist():
-    paths = re.findall(r"`([^` ]*[./][^` ]*)`", CODE.sub("", ARCHITECTURE.read_text()))
+    quoted = re.findall(r"`([^`]*)`", CODE.sub("", ARCHITECTURE.read_text()))
+    paths = [own for own in quoted if re.fullmatch(r"\S*[./]\S*", own)]
     assert len(paths) > 30
     assert [path for path in paths if not any(ROOT.glob(path))] == []
 

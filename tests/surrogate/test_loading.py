@@ -86,8 +86,19 @@ def test_a_saved_model_has_its_adapter_merged_once(folder, tmp_path, tiny_mesh, 
     assert not list(temporary.glob("hdcc-*"))
 
 
-def test_an_adapter_that_cannot_be_merged_is_refused_with_advice(tiny_folder, tmp_path, host_name):
-    add_adapter(tiny_folder("moe"), tmp_path, target_modules=["v_proj"])
+def test_an_adapter_is_merged_into_a_mixture_of_experts(tiny_folder, tmp_path):
+    plain = logits_of(load_host(str(tiny_folder("moe")), "transformers"))
+    expected = add_adapter(tiny_folder("moe"), tmp_path, target_modules=["v_proj"])
+    assert np.abs(expected - plain).max() > 0.1
+    merged = logits_of(load_host(str(tmp_path), "transformers"))
+    np.testing.assert_allclose(merged, expected, atol=2e-3)
+
+
+def test_an_adapter_that_cannot_be_merged_is_refused_with_advice(folder, tmp_path, host_name):
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_attention_heads": 2}
+    unknown = transformers.OlmoConfig(vocab_size=128, num_hidden_layers=1, eos_token_id=2, **sizes)
+    transformers.AutoModelForCausalLM.from_config(unknown).save_pretrained(folder)
+    add_adapter(folder, tmp_path, target_modules=["v_proj"])
     with pytest.raises(HdccError, match=r"cannot merge the adapter.*merge_and_unload"):
         load_host(str(tmp_path), host_name)
 

@@ -120,7 +120,7 @@ def test_slices_of_a_quantised_vocabulary_are_read_alone(quantised, monkeypatch)
 def test_other_schemes_and_settings_that_disagree_are_refused_by_name(quantised):
     usual = {"bits": 4, "group_size": 64}
     for given, other, message in [
-        (usual | {"mode": "mxfp4"}, {}, "quantization.mode is 'mxfp4': .* only MLX's affine"),
+        (usual | {"mode": "mxfp4"}, {}, "quantization.mode is 'mxfp4': .* and MLX's affine"),
         (usual | {"lm_head": {"mode": "nvfp4"}}, {}, "quantization.lm_head.mode is 'nvfp4'"),
         (usual | {"bits": 7}, {}, "bits is 7: MLX has 2, 3"),
         (usual | {"bits": 8}, {}, "that is not 8 bits in groups of 64"),
