@@ -139,8 +139,8 @@ void hdcc_finish_tile(tile *t, uint32_t begin, const hdcc_threads *threads);
  * on by the tile's count. Returns false, at once, if `failed` is given and becomes true. */
 bool hdcc_run_in_turn(tile *t, atomic_size_t *turn, size_t first, const atomic_bool *failed);
 
-/* Runs an expert on `count` of the rows of `source`, and returns the rows of its results. */
-uint8_t *const *hdcc_run_expert(const tile *t, size_t expert, const operation *source,
+/* Runs an expert on `count` of the rows of `origin`, and returns the rows of its results. */
+uint8_t *const *hdcc_run_expert(const tile *t, size_t expert, const operation *origin,
                                 const uint8_t *rows, uint32_t count);
 
 /* For a kernel that shares its work: calls `part` for each of `parts`, on the tile's threads. */
