@@ -267,9 +267,9 @@ class NativeModel:
         return np.asarray(decoder.head_input(BlockArrays(), self.architecture, self.outer, x))
 
     @reusing_memory()
-    def last(self, ids: Ids) -> Singles:
+    def last(self, ids: Ids, ops: BlockArrays | None = None) -> Singles:
         """The head's input."""
-        x, ops = self.enter(ids), BlockArrays()
+        x, ops = self.enter(ids), ops or BlockArrays()
         for step, parts in self.walk():
             x = self.apply(step, x, ops, parts)
         return self.leave(x)

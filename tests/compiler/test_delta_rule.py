@@ -1,6 +1,7 @@
-"""The gated delta rule in a mesh: on each host's arrays, and compiled, against its plain loop."""
+"""The gated delta rule and Mamba-2's state in a mesh: on each host's arrays, and compiled."""
 
 import hashlib
+from functools import partial
 from itertools import pairwise
 
 import mlx.core as mx
@@ -49,15 +50,16 @@ def test_on_arrays_it_is_the_plain_loop_in_any_chunks(xp, array):
     np.testing.assert_allclose(np.concatenate(found, 1), expected, atol=1e-5)
 
 
-def recalling(ops, w, u):
+def recalling(corrects, ops, w, u):
     z = ops.clip(ops.affine("E", u, w["E"], w["c"]))
     parts = (ops.channels(z, start, stop) for start, stop in pairwise([0, *ENDS]))
-    return ops.affine("D", ops.clip(ops.delta_rule(*parts, KEY_HEADS)), w["D"], w["b"])
+    return ops.affine("D", ops.clip(ops.delta_rule(*parts, KEY_HEADS, corrects)), w["D"], w["b"])
 
 
-@pytest.fixture
-def mesh(monkeypatch):
-    monkeypatch.setitem(FORMS, "recalling", Form(("E", "D"), ("c", "b"), (), dict, recalling))
+@pytest.fixture(params=[True, False], ids=["delta rule", "state space"])
+def mesh(monkeypatch, request):
+    form = Form(("E", "D"), ("c", "b"), (), dict, partial(recalling, request.param))
+    monkeypatch.setitem(FORMS, "recalling", form)
     rng = np.random.default_rng(0)
     weights = {"E": rng.normal(size=(ENDS[-1], 24)) / 5, "D": rng.normal(size=(24, VALUES))}
     weights["E"][ENDS[2] :] /= 50

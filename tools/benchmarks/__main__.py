@@ -24,6 +24,7 @@ try:
         mesh_speed,
         pages,
         quality,
+        routing,
         serving,
         speculation,
         speed,
@@ -35,6 +36,7 @@ except ModuleNotFoundError:
 BENCHMARKS = {
     "quality": quality.parts,
     "last-word": last_word.parts,
+    "routing": routing.parts,
     "speed": speed.parts,
     "serving": serving.parts,
     "speculation": speculation.parts,

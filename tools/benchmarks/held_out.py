@@ -46,9 +46,12 @@ class HeldOut:
 
         return dict(self._run.kept(f"{self._folder}/{name}-{path.stat().st_mtime_ns}", measure))
 
+    @property
+    def tokens(self) -> Tokens:
+        return np.array(self._run.kept(f"{self._folder}/passages", self._draw))
+
     def _score(self, logits: Logits) -> Figures:
-        tokens = np.array(self._run.kept(f"{self._folder}/passages", self._draw))
-        passages = Passages(tokens, np.arange(len(tokens)), [])
+        passages = Passages(self.tokens, np.arange(len(KINDS) * self._count), [])
         row = score_logits(self._host, passages, {"file": logits}, self._tokens // 2).rows["file"]
         kl = row.kl.mean(axis=1, dtype=np.float64).reshape(len(KINDS), self._count)
         return {"kl": kl.tolist(), "agreement": float(row.agrees.mean())}

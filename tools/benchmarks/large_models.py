@@ -12,7 +12,10 @@ from .model_files import ModelFiles
 from .random_checkpoint import SHAPES
 from .run import HDCC, TINY, Figures, Parts, Run
 
-CASES = [("135M-random", 8), ("1.5B-random", 8), ("135M-random", 12), ("3B-random", 12)]
+CASES = [
+    *(("135M-random", 8), ("1.5B-random", 8), ("135M-random", 12), ("3B-random", 12)),
+    *(("1B-experts-random", 8), ("7B-experts-random", 8)),
+]
 """Each is a shape, and the bits of its weights."""
 GENERATING = "The tide", "--tokens", 16, "--temperature", 0.8, "--seed", 7, "--threads", 1
 VERIFIED_TOKENS = 8

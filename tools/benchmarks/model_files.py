@@ -11,7 +11,7 @@ from ...surrogate.drafting import fit_draft, reuse_draft
 from ..cli.commands.compress import QUICK_SIZE_EFFORT
 from .llama_peer import LlamaCpp
 from .random_checkpoint import BYTES, SHAPES, TOKENIZER, write_checkpoint
-from .run import HEADLINE, TINY, Run
+from .run import EXPERTS, HEADLINE, TINY, Run
 
 HUB_NAMES = {
     HEADLINE: "HuggingFaceTB/SmolLM2-1.7B-Instruct",
@@ -19,6 +19,8 @@ HUB_NAMES = {
     "SmolLM2-135M": "HuggingFaceTB/SmolLM2-135M",
     "SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M-Instruct",
     "GPT-2": "openai-community/gpt2",
+    "granite-4.0-350m": "ibm-granite/granite-4.0-350m",
+    EXPERTS: f"ibm-granite/{EXPERTS}",
 }
 """The models with real weights. Those of random weights are in `SHAPES`."""
 
@@ -61,7 +63,7 @@ class ModelFiles:
     def source(self) -> str:
         if self.model in HUB_NAMES:
             return HUB_NAMES[self.model]
-        tokenizer = BYTES if self.model == TINY else TOKENIZER
+        tokenizer = BYTES if self.model.startswith(TINY) else TOKENIZER
         write = partial(write_checkpoint, SHAPES[self.model], tokenizer=tokenizer)
         return str(self.run.kept_file(f"{self.model}/checkpoint", write))
 

@@ -1,7 +1,7 @@
 """The tables of whole models: their quality, their speed, and what large ones take."""
 
 from .markdown import Results, Rows, Table, rate, with_interval
-from .run import HEADLINE, Figures
+from .run import EXPERTS, HEADLINE, Figures
 
 HEADLINE_FILES = {
     "8-bit": "`hdcc compile`",
@@ -85,7 +85,7 @@ def matched_sizes(results: Results) -> Rows:
 
 def other_files(results: Results) -> Rows:
     yield "model", "file", "MB", "KL", "agreement"
-    for model in MODELS[1:]:
+    for model in *MODELS[1:], "granite-4.0-350m", EXPERTS:
         files = results.of("quality", f"{model}/*")
         shown = [name for name in files if not name.endswith(("no-meshes", "full-context"))]
         for row, name in enumerate(sorted(shown, key=lambda name: -files[name]["megabytes"])):
@@ -125,7 +125,7 @@ def speed_ratios(results: Results) -> Rows:
         return "/".join(ratios) if any(found) else ""
 
     yield "model", *COMPARISONS
-    for model in MODELS:
+    for model in *MODELS, "7B-experts-random":
         if results.of("speed", f"{model}/*"):
             yield model, *(cell(model, *each) for each in COMPARISONS.values())
         if results.of("speed", f"{model}/avx2/*"):
@@ -139,10 +139,11 @@ def speed_ratios(results: Results) -> Rows:
 def large_models(results: Results) -> Rows:
     commands = "compile", "inspect", "generate", "export", "generate in C", "verify"
     yield "parameters", "bits", "file, GB", *commands
-    for own in results.of("large-models").values():
+    for part, own in results.of("large-models").items():
         costs = (own["commands"][command] for command in commands)
         cells = (f"{cost['seconds']:.1f}/{cost['peak_gigabytes']:.2f}" for cost in costs)
-        yield f"{own['parameters'] / 1e9:.2f}B", own["bits"], f"{own['gigabytes']:.2f}", *cells
+        size = f"{own['parameters'] / 1e9:.2f}B" + ", experts" * ("experts" in part)
+        yield size, own["bits"], f"{own['gigabytes']:.2f}", *cells
 
 
 def _megabytes(figures: Figures) -> str:

@@ -10,17 +10,30 @@ import re
 from pathlib import Path
 
 from ...runtime import HdccError
-from . import draft_forms, last_word, mesh_tables, model_tables, serving_tables, speculation
+from . import (
+    draft_forms,
+    last_word,
+    mesh_tables,
+    model_tables,
+    routing,
+    serving_tables,
+    speculation,
+)
 from .markdown import Results, table_of
 from .plots import PLOTS
 from .run import CHECKOUT, Figures
 
 RESULTS = CHECKOUT / "docs" / "results"
-TABLES = {
-    name: table
-    for module in (model_tables, mesh_tables, serving_tables, speculation, draft_forms, last_word)
-    for name, table in module.TABLES.items()
-}
+WITH_TABLES = (
+    model_tables,
+    mesh_tables,
+    serving_tables,
+    speculation,
+    draft_forms,
+    last_word,
+    routing,
+)
+TABLES = {name: table for module in WITH_TABLES for name, table in module.TABLES.items()}
 MARKED = re.compile(r"(<!-- figures: ([\w-]+) -->\n).*?(<!-- end of figures -->)", re.DOTALL)
 SIGNIFICANT_DIGITS = 5
 

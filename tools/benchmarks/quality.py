@@ -5,7 +5,7 @@ from functools import lru_cache, partial
 
 from .held_out import KINDS, HeldOut, paired_ratio
 from .model_files import BUILDS, ModelFiles
-from .run import HEADLINE, TINY, Figures, Parts, Run
+from .run import EXPERTS, HEADLINE, TINY, Figures, Parts, Run
 
 FILES = {
     HEADLINE: [
@@ -19,6 +19,8 @@ FILES = {
         *("55MB-no-meshes", "55MB", "50MB-no-meshes", "50MB", "45MB-no-meshes", "45MB"),
     ],
     "GPT-2": ["Q8_0", "IQ4_XS", "8-bit", "as-IQ4_XS", "70MB"],
+    "granite-4.0-350m": ["Q8_0", "8-bit"],
+    EXPERTS: ["Q8_0", "8-bit"],
 }
 FULL_CONTEXTS = {"SmolLM2-360M-Instruct": 8192, "SmolLM2-135M": 8192, "GPT-2": 1024}
 

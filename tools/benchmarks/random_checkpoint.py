@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint of random weights, to measure time and memory at any size.
+"""Writes a Llama or a Mixtral of random weights, to measure time and memory at any size.
 
 The large ones have SmolLM2's tokenizer, so that llama.cpp's converter takes them too.
 """
@@ -7,6 +7,7 @@ import json
 import math
 import shutil
 from collections.abc import Iterator
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 
@@ -35,6 +36,9 @@ class Shape(NamedTuple):
     vocabulary: int = 49152
     """The head is tied to the embedding."""
     context: int = 8192
+    experts: int = 0
+    """With any, the model is a Mixtral, and each has `hidden` neurons."""
+    chosen: int = 0
 
     def shards(self) -> Iterator[dict[str, tuple[int, ...]]]:
         """The tensors of each file: one for each block, and one for the rest."""
@@ -47,10 +51,14 @@ class Shape(NamedTuple):
             "self_attn.v_proj": (keys, width),
             "self_attn.o_proj": (width, width),
             "post_attention_layernorm": (width,),
-            "mlp.gate_proj": (self.hidden, width),
-            "mlp.up_proj": (self.hidden, width),
-            "mlp.down_proj": (width, self.hidden),
         }
+        mlp = (self.hidden, width), (width, self.hidden), (self.hidden, width)
+        if not self.experts:
+            block |= {"mlp.gate_proj": mlp[0], "mlp.up_proj": mlp[2], "mlp.down_proj": mlp[1]}
+        else:
+            block["block_sparse_moe.gate"] = self.experts, width
+        for number, (at, shape) in product(range(self.experts), enumerate(mlp, 1)):
+            block[f"block_sparse_moe.experts.{number}.w{at}"] = shape
         for index in range(self.blocks):
             yield {f"layers.{index}.{name}": shape for name, shape in block.items()}
 
@@ -64,6 +72,9 @@ SHAPES = {
     "135M-random": Shape(576, 1536, 30, 9, 3),
     "1.5B-random": Shape(2048, 8192, 24, 32, 8),
     "3B-random": Shape(3072, 8192, 30, 24, 8),
+    "tiny-experts": Shape(32, 32, 2, 2, 1, vocabulary=257, context=512, experts=4, chosen=2),
+    "1B-experts-random": Shape(2048, 1024, 2, 16, 4, experts=64, chosen=8),
+    "7B-experts-random": Shape(2048, 1024, 16, 16, 4, experts=64, chosen=8),
 }
 
 
@@ -105,6 +116,9 @@ def write_checkpoint(shape: Shape, folder: Path, tokenizer: str | None = TOKENIZ
         "bos_token_id": 0,
         "eos_token_id": 0,
     }
+    if shape.experts:
+        settings |= {"architectures": ["MixtralForCausalLM"], "model_type": "mixtral"}
+        settings |= {"num_local_experts": shape.experts, "num_experts_per_tok": shape.chosen}
     (folder / "config.json").write_text(json.dumps(settings, indent=2))
     return folder
 

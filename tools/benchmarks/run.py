@@ -21,6 +21,8 @@ Setting = TypeVar("Setting")
 
 HEADLINE, TINY = "SmolLM2-1.7B-Instruct", "tiny"
 """The model that the results lead with, and the one that a quick run measures."""
+EXPERTS, TINY_EXPERTS = "granite-3.1-1b-a400m-instruct", "tiny-experts"
+"""The same among mixtures of experts."""
 CHECKOUT = Path(__file__).resolve().parents[2]
 HDCC = sys.executable, "-m", "hdcc.tools"
 """The start of a command line that runs `hdcc`."""

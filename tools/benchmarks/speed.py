@@ -39,6 +39,7 @@ SMALL_FILES = {
     "1.5B-random": ("4-bit", "Q4_0", "IQ4_NL", "IQ4_XS", "Q4_K_S"),
     "SmolLM2-360M-Instruct": ("193MB", "Q4_0", "IQ4_NL", "IQ4_XS"),
     "SmolLM2-135M": ("70MB", "Q4_0", "IQ4_NL", "IQ4_XS+q5_1"),
+    "7B-experts-random": ("4-bit", "Q4_0", "IQ4_XS"),
     "GPT-2": ("70MB", "Q4_0", "IQ4_NL", "IQ4_XS"),
 }
 """For each model, hdcc's small file, and then those of llama.cpp's that may be its fastest."""

@@ -24,6 +24,8 @@ def test_a_quick_run_measures_every_benchmark_offline_and_leaves_nothing(tmp_pat
     assert not list(tmp_path.iterdir())
 
     assert 0 < found["quality/tiny/8-bit"]["kl"] < 1e-4
+    routed = found["routing/tiny-experts"]
+    assert routed["differs"] < 0.1 and routed["kl_of_routing"] <= routed["kl"] < 1e-3
     ghosted = found["mesh-quality/ghosted/64"]
     assert max(ghosted["mesh"]["kl"], ghosted["ghosted"]["kl"]) < ghosted["skip"]["kl"]
     windows = found["mesh-controls/tiny"]
