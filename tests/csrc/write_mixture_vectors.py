@@ -13,7 +13,7 @@ from hdcc.runtime.format.model_file import Role, encode_model
 
 from .vector_format import ModelCase, comment
 from .write_hybrid_vectors import associated, from_rows
-from .write_model_vectors import GATE, ONE, StageDraft, each_row, noise, shown, small_model
+from .write_model_vectors import GATE, ONE, StageDraft, each_row, noise, shown, small_model, table
 
 
 def routed(d, scores, chosen=1, among_all=0):
@@ -46,6 +46,20 @@ def mixture_model(weights=None, shift=0):
     return encode_model([*stages[:3], *blocks, *stages[3:], *experts], 7, 80, {})
 
 
+def summed(name, factors, shift):
+    """The logits are a token's row, and the sum of experts that each multiply it by a factor."""
+    entry, block, head = (StageDraft(3, 45) for _ in range(3))
+    experts = [StageDraft(3, exponent=24) for _ in factors]
+    entry.times(0), head.times(0)
+    mixed(block, block.times(0), block.constants([ONE] * len(factors)))
+    for own, factor in zip(experts, factors, strict=True):
+        own.times(0, factor, shift)
+    roles = Role.ENTRY, Role.BLOCK, Role.HEAD, *[Role.EXPERT] * len(factors)
+    stages = map(StageDraft.stage, (entry, block, head, *experts), roles)
+    embedding = table([[1, -2, 3], [255, -77, 0], [9000, -30000, 1]], 255, [0, 10, 22])
+    return ModelCase(name, encode_model([embedding, *stages], 3, 3, {})).run(range(3)).text
+
+
 def mixtures():
     yield comment("route: ties, gaps of one step, and gaps that leave a chosen expert no weight.")
     rows = [[0] * 6, [1, 2, 2, 1, 2, 0], [-1, 0, -1, 0, 0, -2], *[[9, -9, 4, 4, 0, 8]] * 4]
@@ -58,12 +72,16 @@ def mixtures():
     d.picked(routed(d, d.spread(0, 131), 64, 1), [0, 15, 16, 64, 127, 128, 130])
     yield each_row("route-wide", d, noise(5, 6), 255, 3)
 
-    yield comment("experts: routed, with weights of either sign and of zero, and held sums.")
+    yield comment("experts: routed, with weights of either sign and of zero, and large results.")
     case = ModelCase("experts", mixture_model())
     yield case.write([0, 6, 3], 40, temperature=1.5, top_k=6, seed=3).stream().text
     for name, shift in ("signed", 0), ("held", 30):
         case = ModelCase(f"experts-{name}", mixture_model([ONE, -ONE // 3, 0, 1], shift))
         yield case.run(np.arange(9) % 7).text
+
+    yield comment("experts: sums whose order matters, and sums that are held on the way.")
+    yield summed("experts-order", [ONE << 6, -ONE << 6, ONE // 3], 0)
+    yield summed("experts-limit", [ONE, ONE, -ONE, 1 - ONE], 12)
 
     yield comment("attend: sinks far below the scores, among them, and past both their limits.")
     d = StageDraft(6)
