@@ -85,8 +85,7 @@ def main(
     keep_freed_memory()
     with TemporaryDirectory(prefix="hdcc-") as scratch:
         run = Run(Path(scratch), quick=True) if quick else Run(work, False, corpora, llama)
-        chosen = {name: part for pattern in names for name, part in _parts(run, pattern).items()}
-        for name, part in chosen.items():
+        for name, part in _parts(run, names).items():
             if only_list:
                 print(name)
                 continue
@@ -98,18 +97,21 @@ def main(
         pages.write()
 
 
-def _parts(run: Run, pattern: str) -> Parts:
-    """The parts that a name on the command line stands for."""
-    first, _, rest = pattern.partition("/")
-    found = {
-        f"{benchmark}/{name}": part
-        for benchmark, parts in BENCHMARKS.items()
-        for name, part in parts(run).items()
-        if first in (benchmark, "all") and fnmatchcase(name, rest or "*")
-    }
-    if not found:
-        raise typer.BadParameter(f"no part is named {pattern}: 'all --list' names every part")
-    return found
+def _parts(run: Run, patterns: list[str]) -> Parts:
+    """The parts that names on the command line stand for. They share what their benchmark holds."""
+    offered, chosen = {name: parts(run) for name, parts in BENCHMARKS.items()}, Parts()
+    for pattern in patterns:
+        first, _, rest = pattern.partition("/")
+        found = {
+            f"{benchmark}/{name}": part
+            for benchmark, parts in offered.items()
+            for name, part in parts.items()
+            if first in (benchmark, "all") and fnmatchcase(name, rest or "*")
+        }
+        if not found:
+            raise typer.BadParameter(f"no part is named {pattern}: 'all --list' names every part")
+        chosen |= found
+    return chosen
 
 
 if __name__ == "__main__":
