@@ -40,6 +40,8 @@ CASES = (
 SOURCES = {"lookup": "lookup", "mesh": "draft mesh", "draft": "draft model"}
 TEMPERATURES = 0, 0.7
 CLIENTS = 16
+TURN_SECONDS, RESTING_SECONDS = 0.1, 0.002
+"""Before its turn, a source waits for the threads of the one before to sleep."""
 PASS_LENGTHS, PASS_START = (1, 2, 4, 8, 12, 16), 130
 QUESTIONS = (
     "Why do some birds migrate while others stay for the winter?",
@@ -81,39 +83,44 @@ def _models(run: Run, case: Case) -> dict[str, Model]:
 def _speeds(
     models: dict[str, Model], batches: list[list[str]], count: int, temperature: float, rounds: int
 ) -> dict[str, float]:
-    """Each batch goes to every source in turn, so that a change in the machine reaches all."""
+    """The sources take short turns at a batch, so that a change in the machine reaches all."""
     tokens, seconds = 0, dict.fromkeys(models, 0.0)
-    for messages in batches:
-        runs = [
-            {source: _timed(own, messages, count, temperature) for source, own in models.items()}
-            for _ in range(rounds)
-        ]
-        expected, written, _ = runs[0]["plain"]
-        if any(replies != expected for each in runs for replies, *_ in each.values()):
-            raise HdccError("guessing ahead changed a reply")
-        tokens += written
-        for source in models:
-            seconds[source] += statistics.median(each[source][2] for each in runs)
+    for messages in batches * rounds:
+        runs = {source: _Timed(own, messages, count, temperature) for source, own in models.items()}
+        while busy := [own for own in runs.values() if own.scheduler.busy]:
+            min(busy, key=lambda own: own.written).take_turn()
+        for source, own in runs.items():
+            if [reply.tokens for reply in own.replies] != [r.tokens for r in runs["plain"].replies]:
+                raise HdccError("guessing ahead changed a reply")
+            seconds[source] += own.seconds
+        tokens += runs["plain"].written - runs["plain"].untimed
     return {source: tokens / own for source, own in seconds.items()}
 
 
-def _timed(
-    model: Model, messages: list[str], count: int, temperature: float
-) -> tuple[list[list[int]], int, float]:
-    """The replies, and the tokens and the seconds after every one of them has begun."""
-    scheduler = Scheduler(model, len(messages), cache_bytes=None)
-    prompts = (model.encode_chat([{"role": "user", "content": own}]) for own in messages)
-    replies = [
-        scheduler.submit(Request.of(model, prompt, count, temperature=temperature, seed=0))
-        for prompt in prompts
-    ]
-    while not all(reply.tokens or reply.finish_reason for reply in replies):
-        scheduler.step()
-    before, start = sum(len(reply.tokens) for reply in replies), time.perf_counter()
-    while scheduler.busy:
-        scheduler.step()
-    seconds, written = time.perf_counter() - start, [reply.tokens for reply in replies]
-    return written, sum(map(len, written)) - before, seconds
+class _Timed:
+    """Some replies, which are timed once every one of them has begun."""
+
+    def __init__(self, model: Model, messages: list[str], count: int, temperature: float) -> None:
+        self.scheduler = scheduler = Scheduler(model, len(messages), cache_bytes=None)
+        prompts = (model.encode_chat([{"role": "user", "content": own}]) for own in messages)
+        self.replies = [
+            scheduler.submit(Request.of(model, prompt, count, temperature=temperature, seed=0))
+            for prompt in prompts
+        ]
+        while not all(reply.tokens or reply.finish_reason for reply in self.replies):
+            scheduler.step()
+        self.untimed, self.seconds = self.written, 0.0
+
+    @property
+    def written(self) -> int:
+        return sum(len(reply.tokens) for reply in self.replies)
+
+    def take_turn(self) -> None:
+        time.sleep(RESTING_SECONDS)
+        start = time.perf_counter()
+        while self.scheduler.busy and time.perf_counter() - start < TURN_SECONDS:
+            self.scheduler.step()
+        self.seconds += time.perf_counter() - start
 
 
 def alone(run: Run, case: Case) -> Figures:
