@@ -83,9 +83,10 @@ class BlockQuantiser(CalibratingArrays):
         spent = targets is not None and name == "down"
         inputs = RotatedInputs.of(x, norms, first, smoothing, overwrite=spent)
         hessians = inputs.hessians() if plan.error_feedback and name != ROUTER else []
-        calibration = Calibration.of(inputs, hessians)
         change = None if residuals is None else refit(inputs, hessians, *residuals)
-        del residuals, hessians
+        del residuals
+        calibration = Calibration.of(inputs, hessians)
+        del hessians
         quantised = quantise_affine(
             weight, bits, plan.codebook, calibration, output_hessian, change
         )
