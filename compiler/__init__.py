@@ -1,5 +1,10 @@
 """From a mesh or a whole model to an artifact: read, calibrate, choose precision, lower, probe."""
 
+from ..runtime.extras import require
+
+require("the compiler", "compile", "numba")
+
+# ruff: noqa: E402
 from .compiled import Compiled
 from .mesh.definition import Mesh
 from .mesh.floating import FloatProgram

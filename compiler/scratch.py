@@ -1,26 +1,26 @@
 """A temporary folder that even a killed run does not leave behind for long."""
 
-import fcntl
 import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from ..runtime.files import PathLike
+from ..runtime.open_files import locked
+
 PREFIX, LOCK = "hdcc-scratch-", "hdcc.lock"
 
 
 @contextmanager
-def scratch_folder() -> Iterator[Path]:
+def scratch_folder(within: PathLike | None = None) -> Iterator[Path]:
     """A private temporary folder. Any that a killed run left behind is removed first."""
-    for lock in Path(tempfile.gettempdir()).glob(f"{PREFIX}*/{LOCK}"):
-        with suppress(OSError), lock.open("rb") as file:  # Its run is alive, or another user's.
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    for lock in Path(within or tempfile.gettempdir()).glob(f"{PREFIX}*/{LOCK}"):
+        with suppress(OSError), locked(lock):  # Its run is alive, or another user's.
             shutil.rmtree(lock.parent)
     with (
-        tempfile.TemporaryDirectory(prefix=PREFIX) as name,
-        Path(name, "new.lock").open("xb") as file,
+        tempfile.TemporaryDirectory(prefix=PREFIX, dir=within, ignore_cleanup_errors=True) as name,
+        locked(new := Path(name, "new.lock"), create=True),
     ):
-        fcntl.flock(file, fcntl.LOCK_EX)
-        Path(file.name).rename(Path(name, LOCK))  # No other run sees it before it is locked.
+        new.rename(Path(name, LOCK))  # No other run sees it before it is locked.
         yield Path(name)

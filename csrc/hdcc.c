@@ -4,6 +4,7 @@
 
 #include "platform/blocks.c"
 #include "platform/cpu.c"
+#include "platform/files.c"
 #include "platform/memory.c"
 #include "platform/pool.c"
 #include "platform/sha256.c"
@@ -19,6 +20,7 @@
 #include "load/envelope.c"
 #include "load/experts.c"
 #include "load/model.c"
+#include "load/packed.c"
 #include "load/prepare.c"
 #include "load/program.c"
 #include "load/tokens.c"

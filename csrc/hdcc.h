@@ -32,7 +32,8 @@ typedef enum {
   HDCC_OTHER_KIND,
   HDCC_BAD_TOKEN,
   HDCC_CONTEXT_FULL,
-  HDCC_ALL_MASKED
+  HDCC_ALL_MASKED,
+  HDCC_UNWRITABLE
 } hdcc_status;
 
 const char *hdcc_version(void); /* the library's, to compare with the header's HDCC_VERSION */
@@ -73,8 +74,8 @@ typedef struct {
   int64_t accumulator; /* for a projection, the largest magnitude of its sums */
 } hdcc_value;
 
-/* `options` and `detail` may be NULL. `bytes` may be anything, but must not change during the
- * call; the program keeps no pointer into them. */
+/* On Windows a path is UTF-8. `options` and `detail` may be NULL. `bytes` may be anything, but must
+ * not change during the call; the program keeps no pointer into them. */
 hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *options,
                       hdcc_program **program, hdcc_detail *detail);
 hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_program **program,
@@ -165,6 +166,20 @@ hdcc_status hdcc_model_load(const void *bytes, size_t size, const hdcc_options *
 hdcc_status hdcc_model_load_file(const char *path, const hdcc_options *options,
                                  const hdcc_threads *threads, hdcc_model **model,
                                  hdcc_detail *detail);
+
+/* A load is mostly repacking weights. To do that only once, keep what `hdcc_model_pack` writes, and
+ * map it. `write` may be called on several threads at once, and returns 0 if it wrote. */
+typedef int hdcc_writer(void *context, size_t at, const void *bytes, size_t size);
+hdcc_status hdcc_model_pack(const char *path, hdcc_writer *write, void *context,
+                            const hdcc_options *options, const hdcc_threads *threads,
+                            hdcc_detail *detail);
+/* It reads no stage of the file. `packed` is aligned to 64 bytes, and stays unchanged while the
+ * model lives. Damage to it is found, but forgery is not: it must be what this very build of the
+ * library wrote, and be kept where no one else can write. */
+hdcc_status hdcc_model_load_packed(const char *path, const void *packed, size_t size,
+                                   const hdcc_options *options, const hdcc_threads *threads,
+                                   hdcc_model **model, hdcc_detail *detail);
+
 void hdcc_model_free(hdcc_model *model); /* its streams can then only be freed */
 const hdcc_model_info *hdcc_model_describe(const hdcc_model *model);
 hdcc_status hdcc_model_describe_value(const hdcc_model *model, uint32_t stage, uint32_t operation,

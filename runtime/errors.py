@@ -1,5 +1,7 @@
 """The errors that hdcc raises on purpose. The command line prints their message and no more."""
 
+import errno
+
 
 def inert(text: object) -> str:
     """`text` with each control character spelled out as an escape, so that it can be shown."""
@@ -23,4 +25,8 @@ class ContextError(InputError):
 
 
 class MissingFileError(FileNotFoundError, HdccError):
-    """There is no artifact at a path."""
+    """There is no artifact at a path, or under a name on the Hub."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message)
+        self.errno = errno.ENOENT

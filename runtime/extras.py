@@ -2,7 +2,9 @@
 
 import shlex
 import sys
+from collections.abc import Iterator
 from importlib.metadata import requires
+from importlib.util import find_spec
 
 from packaging.requirements import Requirement
 
@@ -16,11 +18,22 @@ def missing(what: str, *extras: str) -> HdccError:
     return HdccError(f"{what} needs the {' or the '.join(extras)} extra. Run: {commands}")
 
 
+def require(what: str, extra: str, *modules: str) -> None:
+    """Refuses, unless these modules of that extra are installed."""
+    if not all(map(find_spec, modules)):
+        raise missing(what, extra)
+
+
 def _install_command(extra: str) -> str:
     """It names the packages themselves, since hdcc's own name is in no index."""
-    wanted = []
+    return shlex.join([sys.executable, "-m", "pip", "install", *_requirements(extra)])
+
+
+def _requirements(extra: str) -> Iterator[str]:
     for requirement in map(Requirement, requires(DISTRIBUTION) or ()):
         if requirement.marker and requirement.marker.evaluate({"extra": extra}):
             requirement.marker = None
-            wanted.append(str(requirement))
-    return shlex.join([sys.executable, "-m", "pip", "install", *wanted])
+            if requirement.name == DISTRIBUTION:
+                yield from _requirements(*requirement.extras)
+            else:
+                yield str(requirement)

@@ -101,8 +101,11 @@ def check_folder(output: Path) -> None:
 
 
 @contextmanager
-def replacing(path: PathLike, kind: Kind | None = None) -> Iterator[BinaryIO]:
-    """Open a file that takes the place of `path` only if the block ends without an error."""
+def replacing(path: PathLike, kind: Kind | None = None, durable: bool = True) -> Iterator[BinaryIO]:
+    """Open a file that takes the place of `path` only if the block ends without an error.
+
+    Unless it is `durable`, that does not wait for the disk.
+    """
     target = Path(path).resolve()
     _check_file(path, kind, ())
     if kind and target.suffix == ".hdc":
@@ -110,11 +113,12 @@ def replacing(path: PathLike, kind: Kind | None = None) -> Iterator[BinaryIO]:
     draft = target.with_name(f".{target.name[:64]}.{os.urandom(6).hex()}")
     try:
         with _draft_file(draft) as file:
-            if target.exists():
+            if sys.platform != "win32" and target.exists():
                 os.fchmod(file.fileno(), target.stat().st_mode)
             yield file
             file.flush()
-            os.fsync(file.fileno())
+            if durable:
+                os.fsync(file.fileno())
         _check_file(path, kind, ())
         draft.replace(target)
     except OSError as error:

@@ -6,6 +6,7 @@ With another C library, nothing here has any effect.
 
 import ctypes
 import platform
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,8 +15,8 @@ M_TRIM_THRESHOLD, M_MMAP_THRESHOLD, M_MMAP_MAX = -1, -3, -4
 
 def release_freed_memory() -> None:
     """glibc keeps freed blocks until it is asked. Weights and KV caches are mapped beside them."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)
+    if _is_glibc():
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def keep_freed_memory() -> None:
@@ -39,6 +40,10 @@ def reusing_memory() -> Iterator[None]:
 
 
 def _set(settings: dict[int, int]) -> None:
-    if platform.libc_ver()[0] == "glibc":
+    if _is_glibc():
         for setting in settings.items():
             ctypes.CDLL(None).mallopt(*setting)
+
+
+def _is_glibc() -> bool:
+    return sys.platform == "linux" and platform.libc_ver()[0] == "glibc"

@@ -1,7 +1,5 @@
 """A loaded whole model: tokens in, logits or a reply out."""
 
-import os
-import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -17,7 +15,7 @@ from .fast.native import lib, text
 from .feeds import Cache, Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens, as_tokens
 from .files import PathLike, replacing
 from .format.artifact import Artifact, decode
-from .format.model_file import COMPILED_MODEL, ModelFile, Reader
+from .format.model_file import COMPILED_MODEL, ModelFile
 from .generation import Generation, Request, Step
 from .generation.alone import check_not_cut, run_alone, tokens_before_stop
 from .generation.speculation import PassCost, check_draft
@@ -65,14 +63,14 @@ class Model:
         threads: int,
         isa: str | None,
         draft: "Model | bool" = True,
+        mapped: bool = True,
     ) -> None:
         check_choices(engine, threads)
         self._choices, self.threads = (engine, threads, isa, draft), threads
-        read = self._reader(source)
-        self._fast = fast = FastModel(source, threads, isa)
+        self._fast = fast = FastModel(source, threads, isa, mapped)
         digest = bytes(fast.info.digest)
         self.file = ModelFile.open(
-            read, digest, fast.info.draft_size, bytes(fast.info.draft_digest)
+            fast.read, digest, fast.info.draft_size, bytes(fast.info.draft_digest)
         )
         self.digest, self.size, self.isa = digest.hex(), self.file.size, text(fast.info.isa)
         self.vocabulary: int = fast.info.vocabulary
@@ -95,18 +93,6 @@ class Model:
             from .literal.model import LiteralModel
 
             self.engine = LiteralModel(self.file, self.context, fast.new_cache)
-
-    def _reader(self, source: Path | bytes) -> Reader:
-        """The file stays open, so that it can be read again even after another takes its name."""
-        if isinstance(source, bytes):
-            return lambda at, size: source[at : at + size]
-        descriptor = os.open(source, os.O_RDONLY)
-
-        def read(at: int, size: int) -> bytes:
-            return os.pread(descriptor, size, at)
-
-        weakref.finalize(read, os.close, descriptor)
-        return read
 
     def __call__(self, tokens: ArrayLike, last: bool = False) -> Logits:
         """The logits of [tokens] or [batch, tokens], from a fresh start."""

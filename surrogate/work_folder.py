@@ -1,6 +1,5 @@
 """`OUTPUT.partial`: where a run keeps its work, and the lock that keeps a second run out."""
 
-import fcntl
 import os
 import shutil
 from collections.abc import Iterator
@@ -10,6 +9,7 @@ from typing import BinaryIO
 
 from ..compiler.scratch import LOCK
 from ..runtime.errors import HdccError
+from ..runtime.open_files import locked
 from .notes import note
 
 SUFFIX = ".partial"
@@ -61,15 +61,12 @@ def _lock(folder: Path, output: Path) -> BinaryIO:
     while True:  # a run that is just ending may remove the folder, or the file that was locked
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         try:
-            file = (folder / LOCK).open("ab")
+            file = locked(folder / LOCK, create=True)
         except FileNotFoundError:
             if folder.exists():
                 raise
             continue
-        try:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except BlockingIOError:
-            file.close()
             raise HdccError(f"another run is writing {output}") from None
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(file.fileno()), (folder / LOCK).stat()):

@@ -11,6 +11,14 @@ from hdcc.compiler import compile_mesh, compile_model
 os.environ.setdefault("CUDA_VISIBLE_DEVICES", "")
 
 
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    """No test reads or fills the user's cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("HDCC_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
 @pytest.fixture(scope="session")
 def data():
     """Real meshes for blocks 14-15 of SmolLM2-135M, with their inputs and expected outputs."""
@@ -48,6 +56,17 @@ def compiled_model(tiny_checkpoint):
         patch.setattr("hdcc.compiler.model.pipeline.PASSAGE_TOKENS", 32)
         compile_model(tiny_checkpoint, [tiny_mesh((1, 1))]).save(path)
     return path
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    """A mock of the Hub, whose repository `team/tiny` is a checkpoint."""
+    from .checkpoints import byte_tokenizer, saved, tiny_model
+    from .mock_hub import mock_hub
+
+    with mock_hub(tmp_path, monkeypatch) as hub:
+        hub.main = saved(tiny_model(), hub.models / "tiny/main", byte_tokenizer())
+        yield hub
 
 
 @pytest.fixture(scope="session")

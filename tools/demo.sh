@@ -1,8 +1,8 @@
 #!/usr/bin/env bash
-# Installs the core. Then it compiles, verifies and times the bundled mesh, and has a whole model
+# Installs the compiler. Then it compiles, verifies and times the bundled mesh, and has a whole model
 # answer a message with a receipt.
 source "$(dirname "$0")/environment.sh"
-prepare .venv .
+prepare .venv ".[compile]"
 mkdir -p build
 
 show() {

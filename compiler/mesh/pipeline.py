@@ -10,11 +10,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from ...runtime import HdccError, InputError, load
+from ...runtime.array_files import read_array
 from ...runtime.files import PathLike
 from ...runtime.format.artifact import encode
 from ...runtime.rows import Rows, as_rows, as_sequences
 from ...runtime.verify.differences import known_answer
-from ..array_files import read_array
 from ..compiled import Compiled, versions
 from ..names import public_name
 from .calibration import observe

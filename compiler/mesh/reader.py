@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from ...runtime.array_files import read_arrays
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
 from ...runtime.format.ir import MAX_WIDTH
-from ..array_files import read_arrays
 from .definition import Mesh
 from .features import FORMS, Form, Shapes
 

@@ -1,14 +1,15 @@
 """Where a model's files come from: a folder, or a repository on the Hub."""
 
 import os
-from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatch
 from pathlib import Path
 
 from ...runtime.errors import HdccError
 from ...runtime.files import PathLike
+from ...runtime.hub import explaining
 from ...runtime.loading import GGUF
 
 NO_GGUF = (
@@ -42,7 +43,7 @@ class Repository:
         paths = {name: self.folder / name for name in names}
         for name, path in paths.items():
             if self.on_hub and not path.exists():
-                with _explaining(self.name, self.folder.name):
+                with explaining(self.name, self.folder.name):
                     _download(self.name, name, self.folder.name)
         return list(paths.values())
 
@@ -60,7 +61,7 @@ def open_repository(model: PathLike, revision: str | None = None) -> Repository:
         raise HdccError(f"{name} is a file: give the checkpoint's folder, or its name on the Hub")
     if name.startswith((".", "~", "/")):
         raise HdccError(f"there is no folder {name}")
-    with _explaining(name, revision):
+    with explaining(name, revision):
         return _on_the_hub(name, revision)
 
 
@@ -107,42 +108,3 @@ def _download(name: str, file: str, revision: str | None) -> Path:
     from huggingface_hub import hf_hub_download
 
     return Path(hf_hub_download(name, file, revision=revision))
-
-
-@contextmanager
-def _explaining(name: str, revision: str | None) -> Iterator[None]:
-    """Turn the library's errors into messages that say what to do next."""
-    from huggingface_hub import errors, is_offline_mode
-
-    log_in = "log in with `hf auth login`, or set HF_TOKEN"
-    try:
-        yield
-    except HdccError:
-        raise
-    except errors.GatedRepoError:
-        raise HdccError(
-            f"{name} is gated: ask for access on its page on the Hub, and then {log_in}"
-        ) from None
-    except errors.RevisionNotFoundError:
-        raise HdccError(
-            f"{name} has no revision {revision}: give one of its branches, tags or commits"
-        ) from None
-    except errors.RepositoryNotFoundError:
-        raise HdccError(
-            f"{name} is no folder here, and the Hub shows no such model: check the name, and if "
-            f"the model is private, {log_in}"
-        ) from None
-    except errors.HFValidationError:
-        raise HdccError(
-            f"{name} is no folder here, and no name of a model on the Hub, which is owner/model"
-        ) from None
-    except Exception as error:  # Each version of the library has its own network errors.
-        if is_offline_mode():
-            cause, advice = "HF_HUB_OFFLINE is set", "unset it"
-        else:
-            cause = str(error.__cause__ or error).strip().partition("\n")[0]
-            advice = "check the name and the connection"
-        raise HdccError(
-            f"{name} is no folder here, is not in the Hub's cache, and cannot be fetched "
-            f"({cause}): {advice}, or give the model's folder"
-        ) from None

@@ -19,6 +19,7 @@ from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
 from ..compiled import Compiled, versions
 from ..prompts import Prompts
+from ..scratch import scratch_folder
 from .checkpoint import Checkpoint
 from .companions import read_companions
 from .native import Ids, NativeModel
@@ -74,7 +75,7 @@ class Packer:
 
     def run(self, stages: Stages) -> Model:
         with self._written(stages, {}) as path:
-            return load_whole(path)
+            return load_whole(path, mapped=False)
 
     def finish(self, stages: Stages, record: dict[str, Any], ids: Ids) -> Compiled:
         """Probe the model on the passages `ids`, and add what that found to the record."""
@@ -82,7 +83,7 @@ class Packer:
             probes, known_answer = probe(path, ids)
         record = record | {"probes": record["probes"] | probes, "known_answer": known_answer}
         with self._written(stages, record) as path:
-            final = load_whole(path)
+            final = load_whole(path, mapped=False)
         if known_logits(final) != known_answer:
             raise HdccError("the artifact changed when it was reloaded, which is a fault in hdcc")
         report = final.provenance | {"bytes": final.size, "sha256": final.digest}
@@ -115,8 +116,8 @@ def temporary_file(folder: PathLike | None) -> Iterator[tuple[IO[bytes], Path]]:
         with tempfile.TemporaryFile(dir=folder) as file:
             yield file, OPEN_FILES / str(file.fileno())
     else:
-        with tempfile.NamedTemporaryFile(dir=folder, prefix="hdcc-draft-") as named:
-            yield named, Path(named.name)
+        with scratch_folder(folder) as own, (own / "draft.hdc").open("w+b") as named:
+            yield named, own / "draft.hdc"
 
 
 def fit_of(program: Any) -> dict[str, Any]:

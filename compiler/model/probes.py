@@ -87,8 +87,8 @@ def probe(path: Path, ids: Ids) -> tuple[dict[str, Any], str]:
     Gives that for the record, and the known answer. One engine is loaded at a time.
     """
     tokens = ids[0, :AGREED_TOKENS]
-    literal = LiteralRun(load_whole(path, "literal"), tokens)
-    if difference := literal.differs(fast := load_whole(path)):
+    literal = LiteralRun(load_whole(path, "literal", mapped=False), tokens)
+    if difference := literal.differs(fast := load_whole(path, mapped=False)):
         raise HdccError(f"the engines disagree, which is a fault in hdcc: {difference}")
     half, stream = (len(tokens) + 1) // 2, fast.stream()
     one_by_one = np.concatenate([stream(tokens[i : i + 1]) for i in range(half)])

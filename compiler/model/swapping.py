@@ -31,7 +31,7 @@ def swap_stages(
     stages, record = _Stages(file, order), _record(model, meshes)
     with temporary_file(None) as (output, path):
         write_model(output, stages, model.vocabulary, model.context, record, file.tokens)
-        return load_whole(path, engine, model.threads, draft=False)
+        return load_whole(path, engine, model.threads, draft=False, mapped=False)
 
 
 @dataclass(frozen=True)

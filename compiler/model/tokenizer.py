@@ -2,6 +2,7 @@
 
 import json
 import re
+import shutil
 from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
@@ -79,7 +80,7 @@ def _files(checkpoint: Checkpoint) -> dict[str, Path]:
 
 
 def _auto_tokenizer(checkpoint: Checkpoint, files: dict[str, Path]) -> Any:
-    """transformers is shown a folder of links to these files alone."""
+    """transformers is shown a folder of copies of these files alone."""
     settings = read_json(files[CONFIG])
     with scratch_folder() as shown:
         for name, path in files.items():
@@ -100,18 +101,18 @@ def _auto_tokenizer(checkpoint: Checkpoint, files: dict[str, Path]) -> Any:
             raise HdccError(str(error).replace(str(shown), str(checkpoint.text_folder))) from None
 
 
-def _show(path: Path, link: Path) -> None:
+def _show(path: Path, copy: Path) -> None:
     """A file with a byte order mark, which transformers cannot read, is copied without it."""
-    link.parent.mkdir(exist_ok=True)
+    copy.parent.mkdir(exist_ok=True)
     data = path.read_bytes() if path.suffix in (".json", ".jinja", ".txt") else b""
     try:
         data.decode()
     except UnicodeDecodeError as error:
         raise HdccError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
     if data.startswith(BOM_UTF8):
-        link.write_bytes(data.removeprefix(BOM_UTF8))
+        copy.write_bytes(data.removeprefix(BOM_UTF8))
     else:
-        link.symlink_to(path.absolute())
+        shutil.copyfile(path, copy)
 
 
 def _templates(given: Any, folder: Path) -> dict[str, str]:

@@ -27,6 +27,7 @@ typedef enum {
   HELD_SUB_BYTE /* a model's weights of 2, 3, 5, 6 or 7 bits, in just those: see weights.h */
 } holding;
 
+/* A pointer that is read after loading must also be moved by `relocate`, in load/packed.c. */
 typedef struct operation {
   /* What the file says. */
   opcode code;
@@ -103,6 +104,10 @@ struct hdcc_program {
   uint64_t weight_count;
   operation operations[];
 };
+
+static inline size_t program_size_of(uint32_t operations) {
+  return round_up(sizeof(hdcc_program) + operations * sizeof(operation), ALIGNMENT);
+}
 
 static inline bool is_activation(const operation *op) { return op->activation.bits; }
 

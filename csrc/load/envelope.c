@@ -31,3 +31,8 @@ hdcc_status hdcc_check_start(const uint8_t *file, uint64_t size, uint32_t versio
   return hdcc_refuse(detail, HDCC_UNKNOWN_VERSION, "%u, and this library reads %d and %d",
                      (unsigned)header.version, PROGRAM_VERSION, MODEL_VERSION);
 }
+
+hdcc_status hdcc_unread(const uint8_t *buffer, hdcc_detail *detail) {
+  return buffer ? hdcc_refuse(detail, HDCC_UNREADABLE, "it changed or failed while being read")
+                : hdcc_refuse(detail, HDCC_NO_MEMORY, "no room to read the file");
+}

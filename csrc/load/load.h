@@ -12,6 +12,8 @@ hdcc_status hdcc_choose_kernels(const hdcc_options **options, const kernel_set *
 /* Checks the magic bytes and the version. `file` need hold no more than the header. */
 hdcc_status hdcc_check_start(const uint8_t *file, uint64_t size, uint32_t version,
                              hdcc_detail *detail);
+/* The error for a part of a file that was not read into `buffer`, which may be NULL. */
+hdcc_status hdcc_unread(const uint8_t *buffer, hdcc_detail *detail);
 
 /* One block that programs take their packed tables from, on any thread, while it lasts. */
 typedef struct {

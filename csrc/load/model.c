@@ -1,13 +1,11 @@
 /* From a file to a model: its front, which is all that comes before the stages, and then each stage
  * as a program, on any number of threads. Each thread has one stage of the file in memory at a
  * time. */
-#include "../platform/features.h"
-
-#include <errno.h>
 #include <stdio.h>
 
 #include "../engine/model.h"
 #include "load.h"
+#include "packed.h"
 
 /* A model's file: bytes in memory, or else a path. */
 typedef struct {
@@ -19,16 +17,7 @@ typedef struct {
 /* Returns `size` bytes from `at`, or NULL. A path's are read into `buffer`. */
 static const uint8_t *read_part(const source *from, uint64_t at, size_t size, uint8_t *buffer) {
   if (!from->path) return from->bytes + at;
-  FILE *file = buffer ? fopen(from->path, "rb") : NULL;
-  if (!file) return NULL;
-  const bool whole = !fseeko(file, (off_t)at, SEEK_SET) && fread(buffer, 1, size, file) == size;
-  fclose(file);
-  return whole ? buffer : NULL;
-}
-
-static hdcc_status unread(const uint8_t *buffer, hdcc_detail *detail) {
-  return buffer ? hdcc_refuse(detail, HDCC_UNREADABLE, "it changed or failed while being read")
-                : hdcc_refuse(detail, HDCC_NO_MEMORY, "no room to read the file");
+  return buffer && hdcc_read_file(from->path, at, size, buffer) ? buffer : NULL;
 }
 
 static bool has_draft_at(const source *from, uint64_t at) {
@@ -61,7 +50,9 @@ static hdcc_status check_model_header(const model_header *header, const source *
 }
 
 typedef struct {
-  const source *from;
+  source from;
+  const packed_weights *packed; /* NULL, or what stands for the file's stages */
+  packer *packer;               /* NULL, or what takes the stages in place of the model */
   const uint8_t *front;
   size_t front_size, largest;
   hdcc_model *model;
@@ -103,22 +94,31 @@ static hdcc_status check_directory(loading *job, const model_header *header, hdc
 }
 
 static hdcc_status load_stage(loading *job, uint32_t index, uint8_t *buffer, hdcc_detail *detail) {
+  if (job->packed)
+    return hdcc_load_packed_stage(job->packed, job->model, index, job->kernels, detail);
   const stored_stage entry = stage_entry(job, index);
-  const uint8_t *file = read_part(job->from, job->model->stages[index].file_at, entry.size, buffer);
-  if (!file) return unread(buffer, detail);
+  const uint8_t *file =
+      read_part(&job->from, job->model->stages[index].file_at, entry.size, buffer);
+  if (!file) return hdcc_unread(buffer, detail);
   if (entry.size < DIGEST_SIZE ||
       memcmp(file + entry.size - DIGEST_SIZE, entry.digest, DIGEST_SIZE))
     return hdcc_refuse(detail, HDCC_DAMAGED, "the SHA-256 is not the one that the model lists");
   const placement place = {job->kernels, (role)entry.role, job->model->info.context, &job->weights};
-  return hdcc_load_program(file, entry.size, &job->model->options, &place,
-                           &job->model->stages[index].program, detail);
+  hdcc_program **program = &job->model->stages[index].program;
+  hdcc_status status =
+      hdcc_load_program(file, entry.size, &job->model->options, &place, program, detail);
+  if (status || !job->packer) return status;
+  status = hdcc_pack_stage(job->packer, index, *program, detail);
+  hdcc_free(*program), *program = NULL;
+  return status;
 }
 
 static void load_stages(void *argument, unsigned task) {
   (void)task;
   loading *job = argument;
   const hdcc_options *options = &job->model->options;
-  uint8_t *buffer = job->from->path ? hdcc_allocate(options, job->largest + 1) : NULL;
+  const bool reads = job->from.path && !job->packed;
+  uint8_t *buffer = reads ? hdcc_allocate(options, job->largest + 1) : NULL;
   for (uint32_t i; !job->failed && (i = job->next++) < job->model->info.stages;) {
     hdcc_detail detail;
     hdcc_status status = load_stage(job, i, buffer, &detail);
@@ -128,6 +128,37 @@ static void load_stages(void *argument, unsigned task) {
       snprintf(job->detail->text, sizeof detail.text, "%.170s, in stage %u", detail.text, i);
   }
   hdcc_release(options, buffer);
+}
+
+static hdcc_status load_all_stages(loading *job, const hdcc_threads *threads) {
+  if (threads && threads->count > 1)
+    threads->run(threads->context, load_stages, job, threads->count);
+  else
+    load_stages(job, 0);
+  return job->status;
+}
+
+static hdcc_status pack_all_stages(loading *job, const hdcc_threads *threads) {
+  const hdcc_model *model = job->model;
+  const size_t size = model->info.stages * sizeof(packed_stage);
+  if (!(job->packer->entries = hdcc_allocate(&model->options, size)))
+    return hdcc_refuse(job->detail, HDCC_NO_MEMORY, "%zu bytes", size);
+  memset(job->packer->entries, 0, size);
+  hdcc_status status = load_all_stages(job, threads);
+  if (!status) status = hdcc_finish_packing(job->packer, model, job->detail);
+  hdcc_release(&model->options, job->packer->entries);
+  return status;
+}
+
+static hdcc_status allocate_weights(loading *job, uint64_t file_size) {
+  hdcc_model *model = job->model;
+  const uint64_t room = file_size + file_size / 16;
+  if (room < SIZE_MAX / 2) model->weights = hdcc_allocate_large(&model->options, (size_t)room);
+  if (!model->weights)
+    return hdcc_refuse(job->detail, HDCC_NO_MEMORY, "%llu bytes for weights",
+                       (unsigned long long)room);
+  job->weights.base = model->weights, job->weights.size = (size_t)room;
+  return HDCC_OK;
 }
 
 /* Gives each table or slice of the head its first token. Returns whether they hold them all. */
@@ -235,7 +266,7 @@ static hdcc_status load_draft_at(const source *from, uint64_t at, hdcc_model *mo
   const uint8_t *bytes = read_part(from, at, size, buffer);
   hdcc_detail own;
   const hdcc_status status =
-      bytes ? hdcc_load_draft(model, bytes, size, &own) : unread(buffer, &own);
+      bytes ? hdcc_load_draft(model, bytes, size, &own) : hdcc_unread(buffer, &own);
   hdcc_release(&model->options, buffer);
   if (status && detail) snprintf(detail->text, sizeof own.text, "%.170s, in the draft", own.text);
   return status;
@@ -268,51 +299,46 @@ static hdcc_status load_after_front(loading *job, const model_header *header,
   for (uint32_t i = 0; i < header->stages; at += stage_entry(job, i++).size)
     model->stages[i].file_at = at;
 
-  const uint64_t room = header->size + header->size / 16;
-  if (room < SIZE_MAX / 2) model->weights = hdcc_allocate_large(options, (size_t)room);
-  if (!model->weights)
-    return hdcc_refuse(detail, HDCC_NO_MEMORY, "%llu bytes for weights", (unsigned long long)room);
-  job->weights.base = model->weights, job->weights.size = (size_t)room;
-  if (threads && threads->count > 1)
-    threads->run(threads->context, load_stages, job, threads->count);
-  else
-    load_stages(job, 0);
-  if (job->failed) return job->status;
+  if (job->packer) return pack_all_stages(job, threads);
+  status = job->packed ? hdcc_check_packed(job->packed, model, detail)
+                       : allocate_weights(job, header->size);
+  if (status || (status = load_all_stages(job, threads))) return status;
 
   const char *fault = join_stages(model);
   if (fault) return hdcc_refuse(detail, HDCC_MALFORMED, "%s", fault);
-  if (job->from->size > header->size)
-    status = load_draft_at(job->from, header->size, model, detail);
+  if (job->from.size > header->size)
+    status = load_draft_at(&job->from, header->size, model, detail);
   if (!status) status = check_tiles(model, header->size, detail);
   return status ? status : lay_out_streams(model, header->size, detail);
 }
 
-static hdcc_status load_model(const source *from, const hdcc_options *options,
-                              const hdcc_threads *threads, hdcc_model **loaded,
-                              hdcc_detail *detail) {
-  loading job = {.from = from, .detail = detail};
-  hdcc_status status = hdcc_choose_kernels(&options, &job.kernels, detail);
+static hdcc_status load_model(loading *job, const hdcc_options *options,
+                              const hdcc_threads *threads, hdcc_model **loaded) {
+  const source *from = &job->from;
+  hdcc_detail *detail = job->detail;
+  hdcc_status status = hdcc_choose_kernels(&options, &job->kernels, detail);
   if (status) return status;
   model_header header;
   uint8_t start[sizeof header];
   const uint8_t *begun =
       read_part(from, 0, from->size < sizeof start ? (size_t)from->size : sizeof start, start);
-  if (!begun && from->size) return unread(start, detail);
+  if (!begun && from->size) return hdcc_unread(start, detail);
   if ((status = hdcc_check_start(begun, from->size, MODEL_VERSION, detail))) return status;
   memcpy(&header, begun, sizeof header);
   if ((status = check_model_header(&header, from, detail))) return status;
 
-  job.front_size = (size_t)front_size_of(&header);
-  if (job.front_size > header.size)
+  job->front_size = (size_t)front_size_of(&header);
+  if (job->front_size > header.size)
     return hdcc_refuse(detail, HDCC_MALFORMED, "the header describes more than the file holds");
-  uint8_t *buffer = from->path ? hdcc_allocate(options, job.front_size) : NULL;
-  job.front = read_part(from, 0, job.front_size, buffer);
-  status = job.front ? load_after_front(&job, &header, options, threads) : unread(buffer, detail);
+  uint8_t *buffer = from->path ? hdcc_allocate(options, job->front_size) : NULL;
+  job->front = read_part(from, 0, job->front_size, buffer);
+  status =
+      job->front ? load_after_front(job, &header, options, threads) : hdcc_unread(buffer, detail);
   hdcc_release(options, buffer);
-  if (status)
-    hdcc_model_free(job.model);
+  if (status || !loaded)
+    hdcc_model_free(job->model);
   else
-    *loaded = job.model;
+    *loaded = job->model;
   return status;
 }
 
@@ -320,7 +346,14 @@ hdcc_status hdcc_model_load(const void *bytes, size_t size, const hdcc_options *
                             const hdcc_threads *threads, hdcc_model **model, hdcc_detail *detail) {
   if (model) *model = NULL;
   if (!model || !bytes) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
-  return load_model(&(source){bytes, NULL, size}, options, threads, model, detail);
+  loading job = {.from = {bytes, NULL, size}, .detail = detail};
+  return load_model(&job, options, threads, model);
+}
+
+static hdcc_status load_path(loading *job, const char *path, const hdcc_options *options,
+                             const hdcc_threads *threads, hdcc_model **loaded) {
+  const hdcc_status status = hdcc_file_size(job->from.path = path, &job->from.size, job->detail);
+  return status ? status : load_model(job, options, threads, loaded);
 }
 
 hdcc_status hdcc_model_load_file(const char *path, const hdcc_options *options,
@@ -328,12 +361,25 @@ hdcc_status hdcc_model_load_file(const char *path, const hdcc_options *options,
                                  hdcc_detail *detail) {
   if (model) *model = NULL;
   if (!model || !path) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
-  FILE *file = fopen(path, "rb");
-  const off_t size = !file || fseeko(file, 0, SEEK_END) ? -1 : ftello(file);
-  const int error = errno;
-  if (file) fclose(file);
-  if (size < 0) return hdcc_refuse(detail, HDCC_UNREADABLE, "%s", strerror(error));
-  return load_model(&(source){NULL, path, (uint64_t)size}, options, threads, model, detail);
+  return load_path(&(loading){.detail = detail}, path, options, threads, model);
+}
+
+hdcc_status hdcc_model_pack(const char *path, hdcc_writer *write, void *context,
+                            const hdcc_options *options, const hdcc_threads *threads,
+                            hdcc_detail *detail) {
+  if (!path || !write) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
+  loading job = {.packer = &(packer){.write = write, .context = context}, .detail = detail};
+  return load_path(&job, path, options, threads, NULL);
+}
+
+hdcc_status hdcc_model_load_packed(const char *path, const void *packed, size_t size,
+                                   const hdcc_options *options, const hdcc_threads *threads,
+                                   hdcc_model **model, hdcc_detail *detail) {
+  if (model) *model = NULL;
+  if (!model || !path || !packed || (uintptr_t)packed % ALIGNMENT)
+    return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer, or one that is not aligned");
+  loading job = {.packed = &(packed_weights){packed, size}, .detail = detail};
+  return load_path(&job, path, options, threads, model);
 }
 
 void hdcc_model_free(hdcc_model *model) {

@@ -1,7 +1,4 @@
 /* From bytes to a program: the envelope, the header, and the order of the loader's steps. */
-#include <errno.h>
-#include <stdio.h>
-
 #include "load.h"
 
 /* Checks the kind and the size of a file. `file` need hold no more than the header. */
@@ -84,7 +81,7 @@ hdcc_status hdcc_load_program(const uint8_t *file, size_t size, const hdcc_optio
   memcpy(&header, file, sizeof header);
   if ((status = check_header(&header, detail))) return status;
 
-  size_t program_size = sizeof(hdcc_program) + header.operations * sizeof(operation);
+  const size_t program_size = program_size_of(header.operations);
   hdcc_program *program = hdcc_allocate(options, program_size);
   if (!program) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%zu bytes", program_size);
   memset(program, 0, program_size);
@@ -123,19 +120,20 @@ hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *option
   return status ? status : hdcc_load_program(bytes, size, options, &place, loaded, detail);
 }
 
-static hdcc_status load_open_file(FILE *file, const hdcc_options *options, hdcc_program **program,
-                                  hdcc_detail *detail) {
-  uint8_t header[sizeof(program_header)] = {0};
-  size_t begun = fread(header, 1, sizeof header, file);
-  long size = ferror(file) || fseek(file, 0, SEEK_END) ? -1 : ftell(file);
-  if (size < 0 || fseek(file, 0, SEEK_SET))
-    return hdcc_refuse(detail, HDCC_UNREADABLE, "%s", strerror(errno));
-  hdcc_status status = check_envelope(header, begun < sizeof header ? begun : (size_t)size, detail);
+static hdcc_status load_path_of_program(const char *path, const hdcc_options *options,
+                                        hdcc_program **program, hdcc_detail *detail) {
+  uint64_t size;
+  hdcc_status status = hdcc_file_size(path, &size, detail);
   if (status) return status;
+  uint8_t header[sizeof(program_header)] = {0};
+  if (!hdcc_read_file(path, 0, size < sizeof header ? (size_t)size : sizeof header, header))
+    return hdcc_unread(header, detail);
+  if ((status = check_envelope(header, size, detail))) return status;
 
   uint8_t *bytes = hdcc_allocate(options, (size_t)size);
-  if (!bytes) return hdcc_refuse(detail, HDCC_NO_MEMORY, "%ld bytes for the file", size);
-  status = hdcc_load(bytes, fread(bytes, 1, (size_t)size, file), options, program, detail);
+  status = bytes && hdcc_read_file(path, 0, (size_t)size, bytes)
+               ? hdcc_load(bytes, (size_t)size, options, program, detail)
+               : hdcc_unread(bytes, detail);
   hdcc_release(options, bytes);
   return status;
 }
@@ -144,12 +142,7 @@ hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_p
                            hdcc_detail *detail) {
   if (program) *program = NULL;
   if (!path || !program) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
-  FILE *file = fopen(path, "rb");
-  if (!file) return hdcc_refuse(detail, HDCC_UNREADABLE, "%s", strerror(errno));
-  hdcc_status status =
-      load_open_file(file, options ? options : &(hdcc_options){0}, program, detail);
-  fclose(file);
-  return status;
+  return load_path_of_program(path, options ? options : &(hdcc_options){0}, program, detail);
 }
 
 void hdcc_free(hdcc_program *program) {

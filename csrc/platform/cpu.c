@@ -51,6 +51,14 @@ static unsigned detect(void) {
          (getauxval(AT_HWCAP2) & I8MM ? CPU_I8MM : 0u);
 }
 
+#elif defined(__aarch64__) && defined(_WIN32)
+static unsigned detect(void) {
+  enum { CRYPTO = 30, V82_DP = 43, V82_I8MM = 66 };
+  return (IsProcessorFeaturePresent(CRYPTO) ? CPU_SHA : 0u) |
+         (IsProcessorFeaturePresent(V82_DP) ? CPU_DOTPROD : 0u) |
+         (IsProcessorFeaturePresent(V82_I8MM) ? CPU_I8MM : 0u);
+}
+
 #else
 static unsigned detect(void) { return 0; }
 #endif

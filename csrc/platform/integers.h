@@ -11,6 +11,10 @@
 #error "hdcc needs IEEE arithmetic (no -ffast-math) and a little-endian CPU"
 #endif
 
+#if defined(_WIN32) && !defined(__clang__)
+#error "on Windows hdcc needs clang, since gcc does not align wide vectors on the stack there"
+#endif
+
 enum { ALIGNMENT = 64 };
 
 static inline size_t round_up(size_t n, size_t step) { return (n + step - 1) / step * step; }

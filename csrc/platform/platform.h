@@ -1,4 +1,4 @@
-/* What the rest of the library takes from the machine: memory, threads, hashing and messages. */
+/* What the rest of the library takes from the machine: memory, files, threads, hashing and messages. */
 #ifndef HDCC_PLATFORM_H
 #define HDCC_PLATFORM_H
 
@@ -48,6 +48,10 @@ static inline void *take(arena *from, size_t size) {
   from->used += round_up(size, ALIGNMENT);
   return start;
 }
+
+hdcc_status hdcc_file_size(const char *path, uint64_t *size, hdcc_detail *detail);
+/* Whether it read all `size` bytes. */
+bool hdcc_read_file(const char *path, uint64_t at, size_t size, uint8_t *into);
 
 /* Waits a little for another thread; `spins` counts the calls so far. */
 void hdcc_relax(unsigned *spins);

@@ -20,18 +20,15 @@ hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **created) {
 void hdcc_pool_free(hdcc_threads *threads) { (void)threads; }
 
 #else
-#include <pthread.h>
-#include <sched.h>
-#include <signal.h>
-#include <time.h>
-#include <unistd.h>
+#include "threads.h"
 
 enum { SPINS_BEFORE_YIELD = 64, SPIN_NANOSECONDS = 200 * 1000 };
 
 typedef struct {
   hdcc_threads threads;
-  _Atomic pid_t owner; /* the process whose threads these are */
-  atomic_uint busy;    /* a whole word: on RISC-V, exchanging a byte would need libatomic */
+  void *allocation;
+  atomic_int owner; /* the process whose threads these are */
+  atomic_uint busy; /* a whole word: on RISC-V, exchanging a byte would need libatomic */
   atomic_uint sleepers;
   /* Idle workers watch the job and the caller watches the count, so each has its own cache line. */
   _Alignas(2 * ALIGNMENT) atomic_uint unfinished;
@@ -40,9 +37,9 @@ typedef struct {
   hdcc_task *task;
   void *argument;
   unsigned tasks, started;
-  pthread_mutex_t mutex;
-  pthread_cond_t wake;
-  pthread_t workers[];
+  mutex guard;
+  condition wake;
+  thread_handle workers[];
 } pool;
 
 static inline void spin_once(void) {
@@ -57,7 +54,7 @@ void hdcc_relax(unsigned *spins) {
   if (++*spins < SPINS_BEFORE_YIELD)
     spin_once();
   else
-    sched_yield();
+    yield_core();
 }
 
 static void work(pool *p) {
@@ -65,49 +62,38 @@ static void work(pool *p) {
     p->task(p->argument, p->tasks - (unsigned)left);
 }
 
-static int64_t now(void) {
-  struct timespec time;
-  clock_gettime(CLOCK_MONOTONIC, &time);
-  return (int64_t)time.tv_sec * 1000000000 + time.tv_nsec;
-}
-
 static bool idle(const pool *p) { return p->unclaimed <= 0 && !p->closing; }
 
-static void *serve(void *argument) {
+static void serve(void *argument) {
   pool *p = argument;
   while (!p->closing) {
     work(p);
     unsigned spins = 0; /* yields: with more threads than cores, a busy one needs this core */
-    for (int64_t until = now() + SPIN_NANOSECONDS; idle(p) && now() < until;) hdcc_relax(&spins);
+    for (int64_t until = nanoseconds() + SPIN_NANOSECONDS; idle(p) && nanoseconds() < until;)
+      hdcc_relax(&spins);
     if (!idle(p)) continue;
-    pthread_mutex_lock(&p->mutex);
+    lock_mutex(&p->guard);
     p->sleepers++;
-    if (idle(p)) pthread_cond_wait(&p->wake, &p->mutex);
+    if (idle(p)) sleep_on(&p->wake, &p->guard);
     p->sleepers--;
-    pthread_mutex_unlock(&p->mutex);
+    unlock_mutex(&p->guard);
   }
-  return NULL;
 }
 
 static void wake_all(pool *p) {
-  pthread_mutex_lock(&p->mutex);
-  pthread_mutex_unlock(&p->mutex); /* a worker that was about to sleep is now asleep */
-  pthread_cond_broadcast(&p->wake);
+  lock_mutex(&p->guard);
+  unlock_mutex(&p->guard); /* a worker that was about to sleep is now asleep */
+  broadcast(&p->wake);
 }
 
 /* Also runs in the child of a fork, where the workers are gone and the rest is in any state. */
 static void start_workers(pool *p) {
   p->sleepers = p->unfinished = p->started = 0;
   p->unclaimed = 0;
-  p->mutex = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
-  p->wake = (pthread_cond_t)PTHREAD_COND_INITIALIZER;
-  sigset_t all, callers;
-  sigfillset(&all);
-  pthread_sigmask(SIG_SETMASK, &all, &callers);
-  while (p->started + 1 < p->threads.count &&
-         !pthread_create(&p->workers[p->started], NULL, serve, p))
+  p->guard = NEW_MUTEX;
+  p->wake = NEW_CONDITION;
+  while (p->started + 1 < p->threads.count && start_thread(&p->workers[p->started], p))
     p->started++;
-  pthread_sigmask(SIG_SETMASK, &callers, NULL);
 }
 
 static void run(void *context, hdcc_task *task, void *argument, unsigned count) {
@@ -116,7 +102,7 @@ static void run(void *context, hdcc_task *task, void *argument, unsigned count) 
     for (unsigned i = 0; i < count; i++) task(argument, i);
     return;
   }
-  pid_t process = getpid();
+  const int process = this_process();
   if (atomic_exchange(&p->owner, process) != process) start_workers(p);
   p->task = task;
   p->argument = argument;
@@ -132,12 +118,12 @@ static void run(void *context, hdcc_task *task, void *argument, unsigned count) 
 hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **created) {
   if (!created || count < 1 || count > MAX_THREADS) return HDCC_BAD_ARGUMENT;
   *created = NULL;
-  const size_t size = round_up(sizeof(pool) + count * sizeof(pthread_t), _Alignof(pool));
-  pool *p = aligned_alloc(_Alignof(pool), size);
-  if (!p) return HDCC_NO_MEMORY;
-  memset(p, 0, size);
+  void *allocation = calloc(1, _Alignof(pool) + sizeof(pool) + count * sizeof(thread_handle));
+  if (!allocation) return HDCC_NO_MEMORY;
+  pool *p = (pool *)round_up((uintptr_t)allocation, _Alignof(pool));
+  p->allocation = allocation;
   p->threads = (hdcc_threads){count, run, p};
-  p->owner = getpid();
+  p->owner = this_process();
   start_workers(p);
   if (p->started + 1 < count) {
     hdcc_pool_free(&p->threads);
@@ -150,13 +136,12 @@ hdcc_status hdcc_pool_create(unsigned count, hdcc_threads **created) {
 void hdcc_pool_free(hdcc_threads *threads) {
   if (!threads) return;
   pool *p = threads->context;
-  if (p->owner == getpid()) {
+  if (p->owner == this_process()) {
     p->closing = true;
     wake_all(p);
-    while (p->started) pthread_join(p->workers[--p->started], NULL);
-    pthread_mutex_destroy(&p->mutex);
-    pthread_cond_destroy(&p->wake);
+    while (p->started) join_thread(p->workers[--p->started]);
+    destroy_both(&p->wake, &p->guard);
   }
-  free(p);
+  free(p->allocation);
 }
 #endif

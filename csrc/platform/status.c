@@ -27,6 +27,7 @@ const char *hdcc_message(hdcc_status status) {
     case HDCC_BAD_TOKEN: return "a token is not in the vocabulary";
     case HDCC_CONTEXT_FULL: return "the tokens do not fit in the model's context";
     case HDCC_ALL_MASKED: return "every token is masked, so none can be sampled";
+    case HDCC_UNWRITABLE: return "the writer failed";
   }
   return "unknown status";
 }

@@ -1,6 +1,5 @@
 """The fast engine for a whole model: the C library's model, streams and sampler."""
 
-import os
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,7 +8,9 @@ import numpy as np
 
 from ..errors import ArtifactError, InputError
 from ..feeds import Feed, Hidden, Logits, LogProbabilities, Mask, Sampling, Tokens, as_mask
-from .native import Workspaces, check_load, ffi, lib, message, options_for, start_threads
+from ..format.reading import reader_of
+from .native import Workspaces, ffi, lib, message, start_threads
+from .opening import Loader
 
 FEEDS, FLOATS, IDS = (ffi.typeof(f"{kind}[]") for kind in ("hdcc_feed", "float", "uint32_t"))
 SAMPLING, ADJUSTMENTS = ffi.typeof("hdcc_sampling *"), ffi.typeof("hdcc_adjustments *")
@@ -58,16 +59,12 @@ class FastCache:
 class FastModel:
     """Loading it is also the validation, for both engines."""
 
-    def __init__(self, source: Path | bytes, threads: int, isa: str | None) -> None:
-        pool = start_threads(threads)
-        made, detail = ffi.new("hdcc_model **"), ffi.new("hdcc_detail *")
-        with options_for(isa) as options:
-            if isinstance(source, Path):
-                status = lib.hdcc_model_load_file(os.fsencode(source), options, pool, made, detail)
-            else:
-                status = lib.hdcc_model_load(source, len(source), options, pool, made, detail)
-        check_load(status, detail)
-        self.handle = ffi.gc(made[0], lib.hdcc_model_free)
+    def __init__(
+        self, source: Path | bytes, threads: int, isa: str | None, mapped: bool = False
+    ) -> None:
+        self.read = reader_of(source)
+        loader = Loader(source, self.read, isa, pool := start_threads(threads))
+        self.handle = loader.through_cache() if mapped else loader.from_file()
         self.info = lib.hdcc_model_describe(self.handle)
         self.workspaces = Workspaces("hdcc_model_workspace", self.handle, pool)
 

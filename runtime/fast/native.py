@@ -18,11 +18,11 @@ DISTRIBUTION = "hdcc-q24"
 # Found through the package's metadata, because a clone named hdcc can shadow the install.
 PREFIX = Path(str(distribution(DISTRIBUTION).locate_file("hdcc/runtime/libhdcc")))
 """Holds the `include` and `lib` folders."""
+SUFFIX = {"darwin": "dylib", "win32": "dll"}.get(sys.platform, "so")
+LIBRARY = PREFIX / "lib" / f"libhdcc.{SUFFIX}"
 
 ffi: Any = runpy.run_path(str(PREFIX / "binding.py"))["ffi"]
-lib: Any = ffi.dlopen(
-    str(PREFIX / "lib" / ("libhdcc.dylib" if sys.platform == "darwin" else "libhdcc.so"))
-)
+lib: Any = ffi.dlopen(str(LIBRARY))
 
 
 def text(pointer: Any) -> str:

@@ -3,7 +3,7 @@
 import hashlib
 import io
 import struct
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from enum import IntEnum
 from itertools import accumulate, pairwise
@@ -16,6 +16,7 @@ from ..files import beginning_with
 from .artifact import DIGEST_SIZE, MAGIC, read_record
 from .artifact import HEADER as PROGRAM_HEADER
 from .draft import DraftMesh
+from .reading import Reader
 from .tokens import PackedTokens
 
 VERSION = 2
@@ -27,9 +28,6 @@ MAX_CONTEXT, MAX_EXPERTS = 1 << 20, 1 << 16
 EXPERT_EXPONENT = 24
 """With this scale, an expert's input and output are Q24 values of its block."""
 NO_TOKENS = PackedTokens()
-
-Reader = Callable[[int, int], bytes]
-"""From a place in the file and a size, those bytes."""
 
 
 class Role(IntEnum):
@@ -111,11 +109,7 @@ class ModelFile:
         cls, read: Reader, digest: bytes, draft_size: int = 0, draft_digest: bytes = b""
     ) -> "ModelFile":
         """Of a file that the C library has accepted, and found to have these digests."""
-        header = read(0, HEADER.size).ljust(HEADER.size)
-        _, count, size, vocabulary, _, *sizes, stop_count, bytes_size = HEADER.unpack(header)
-        ends = list(
-            accumulate([HEADER.size, count * STAGE.size, *sizes, 4 * stop_count, bytes_size])
-        )
+        size, vocabulary, ends = _read_header(read)
         front = _checked(read(0, ends[-1] + DIGEST_SIZE), digest)
         directory, record, tokenizer, stops, token_bytes = (front[a:b] for a, b in pairwise(ends))
         entries = list(STAGE.iter_unpack(directory))
@@ -125,7 +119,9 @@ class ModelFile:
         ]
         for index, stage in enumerate(listed):
             _check_record(read, f"stage {index}", stage.at, stage.size)
-        about = _model_record(record) | {"stop_tokens": [*struct.unpack(f"<{stop_count}I", stops)]}
+        about = _model_record(record) | {
+            "stop_tokens": [*struct.unpack(f"<{len(stops) // 4}I", stops)]
+        }
         draft = _read_draft(read, size, draft_size, draft_digest) if draft_size else None
         tokens = PackedTokens(tokenizer, token_bytes)
         return cls(read, digest, listed, about, vocabulary, tokens, draft)
@@ -167,9 +163,26 @@ class ModelFile:
         if self.draft:
             yield self.draft.encode(self.digest)
 
+    def check(self) -> None:
+        for _ in self.parts():
+            pass
+
     @property
     def packed_tokenizer(self) -> bytes:
         return self.tokens.tokenizer
+
+
+def stated_digest(read: Reader) -> bytes:
+    """The hash that a file gives for itself, which nothing has checked."""
+    return read(_read_header(read)[-1][-1], DIGEST_SIZE)
+
+
+def _read_header(read: Reader) -> tuple[int, int, list[int]]:
+    """The file's size without a draft, the vocabulary, and where each part of the front ends."""
+    header = read(0, HEADER.size).ljust(HEADER.size)
+    _, count, size, vocabulary, _, *sizes, stop_count, bytes_size = HEADER.unpack(header)
+    parts = HEADER.size, count * STAGE.size, *sizes, 4 * stop_count, bytes_size
+    return size, vocabulary, list(accumulate(parts))
 
 
 def _check_record(read: Reader, name: str, at: int, size: int) -> None:
@@ -206,6 +219,7 @@ def _model_record(packed: bytes) -> dict[str, Any]:
 
 
 def _checked(sealed: bytes, digest: bytes) -> bytes:
-    if hashlib.sha256(memoryview(sealed)[:-DIGEST_SIZE]).digest() != digest:
+    found = hashlib.sha256(memoryview(sealed)[:-DIGEST_SIZE]).digest()
+    if not found == sealed[-DIGEST_SIZE:] == digest:
         raise ArtifactError("damaged: the file has changed since it was opened")
     return sealed

@@ -13,8 +13,8 @@ import subprocess
 import sys
 import threading
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from functools import lru_cache
 from typing import Any
 
@@ -69,7 +69,7 @@ def _ask_a_worker(job: bytes) -> list[str] | str:
         raise
     if not answer.endswith(b"\n"):
         _stop(worker)
-        late = worker.returncode == -signal.SIGPROF
+        late = worker.returncode == LATE
         return f"it ran for over {SECONDS} s" if late else "its process died"
     if len(job) + len(answer) > LARGE_JOB:
         _stop(worker)
@@ -86,11 +86,11 @@ def _free_worker() -> Worker:
         return worker
     command = [sys.executable, "-I", "-S", __file__, *map(str, sys.path)]
     # In a session of its own, it does not get the Ctrl-C that ends a reply.
-    return Worker(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, start_new_session=True)
+    return Worker(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, **APART)
 
 
 def _stop(worker: Worker) -> None:
-    with suppress(BrokenPipeError), worker:
+    with suppress(OSError), worker:
         worker.kill()
 
 
@@ -133,7 +133,6 @@ def _compiled(template: str) -> Any:
 
 def _answer(job: dict[str, Any]) -> list[str] | str:
     """The texts, or why there are none."""
-    signal.setitimer(signal.ITIMER_PROF, job["seconds"])
     try:
         template = _compiled(job["template"])
         texts = [template.render(job["given"], messages=messages) for messages in job["chats"]]
@@ -146,16 +145,55 @@ def _answer(job: dict[str, Any]) -> list[str] | str:
     return texts
 
 
-if __name__ == "__main__":
-    import resource
+if sys.platform == "win32":
+    LATE, APART = 1, {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
 
-    if sys.platform == "linux":  # macOS does not enforce it, and refuses to set it
-        inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
-        most = MEMORY if inherited == resource.RLIM_INFINITY else min(MEMORY, inherited)
-        resource.setrlimit(resource.RLIMIT_AS, (most, most))
-    signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer's signal then ends the process
-    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    def _limit_the_process() -> None:
+        import ctypes
+        import struct
+
+        kernel, extended_limits, process_memory = ctypes.WinDLL("kernel32"), 9, 0x100
+        kernel.CreateJobObjectW.restype = ctypes.c_void_p
+        job = ctypes.c_void_p(kernel.CreateJobObjectW(None, None))
+        limits = struct.pack("16xI92xQ24x", process_memory, MEMORY)
+        kernel.SetInformationJobObject(job, extended_limits, limits, len(limits))
+        kernel.AssignProcessToJobObject(job, ctypes.c_void_p(-1))  # -1 is this process.
+
+    @contextmanager
+    def _at_most(seconds: float) -> Iterator[None]:
+        """This watchdog needs no help from the interpreter, which may be deep in one call."""
+        import faulthandler
+
+        with open(os.devnull, "wb") as nowhere:  # noqa: PTH123
+            faulthandler.dump_traceback_later(seconds, file=nowhere, exit=True)
+            yield
+            faulthandler.cancel_dump_traceback_later()
+
+else:
+    LATE: int = -signal.SIGPROF
+    APART: dict[str, Any] = {"start_new_session": True}
+
+    def _limit_the_process() -> None:
+        import resource
+
+        if sys.platform == "linux":  # macOS does not enforce it, and refuses to set it
+            inherited = resource.getrlimit(resource.RLIMIT_AS)[0]
+            most = MEMORY if inherited == resource.RLIM_INFINITY else min(MEMORY, inherited)
+            resource.setrlimit(resource.RLIMIT_AS, (most, most))
+        signal.signal(signal.SIGPROF, signal.SIG_DFL)  # the timer's signal then ends the process
+        signal.pthread_sigmask(signal.SIG_SETMASK, [])
+
+    @contextmanager
+    def _at_most(seconds: float) -> Iterator[None]:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        yield
+
+
+if __name__ == "__main__":
+    _limit_the_process()
     sys.path = sys.argv[1:]
-    for line in sys.stdin.buffer:
-        sys.stdout.buffer.write(_line(_answer(json.loads(line))))
+    for job in map(json.loads, sys.stdin.buffer):
+        with _at_most(job["seconds"]):
+            answer = _answer(job)
+        sys.stdout.buffer.write(_line(answer))
         sys.stdout.buffer.flush()

@@ -4,13 +4,13 @@ One file holds the input of one block for a chunk of passages. So memory is flat
 text, an interrupted capture resumes, and commands that share text or block boundaries share files.
 """
 
-import fcntl
 import hashlib
 import json
 import math
 import os
 import re
 import shutil
+import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -36,6 +36,9 @@ from ..hosts import Host, Pass, Window
 from ..text.passages import Passages
 from ..text.written import Written, not_finite, write
 from .mix import Mix
+
+if sys.platform != "win32":
+    import fcntl
 
 States = NDArray[np.float32]
 
@@ -262,6 +265,8 @@ def check_room(folder: Path, needed: int) -> None:
 
 def _shared_lock(folder: Path) -> int:
     """A descriptor of the folder. Activations reveal their text, so a new folder is private."""
+    if sys.platform == "win32":
+        raise HdccError("fitting a mesh in a framework's model needs Linux or macOS, or WSL")
     while True:  # a run that is just ending may remove the folder
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
         with suppress(FileNotFoundError):

@@ -117,8 +117,8 @@ static void misuse_is_a_status(void) {
   s.input_stride = 0;
   CHECK(hdcc_run(c.workspace, &(hdcc_formats){.input = 4}, &s, 1) == HDCC_BAD_ARGUMENT);
   CHECK(hdcc_state_restore(program, c.state, state_size, c.state) == HDCC_BAD_STATE);
-  for (hdcc_status status = HDCC_OK; status <= HDCC_ALL_MASKED; status++)
-    CHECK(strcmp(hdcc_message(status), hdcc_message(HDCC_ALL_MASKED + 1)));
+  for (hdcc_status status = HDCC_OK; status <= HDCC_UNWRITABLE; status++)
+    CHECK(strcmp(hdcc_message(status), hdcc_message(HDCC_UNWRITABLE + 1)));
   CHECK(!strcmp(hdcc_version(), HDCC_VERSION));
   hdcc_free(NULL);
   hdcc_pool_free(NULL);

@@ -113,6 +113,45 @@ static void a_stream_that_cannot_grow_stays_as_it_was(void) {
   CHECK(!books.live);
 }
 
+static _Alignas(64) uint8_t packed[1 << 22];
+static atomic_size_t packed_size;
+
+static int write_packed(void *writes, size_t at, const void *bytes, size_t size) {
+  if (((ledger *)writes)->allowed-- <= 0) return 1;
+  CHECK(at + size <= sizeof packed);
+  memcpy(packed + at, bytes, size);
+  packed_size += size;
+  return 0;
+}
+
+static void packed_weights_give_the_same_logits_or_are_refused(const hdcc_threads *threads) {
+  ledger books = {1 << 30, 0}, writes;
+  const hdcc_options options = {NULL, lend, take_back, &books};
+  for (int allowed = 0;; allowed++) {
+    writes.allowed = allowed, packed_size = 0;
+    const hdcc_status status =
+        hdcc_model_pack(path, write_packed, &writes, &options, threads, NULL);
+    CHECK(!books.live && (!status || status == HDCC_UNWRITABLE));
+    if (!status) break;
+  }
+  const size_t size = packed_size;
+  hdcc_model *loaded;
+  for (size_t back = 1; back <= size; back += 1 + back / 64) {
+    packed[size - back] ^= (uint8_t)(1 << back % 8);
+    CHECK(hdcc_model_load_packed(path, packed, size, &options, threads, &loaded, NULL) ==
+          HDCC_DAMAGED);
+    packed[size - back] ^= (uint8_t)(1 << back % 8);
+    CHECK(hdcc_model_load_packed(path, packed, size - back, &options, threads, &loaded, NULL) ==
+          HDCC_DAMAGED);
+    CHECK(!loaded && !books.live);
+  }
+  CHECK(!hdcc_model_load_packed(path, packed, size, &options, threads, &loaded, NULL));
+  caller c = begin(loaded, threads);
+  CHECK(!advance(c, 70) && !advance(c, 1));
+  end(c), hdcc_model_free(loaded);
+  CHECK(!books.live);
+}
+
 /* An allocator that counts the bytes that it has lent. */
 static void *lend_counted(void *total, size_t size) {
   max_align_t *memory = malloc(sizeof *memory + size);
@@ -303,6 +342,7 @@ int main(int count, char **arguments) {
   CHECK(!hdcc_pool_create(3, &pool));
   a_failed_load_leaks_nothing(NULL);
   a_failed_load_leaks_nothing(pool);
+  packed_weights_give_the_same_logits_or_are_refused(pool);
   a_stream_that_cannot_grow_stays_as_it_was();
   the_size_of_streams_is_what_they_took();
   going_back_takes_no_more_from_an_allocator_that_never_releases();

@@ -8,6 +8,7 @@ from hdcc.runtime import kernel_sets
 from hdcc.runtime.fast.native import PREFIX
 
 from .toolchains import (
+    CSRC,
     HERE,
     MACHINE,
     SOURCES,
@@ -30,7 +31,7 @@ def test_the_literal_engine_gives_the_stored_vectors(path):
     assert replay(text).splitlines() == re.sub(r"#.*\n", "", text).splitlines()
 
 
-@pytest.mark.parametrize("compiler", ["gcc -O0", "gcc -O2", "clang -O2"])
+@pytest.mark.parametrize("compiler", ["gcc -O0", "gcc -O2"])
 def test_on_this_cpu(compiler, vectors, tmp_path):
     runner = Build(tmp_path, compiler.split(), ["-pthread"]).link("conformance")
     assert conform([runner], vectors) == kernel_sets()
@@ -52,6 +53,24 @@ def test_on_32_bit_x86(vectors, tmp_path):
     need("qemu-i386")
     runner = Build(tmp_path, ["i686-linux-gnu-gcc", "-O2"], ["-static", "-pthread"])
     assert conform(["qemu-i386", runner.link("conformance")], vectors) == ["portable"]
+
+
+@pytest.mark.skipif(MACHINE != "x86_64", reason="Wine does not emulate the CPU")
+def test_on_windows(vectors, tmp_path, monkeypatch):
+    """The runner is linked to the DLL that CMake builds with clang, and runs under Wine."""
+    need("cmake", "clang", "wine", "wineserver")
+    need_to_link([compiler := "x86_64-w64-mingw32-gcc"])
+    toolchain = f"-DCMAKE_TOOLCHAIN_FILE={CSRC / 'windows.cmake'}"
+    run("cmake", "-S", CSRC, "-B", tmp_path, toolchain, f"-DCMAKE_C_FLAGS={' '.join(WARNINGS)}")
+    run("cmake", "--build", tmp_path, "--target", "hdcc")
+    runner, library = tmp_path / "conformance.exe", tmp_path / "libhdcc.dll"
+    run(compiler, "-O1", f"-I{CSRC}", HERE / "conformance.c", library, "-o", runner)
+    monkeypatch.setenv("WINEPREFIX", str(tmp_path / "wine"))
+    monkeypatch.setenv("WINEDLLOVERRIDES", "mscoree,mshtml,winemenubuilder.exe=")
+    try:
+        assert conform(["wine", runner], vectors) == kernel_sets()
+    finally:
+        subprocess.run(["wineserver", "--kill"], check=False)
 
 
 def test_as_webassembly(vectors, tmp_path):

@@ -124,7 +124,7 @@ class TestTheBinary:
 
     def test_exports_just_what_the_header_declares(self, prefix):
         header = re.sub(r"/\*.*?\*/", "", (prefix / "include/hdcc.h").read_text(), flags=re.DOTALL)
-        declared = set(re.findall(r"(hdcc_\w+)\(", header)) - {"hdcc_task"}
+        declared = set(re.findall(r"(hdcc_\w+)\(", header)) - {"hdcc_task", "hdcc_writer"}
         assert self.symbols("-D", "--defined-only", prefix / "lib/libhdcc.so") == declared
         static = self.symbols("-g", "--defined-only", prefix / "lib/libhdcc.a")
         assert {name for name in static if not name.startswith("hdcc_")} == set()

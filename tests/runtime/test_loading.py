@@ -11,7 +11,6 @@ from hdcc.runtime.loading import usable_cores
 @pytest.mark.parametrize(
     ("given", "advice"),
     [
-        ("Qwen/Qwen3-0.6B", "hdcc compile Qwen/Qwen3-0.6B -o model.hdc"),
         ("gpt2", "hdcc compile gpt2 -o model.hdc"),
         ("my model", "hdcc compile 'my model' -o model.hdc"),
         ("my model/model.safetensors", "hdcc compile 'my model' -o model.hdc"),

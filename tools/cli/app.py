@@ -70,7 +70,11 @@ def _exiting_on_signals() -> Iterator[None]:
             sys.exit(128 + number)
 
     # A signal that is ignored, as under nohup, stays so.
-    taken = [n for n in (signal.SIGTERM, signal.SIGHUP) if signal.getsignal(n) == signal.SIG_DFL]
+    if sys.platform == "win32":
+        ending = signal.SIGTERM, signal.SIGBREAK
+    else:
+        ending = signal.SIGTERM, signal.SIGHUP
+    taken = [n for n in ending if signal.getsignal(n) == signal.SIG_DFL]
     for number in taken:
         signal.signal(number, leave)
     try:
@@ -82,7 +86,7 @@ def _exiting_on_signals() -> Iterator[None]:
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # a name or a text may not fit its encoding
-        sys.stdout.reconfigure(errors="backslashreplace")
+        sys.stdout.reconfigure(errors="backslashreplace", newline="\n")
     try:
         with _exiting_on_signals():
             build()(prog_name="hdcc")

@@ -47,7 +47,8 @@ def export(program: Program | Model, folder: Path, name: str, force: bool = Fals
         return templates.get_template(f"{template}.jinja").render(name=name, **fields)
 
     sources = PREFIX / "src"
-    code = {str(p.relative_to(sources)): p.read_text() for p in sorted(sources.rglob("*.[ch]"))}
+    paths = sorted(sources.rglob("*.[ch]"))
+    code = {path.relative_to(sources).as_posix(): path.read_text("utf-8") for path in paths}
     symbols = sorted({symbol for text in code.values() for symbol in LINKED_NAME.findall(text)})
     code["hdcc.h"] = render("hdcc.h", symbols=symbols, header=code["hdcc.h"])
     whole = isinstance(program, Model)

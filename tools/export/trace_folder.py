@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from ...compiler.array_files import read_array
 from ...runtime import HdccError
+from ...runtime.array_files import read_array
 from ...runtime.literal.step import Signal
 from ...runtime.rows import Rows
 from ...runtime.verify.hex_files import read_hex, to_hex

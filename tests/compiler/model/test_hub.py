@@ -1,83 +1,13 @@
 """Models on the Hub, which a server on the loopback stands in for."""
 
-import hashlib
-import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from types import SimpleNamespace
-
 import huggingface_hub
 import pytest
 from hdcc.compiler.model.native import NativeModel, compilable_checkpoint
 from hdcc.runtime import HdccError
 
-from ...checkpoints import byte_tokenizer, edit_settings, saved, tiny_model
+from ...checkpoints import edit_settings, saved, tiny_model
+from ...mock_hub import sha
 from .test_adapters import SOME, tuned
-
-
-def sha(data):
-    return hashlib.sha1(data).hexdigest()
-
-
-class Handler(BaseHTTPRequestHandler):
-    """Serves the folder `models/MODEL/BRANCH` as that branch of `team/MODEL`."""
-
-    def answer(self):
-        hub, path = self.server.hub, self.path.partition("?")[0].removeprefix("/api/models")
-        model, route, revision, name = [*path.split("/", 5)[2:], "", "", ""][:4]
-        if not (hub.models / model).is_dir():
-            return 404, {"X-Error-Code": "RepoNotFound"}, b""
-        branches = {sha(bytes(folder)): folder for folder in (hub.models / model).iterdir()}
-        found = (c for c, folder in branches.items() if (revision or "main") in (c, folder.name))
-        if (commit := next(found, None)) is None:
-            return 404, {"X-Error-Code": "RevisionNotFound"}, b""
-        files = {path.name: path.read_bytes() for path in branches[commit].iterdir()}
-        headers = {"X-Repo-Commit": commit}
-        if route == "tree":
-            rows = [
-                {"type": "file", "path": name, "size": len(data), "oid": sha(data)}
-                for name, data in files.items()
-            ]
-            return 200, headers, json.dumps(rows).encode()
-        if route != "resolve":
-            return 200, headers, json.dumps({"id": f"team/{model}", "sha": commit}).encode()
-        if hub.gated:
-            return 401, {"X-Error-Code": "GatedRepo"}, b""
-        if name not in files:
-            return 404, headers | {"X-Error-Code": "EntryNotFound"}, b""
-        hub.sent += [name] * (self.command == "GET")
-        return 200, headers | {"ETag": f'"{sha(files[name])}"'}, files[name]
-
-    def do_GET(self):
-        status, headers, body = self.answer()
-        self.send_response(status)
-        for header in (headers | {"Content-Length": str(len(body))}).items():
-            self.send_header(*header)
-        self.end_headers()
-        self.wfile.write(body * (self.command == "GET"))
-
-    do_HEAD = do_GET
-
-    def log_message(self, *_):
-        pass
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
-        server.hub = hub = SimpleNamespace(models=tmp_path / "models", gated=False, sent=[])
-        hub.main = saved(tiny_model(), hub.models / "tiny/main", byte_tokenizer())
-        address, constants = f"http://127.0.0.1:{server.server_port}", huggingface_hub.constants
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-        monkeypatch.setattr(constants, "ENDPOINT", address)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
-        monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
-        monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        yield hub
-        server.shutdown()
 
 
 def test_only_the_weights_that_are_read_are_fetched_and_only_once(hub, capfd):

@@ -8,6 +8,7 @@ import typer
 
 from ....runtime import InputError, Model, Program, load
 from ....runtime.format.ir import FRACTION_BITS, MUTED, Opcode
+from ....runtime.model_cache import located
 from ....runtime.rows import Rows
 from ..options.artifacts import ArtifactArgument, ThreadsOption, report_on_each
 from ..options.rows import read_inputs
@@ -23,7 +24,7 @@ Calls = dict[tuple[int, int], Callable[[], object]]
 
 
 def command(
-    artifact: ArtifactArgument,
+    source: ArtifactArgument,
     inputs: Annotated[
         Path | None, typer.Option(help="Real rows or token ids (.npy) to time it on.")
     ] = None,
@@ -34,6 +35,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Time an artifact, called from Python: a mesh with float32 in and out, a model with tokens."""
+    artifact = located(source)
 
     def examine(path: Path) -> dict[str, Any]:
         target = load(path, threads=threads)

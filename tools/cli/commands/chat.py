@@ -2,13 +2,13 @@
 
 import sys
 from contextlib import closing
-from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ....runtime import Chat, InputError, load_whole
 from ..options.artifacts import EngineOption, ThreadsOption
+from ..options.models import ON_THE_HUB, chosen_draft, model_path
 from ..options.sampling import (
     DraftOption,
     FrequencyPenaltyOption,
@@ -24,14 +24,13 @@ from ..options.sampling import (
     TopKOption,
     TopPOption,
     VariableOption,
-    chosen_draft,
     parse_variables,
 )
 from ..terminal import read_messages, stream_text, warn
 
 
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A compiled instruction model.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"A compiled model, {ON_THE_HUB}.")],
     system: SystemOption = None,
     tokens: MostTokensOption = 512,
     temperature: TemperatureOption = None,
@@ -58,11 +57,13 @@ def command(
     Each line is a message, and so is a paste at a terminal. A sampling setting that you do not
     give is the one that the model's author chose.
     """
-    whole = load_whole(model, engine, threads, draft=chosen_draft(draft, no_draft))
+    variables = {"parse_special": parse_special} | parse_variables(variable)
+    smaller = chosen_draft(draft, no_draft)
+    whole = load_whole(model_path(model), engine, threads, draft=smaller)
     chat = Chat(
         whole,
         system,
-        variables={"parse_special": parse_special} | parse_variables(variable),
+        variables=variables,
         temperature=temperature,
         top_k=top_k,
         top_p=top_p,

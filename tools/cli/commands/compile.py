@@ -161,7 +161,7 @@ def _refuse_another_model(
     from ....compiler.model.native import NativeModel, compilable_checkpoint
     from ....compiler.names import public_name
 
-    there = load_whole(target, threads=1).provenance
+    there = load_whole(target, threads=1, mapped=False).provenance
     native = NativeModel(compilable_checkpoint(source, revision, adapter))
     if "checksum" in there:
         same = there["checksum"] == native.checksum

@@ -8,13 +8,14 @@ import typer
 from ....runtime import load_whole
 from ....runtime.files import check_output
 from ....runtime.format.model_file import COMPILED_MODEL
+from ....runtime.model_cache import located
 from ..options.artifacts import ThreadsOption, refuse_options
 from ..options.text import ColumnOption, SeedOption
 from ..terminal import JsonOption, print_json, say
 
 
 def command(
-    model: Annotated[Path, typer.Argument(help="A compiled model (.hdc).")],
+    source: Annotated[str, typer.Argument(metavar="MODEL", help="A compiled model.")],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
     effort: Annotated[
         float | None,
@@ -38,6 +39,7 @@ def command(
     if reuse:
         refuse_options("does not go with --reuse", effort=effort, text=text)
     refuse_options("goes with --text", column=None if text else column)
+    model = located(source)
     check_output(output, COMPILED_MODEL, model, reuse)
     loaded = load_whole(model, threads=threads, draft=False)
     if reuse:

@@ -8,12 +8,13 @@ import typer
 
 from ....runtime import Model, load
 from ....runtime.files import WHOLE_MODEL, check_folder
+from ....runtime.model_cache import located
 from ..options.artifacts import ArtifactArgument
 from ..terminal import JsonOption, print_json, say
 
 
 def command(
-    artifact: ArtifactArgument,
+    source: ArtifactArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     name: Annotated[
         str | None, typer.Option(help="The prefix of its C names. Default: the folder's name.")
@@ -24,6 +25,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder of C that runs an artifact, and needs only a C compiler."""
+    artifact = located(source)
     from ...export.c_folder import export, name_for
 
     check_folder(output)

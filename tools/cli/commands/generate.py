@@ -15,6 +15,7 @@ from ....runtime.generation import Step
 from ..options import sampling
 from ..options.artifacts import EngineOption, ThreadsOption, refuse_options
 from ..options.json_files import RECEIPT, read_json_file
+from ..options.models import ON_THE_HUB, chosen_draft, model_path
 from ..options.text import TrustOption
 from ..terminal import JsonOption, print_json, read_prompt, stream_text, warn
 
@@ -25,8 +26,9 @@ Write = Callable[[str], None]
 
 
 def command(
-    model: Annotated[
-        Path, typer.Argument(metavar="MODEL", help="A compiled model, or a saved, patched one.")
+    source: Annotated[
+        str,
+        typer.Argument(metavar="MODEL", help=f"A compiled model, a patched one, {ON_THE_HUB}."),
     ],
     prompt: Annotated[str, typer.Argument(help="The text to continue, or - for standard input.")],
     tokens: Annotated[
@@ -89,6 +91,7 @@ def command(
         "grammar": grammar and _read_grammar(grammar),
     }
     run: Callable[[Write], dict[str, Any]]
+    model = model_path(source)
     if (model / MANIFEST).exists() and not (model / WHOLE_MODEL).exists():
         from ....surrogate.patching.generation import generate, open_for_generation
 
@@ -108,7 +111,7 @@ def command(
         if receipt:
             check_output(receipt, RECEIPT, model, schema, grammar)
         variables = sampling.parse_variables(variable)
-        whole = load_whole(model, engine, threads, draft=sampling.chosen_draft(draft, no_draft))
+        whole = load_whole(model, engine, threads, draft=chosen_draft(draft, no_draft))
         if prompt == "-":
             prompt = read_prompt(whole.text.most_characters(whole.context))
         chat = chat or system is not None or bool(variables)

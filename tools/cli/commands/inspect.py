@@ -8,6 +8,7 @@ from ....runtime import HdccError, Model, Program, load
 from ....runtime.format.artifact import Artifact, decode
 from ....runtime.format.ir import FRACTION_BITS, PROJECTIONS
 from ....runtime.format.trellis import stored_bits
+from ....runtime.model_cache import located
 from ....runtime.program import Proof
 from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
 from ..terminal import JsonOption, print_table, say
@@ -16,12 +17,13 @@ LONGEST_ENTRY = 100
 
 
 def command(
-    artifact: ArtifactArgument, stage: StageOption = None, as_json: JsonOption = False
+    source: ArtifactArgument, stage: StageOption = None, as_json: JsonOption = False
 ) -> None:
     """List an artifact's operations, with their proven ranges and sizes, and its provenance.
 
     Of a whole model it lists the stages, or with --stage the operations of one.
     """
+    artifact = located(source)
     report_on_each(artifact, as_json, lambda path: _examine(load(path), stage), _show)
 
 

@@ -5,13 +5,14 @@ import typer
 
 from ....runtime import load
 from ....runtime.files import ARRAY, check_output, replacing
+from ....runtime.model_cache import located
 from ..options.artifacts import ArtifactArgument, EngineOption, ThreadsOption
 from ..options.rows import Q24Option, RowsArgument, read_inputs
 from ..terminal import JsonOption, print_json, say
 
 
 def command(
-    artifact: ArtifactArgument,
+    source: ArtifactArgument,
     inputs: RowsArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The .npy to write.")],
     engine: EngineOption = "fast",
@@ -20,7 +21,8 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Run an artifact on an array. Each sequence starts fresh."""
-    from ....compiler.array_files import write_array
+    artifact = located(source)
+    from ....runtime.array_files import write_array
 
     check_output(output, ARRAY, artifact, inputs)
     target = load(artifact, engine, threads)

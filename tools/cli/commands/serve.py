@@ -1,21 +1,22 @@
 """`hdcc serve`: a whole model behind OpenAI's and Anthropic's HTTP APIs."""
 
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from ....runtime import HdccError, load_whole
-from ....runtime.extras import missing
+from ....runtime.extras import require
 from ....runtime.generation.scheduler import DEFAULT_CACHE_BYTES
+from ....runtime.hub import HubName
 from ..options.artifacts import EngineOption, ThreadsOption
-from ..options.sampling import DraftOption, NoDraftOption, chosen_draft
+from ..options.models import ON_THE_HUB, chosen_draft, model_path
+from ..options.sampling import DraftOption, NoDraftOption
 from ..terminal import warn
 
 
 def command(
-    model: Annotated[Path, typer.Argument(metavar="MODEL", help="A compiled model.")],
+    model: Annotated[str, typer.Argument(metavar="MODEL", help=f"A compiled model, {ON_THE_HUB}.")],
     host: Annotated[
         str, typer.Option(help="The address to listen on. Any but the loopback needs --api-key.")
     ] = "127.0.0.1",
@@ -33,7 +34,8 @@ def command(
         ),
     ] = None,
     name: Annotated[
-        str | None, typer.Option(help="The model's name in answers. Default: the file's own name.")
+        str | None,
+        typer.Option(help="The model's name in answers. Default: the file's, or the Hub's."),
     ] = None,
     max_running: Annotated[int, typer.Option(min=1, help="Replies written at once.")] = 64,
     max_waiting: Annotated[
@@ -48,8 +50,7 @@ def command(
     engine: EngineOption = "fast",
 ) -> None:
     """Serve a model over HTTP, with OpenAI's and Anthropic's APIs and a chat page."""
-    if not all(map(find_spec, ["starlette", "uvicorn", "pydantic"])):
-        raise missing("hdcc serve", "serve")
+    require("hdcc serve", "serve", "starlette", "uvicorn", "pydantic")
     from ...server import create_app
     from ...server.guard import ANY_HOST
     from ...server.listener import Address, Server, url_of
@@ -57,10 +58,11 @@ def command(
     address = Address.of(host, port)
     if not address.is_loopback and api_key is None:
         raise HdccError(f"other machines can reach {host}: give --api-key, or set HDCC_API_KEY")
-    whole = load_whole(model, engine, threads, draft=chosen_draft(draft, no_draft))
+    smaller = chosen_draft(draft, no_draft)
+    whole = load_whole(model_path(model), engine, threads, draft=smaller)
     app = create_app(
         whole,
-        name=name or model.resolve().stem,
+        name=name or (model if HubName.unless_path(model) else Path(model).resolve().stem),
         api_key=api_key,
         allowed_hosts=allow_host or ([] if address.is_loopback else [ANY_HOST]),
         max_running=max_running,

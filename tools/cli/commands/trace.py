@@ -5,13 +5,14 @@ import typer
 
 from ....runtime import load
 from ....runtime.files import check_folder, check_output
+from ....runtime.model_cache import located
 from ..options.artifacts import ArtifactArgument, StageOption
 from ..options.rows import Q24Option, RowsArgument, read_inputs
 from ..terminal import JsonOption, print_json, say
 
 
 def command(
-    artifact: ArtifactArgument,
+    source: ArtifactArgument,
     inputs: RowsArgument,
     output: Annotated[Path, typer.Option("--output", "-o", help="The folder to write.")],
     stage: StageOption = None,
@@ -23,6 +24,7 @@ def command(
 
     Of a whole model it traces one stage: by default, the first block.
     """
+    artifact = located(source)
     from ....runtime.verify.tracing import tracer_for
     from ...export.trace_folder import MANIFEST, trace_files, write_trace
 

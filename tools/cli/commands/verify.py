@@ -6,6 +6,7 @@ import typer
 from ....runtime import HdccError, Model, Program, kernel_sets, load, load_whole
 from ....runtime.files import ARRAY, artifacts_in, check_output, replacing
 from ....runtime.generation import replay
+from ....runtime.model_cache import located
 from ....runtime.rows import Rows, as_sequences
 from ..options.artifacts import ArtifactArgument, StageOption, refuse_options, report_on_each
 from ..options.json_files import read_json_file
@@ -20,7 +21,7 @@ DRAWN_TOKENS = 72
 
 
 def command(
-    artifact: ArtifactArgument,
+    source: ArtifactArgument,
     inputs: Annotated[
         Path | None, typer.Option(help="Rows (.npy), or a model's token ids, to check as well.")
     ] = None,
@@ -49,6 +50,7 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Check that every engine, or someone else's, agrees with the literal one on every bit."""
+    artifact = located(source)
     if receipt:
         others = {"inputs": inputs, "outputs": outputs, "trace": trace, "tokens": tokens}
         refuse_options("does not go with --receipt", **others, export_inputs=export_inputs, q24=q24)
@@ -115,7 +117,7 @@ def _check_receipt(path: Path, engine: str, file: Path) -> Report:
 def _export(target: Program | Model, path: Path, q24: bool, tokens: int) -> None:
     import numpy as np
 
-    from ....compiler.array_files import write_array
+    from ....runtime.array_files import write_array
     from ....runtime.rows import to_q24
     from ....runtime.verify.differences import worst_cases
     from ....runtime.verify.models import drawn_tokens

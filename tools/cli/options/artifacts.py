@@ -11,7 +11,8 @@ from ....runtime.files import artifacts_in
 from ..terminal import print_json, say
 
 ArtifactArgument = Annotated[
-    Path, typer.Argument(metavar="ARTIFACT", help="A compiled .hdc file, or a result folder.")
+    str,
+    typer.Argument(metavar="ARTIFACT", help="A .hdc file, a result folder, or a name on the Hub."),
 ]
 ThreadsOption = Annotated[
     int | None,

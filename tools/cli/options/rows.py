@@ -20,7 +20,7 @@ Q24Option = Annotated[bool, typer.Option("--q24", help="A mesh's rows are int64 
 
 def read_floats(path: Path, width: int) -> Rows:
     """A `.npy` file, or bare rows of float32, as an exported program reads and writes them."""
-    from ....compiler.array_files import read_array
+    from ....runtime.array_files import read_array
 
     if path.suffix.lower() in (".npy", ".npz") or ARRAY.recognises(path):
         return read_array(path)
@@ -32,7 +32,7 @@ def read_floats(path: Path, width: int) -> Rows:
 
 
 def read_inputs(path: Path, target: Program | Model, q24: bool = False) -> Rows:
-    from ....compiler.array_files import read_array
+    from ....runtime.array_files import read_array
 
     if isinstance(target, Model):
         refuse_options("is for a mesh: a whole model takes token ids", q24=q24)

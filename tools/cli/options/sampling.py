@@ -1,7 +1,6 @@
 """The options that `generate` and `chat` share."""
 
 import json
-from pathlib import Path
 from typing import Annotated, Any
 
 import typer
@@ -40,8 +39,10 @@ StopOption = Annotated[
     list[str] | None, typer.Option(metavar="TEXT", help="End before this text. It may repeat.")
 ]
 DraftOption = Annotated[
-    Path | None,
-    typer.Option(help="A smaller compiled model with the same tokens, to guess ahead with."),
+    str | None,
+    typer.Option(
+        metavar="MODEL", help="A smaller model with the same tokens, to guess ahead with."
+    ),
 ]
 NoDraftOption = Annotated[
     bool, typer.Option("--no-draft", help="Make no guesses, not even by lookup. No reply changes.")
@@ -68,10 +69,3 @@ def parse_variables(given: list[str] | None) -> dict[str, Any]:
         except ValueError:
             variables[name] = {"True": True, "False": False, "None": None}.get(value, value)
     return variables
-
-
-def chosen_draft(draft: Path | None, no_draft: bool) -> Path | bool:
-    """What `load` takes as its `draft`."""
-    if draft and no_draft:
-        raise HdccError("give --draft or --no-draft, and not both")
-    return draft or not no_draft

@@ -12,8 +12,8 @@ import numpy as np
 import safetensors
 from numpy.typing import NDArray
 
-from ..runtime.errors import HdccError
-from ..runtime.files import PathLike
+from .errors import HdccError
+from .files import PathLike
 
 MAX_ARRAYS = 256
 MAX_BYTES = 1 << 30
