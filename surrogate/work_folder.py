@@ -29,7 +29,7 @@ def claimed(output: Path) -> Iterator[Path]:
     if folder.exists() and any(folder.iterdir()) and not (folder / LOCK).exists():
         raise HdccError(f"the work would go in {folder}, which holds something else")
     ignore = folder / ".gitignore"
-    with _lock(folder, output):
+    with _lock(folder, output) as lock:
         try:
             if not ignore.exists():
                 ignore.write_text(IGNORE_ALL)
@@ -38,6 +38,7 @@ def claimed(output: Path) -> Iterator[Path]:
             if set(folder.iterdir()) <= {folder / LOCK, ignore}:
                 ignore.unlink(missing_ok=True)
                 (folder / LOCK).unlink()
+                lock.close()  # On Windows, the file goes only then.
                 with suppress(OSError):  # the next run is already in it
                     folder.rmdir()
             else:

@@ -1,5 +1,6 @@
 """From a model's stages to its file."""
 
+import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +12,7 @@ from typing import IO, Any
 
 from ...runtime import ArtifactError, HdccError, Model, load_whole
 from ...runtime.fast.native import DISTRIBUTION
-from ...runtime.files import PathLike
+from ...runtime.files import OPEN_FILES, PathLike
 from ...runtime.format.model_file import Stages, encode_model, write_model
 from ...runtime.format.tokens import PackedTokens
 from ...runtime.heap import release_freed_memory
@@ -19,14 +20,11 @@ from ...runtime.text.vocabulary import Text
 from ...runtime.verify.models import known_logits
 from ..compiled import Compiled, versions
 from ..prompts import Prompts
-from ..scratch import scratch_folder
 from .checkpoint import Checkpoint
 from .companions import read_companions
 from .native import Ids, NativeModel
 from .passages import prompts_as_tokens
 from .probes import probe
-
-OPEN_FILES = Path("/proc/self/fd")
 
 
 @dataclass(frozen=True)
@@ -112,12 +110,17 @@ def temporary_file(folder: PathLike | None) -> Iterator[tuple[IO[bytes], Path]]:
 
     On Linux it has no name in `folder`, so that not even a killed process leaves it behind.
     """
-    if OPEN_FILES.is_dir():
+    if sys.platform == "linux" and OPEN_FILES.is_dir():
         with tempfile.TemporaryFile(dir=folder) as file:
             yield file, OPEN_FILES / str(file.fileno())
     else:
-        with scratch_folder(folder) as own, (own / "draft.hdc").open("w+b") as named:
-            yield named, own / "draft.hdc"
+        # On Windows, a file that deletes itself could not be opened by its name.
+        with tempfile.NamedTemporaryFile(dir=folder, prefix="hdcc-draft-", delete=False) as named:
+            try:
+                yield named, Path(named.name)
+            finally:
+                named.close()
+                Path(named.name).unlink()
 
 
 def fit_of(program: Any) -> dict[str, Any]:

@@ -2,8 +2,6 @@
 
 import json
 import re
-import shutil
-from codecs import BOM_UTF8
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -102,17 +100,16 @@ def _auto_tokenizer(checkpoint: Checkpoint, files: dict[str, Path]) -> Any:
 
 
 def _show(path: Path, copy: Path) -> None:
-    """A file with a byte order mark, which transformers cannot read, is copied without it."""
+    """Text is copied without any byte order mark, which transformers cannot read."""
+    data = path.read_bytes()
+    if path.suffix in (".json", ".jinja", ".txt"):
+        try:
+            data = data.decode().removeprefix("\ufeff").encode()
+        except UnicodeDecodeError as error:
+            where = f"{path} is not UTF-8 at byte {error.start}"
+            raise HdccError(f"{where}: save it as UTF-8") from None
     copy.parent.mkdir(exist_ok=True)
-    data = path.read_bytes() if path.suffix in (".json", ".jinja", ".txt") else b""
-    try:
-        data.decode()
-    except UnicodeDecodeError as error:
-        raise HdccError(f"{path} is not UTF-8 at byte {error.start}: save it as UTF-8") from None
-    if data.startswith(BOM_UTF8):
-        copy.write_bytes(data.removeprefix(BOM_UTF8))
-    else:
-        shutil.copyfile(path, copy)
+    copy.write_bytes(data)
 
 
 def _templates(given: Any, folder: Path) -> dict[str, str]:

@@ -1,6 +1,7 @@
 """The one command that runs the benchmarks and writes their pages."""
 
 import json
+import os
 import sys
 from fnmatch import fnmatchcase
 from pathlib import Path
@@ -22,6 +23,7 @@ try:
         mesh_controls,
         mesh_quality,
         mesh_speed,
+        opening,
         pages,
         quality,
         routing,
@@ -38,6 +40,7 @@ BENCHMARKS = {
     "last-word": last_word.parts,
     "routing": routing.parts,
     "speed": speed.parts,
+    "opening": opening.parts,
     "serving": serving.parts,
     "speculation": speculation.parts,
     "draft-forms": draft_forms.parts,
@@ -85,6 +88,7 @@ def main(
     keep_freed_memory()
     with TemporaryDirectory(prefix="hdcc-") as scratch:
         run = Run(Path(scratch), quick=True) if quick else Run(work, False, corpora, llama)
+        os.environ["HDCC_CACHE"] = str(run.work.resolve() / "cache")
         for name, part in _parts(run, names).items():
             if only_list:
                 print(name)

@@ -1,5 +1,6 @@
 """The processor time and the memory that each command takes, as models grow. It needs Linux."""
 
+import os
 import subprocess
 import sys
 from functools import partial
@@ -67,6 +68,7 @@ def measure(files: ModelFiles, bits: int) -> Figures:
 
 def _cost_of(command: list[str]) -> tuple[Figures, bytes]:
     """A command's processor seconds and its peak of resident memory, and what it printed."""
-    output = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command])
+    uncached = os.environ | {"HDCC_WEIGHT_CACHE_MB": "0"}
+    output = subprocess.check_output([sys.executable, "-c", LAUNCHER, *command], env=uncached)
     printed, seconds, kilobytes = output.rsplit(maxsplit=2)
     return {"seconds": float(seconds), "peak_gigabytes": 1024 * int(kilobytes) / 1e9}, printed

@@ -15,6 +15,7 @@ from . import (
     last_word,
     mesh_tables,
     model_tables,
+    opening,
     routing,
     serving_tables,
     speculation,
@@ -31,6 +32,7 @@ WITH_TABLES = (
     speculation,
     draft_forms,
     last_word,
+    opening,
     routing,
 )
 TABLES = {name: table for module in WITH_TABLES for name, table in module.TABLES.items()}
