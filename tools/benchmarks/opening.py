@@ -53,12 +53,13 @@ def measure(files: ModelFiles, rounds: int) -> Figures:
 
 
 def table(results: Results) -> Rows:
-    yield "opened", "import, s", "then to first logits, s", "private memory, MB", "decode, tokens/s"
+    yield "opened", "import, s", "then to first logits, s", "private memory, MB", "decoding speed"
     for figures in results.of("opening").values():
         for way, name in WAYS.items():
             own = figures[way]
             seconds = f"{own['import_seconds']:.2f}", f"{own['seconds']:.2f}"
-            yield name, *seconds, f"{own['private_megabytes']:,.0f}", f"{own['decode']:.1f}"
+            speed = own["decode"] / figures["read"]["decode"]
+            yield name, *seconds, f"{own['private_megabytes']:,.0f}", f"{speed:.2f}x"
 
 
 TABLES: dict[str, Table] = {"opening": table}
