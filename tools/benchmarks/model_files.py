@@ -32,7 +32,7 @@ class Build(NamedTuple):
     """Bytes, or the name of llama.cpp's file whose size it is."""
     effort: float = QUICK_SIZE_EFFORT
     meshes: bool = True
-    weight_bits: int = 8
+    weight_bits: int | None = None
 
 
 BUILDS = {
