@@ -1,11 +1,32 @@
 """Where hdcc keeps what it can make again."""
 
 import os
+import sys
 from pathlib import Path
+
+MOUNTS = Path("/proc/self/mountinfo")
+NETWORK_SYSTEMS = (
+    "nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "afs", "9p", "virtiofs", "fuse.",
+)  # fmt: skip
 
 
 def cache_folder(part: str) -> Path:
-    from platformdirs import user_cache_path
+    from platformdirs import user_cache_dir
 
-    given = os.environ.get("HDCC_CACHE")
-    return (Path(given).expanduser() if given else user_cache_path("hdcc", appauthor=False)) / part
+    try:
+        root = os.environ.get("HDCC_CACHE") or user_cache_dir("hdcc", appauthor=False)
+        return Path(root, part).expanduser()
+    except RuntimeError:
+        raise FileNotFoundError("there is no home folder for a cache: set HDCC_CACHE") from None
+
+
+def is_shared_between_machines(folder: Path) -> bool:
+    """Only Linux is asked."""
+    if sys.platform != "linux" or not MOUNTS.exists():
+        return False
+    device = folder.stat().st_dev
+    for line in MOUNTS.read_text(errors="replace").splitlines():
+        mount, _, system = line.partition(" - ")
+        if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
+            return system.startswith(NETWORK_SYSTEMS)
+    return False

@@ -18,7 +18,7 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from ..cache_folder import cache_folder
+from ..cache_folder import cache_folder, is_shared_between_machines
 from ..errors import HdccError
 from ..files import replacing
 from .native import LIBRARY
@@ -152,6 +152,8 @@ def _private_folder() -> Path:
     folder = cache_folder("weights")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     _check_private(folder.stat())
+    if is_shared_between_machines(folder):
+        raise OSError("another machine could delete a mapped file, which would end this process")
     return folder
 
 

@@ -155,6 +155,16 @@ def test_the_cache_can_be_switched_off(stored, cache, monkeypatch):
         load(path)
 
 
+@pytest.mark.parametrize(("system", "count"), [("nfs4", 0), ("ext4", 1)])
+def test_nothing_is_mapped_from_a_network(stored, cache, monkeypatch, system, count):
+    path = stored(random_model(0))
+    device = f"{os.major(path.stat().st_dev)}:{os.minor(path.stat().st_dev)}"
+    mounts = stored(f"37 36 {device} / /home rw shared:9 - {system} disk rw\n".encode(), "mounts")
+    monkeypatch.setattr("hdcc.runtime.cache_folder.MOUNTS", mounts)
+    assert logits(load(path)) == logits(load(path, mapped=False))
+    assert len(entries(cache)) == count
+
+
 def test_a_write_that_fails_leaves_nothing_and_the_model_opens(stored, cache):
     path, limits = stored(random_model(0)), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (9000, limits[1]))
