@@ -314,7 +314,7 @@ def test_any_other_entry_of_a_record_gives_no_raw_error_and_no_escape(hdcc, mode
         ("generate tiny.hdc Hi --trust-remote-code", "is for a patched model"),
         ("generate llama Hi", "Run `hdcc compile llama -o model.hdc`"),
         ("chat llama", "Run `hdcc compile llama -o model.hdc`"),
-        ("chat someone/llama", "Run `hdcc compile someone/llama -o model.hdc`"),
+        ("chat gpt2", "Run `hdcc compile gpt2 -o model.hdc`"),
         ("chat tiny.hdc --variable a", "NAME=VALUE"),
         ("chat tiny.hdc --top-p 2", "top-p is 0 to 1"),
         ("run tiny.hdc floats.npy -o y.npy", "floats.npy: token ids are integers"),

@@ -176,7 +176,7 @@ sys.modules["torch"] = sys.modules["mlx"] = None
 from hdcc.compiler import compile_model
 from hdcc.compiler.model import packing
 compile_model(sys.argv[1]).save(sys.argv[2])
-packing.load_whole = lambda draft: os.kill(os.getpid(), signal.SIGKILL)
+packing.load_whole = lambda draft, mapped: os.kill(os.getpid(), signal.SIGKILL)
 compile_model(sys.argv[1], scratch=sys.argv[3])
 """
     folder = saved(tiny_model(depth=1, context=16), tmp_path / "tiny", byte_tokenizer())
