@@ -19,15 +19,12 @@ started = time.perf_counter()
 from hdcc.runtime import load
 imported = time.perf_counter()
 model = load(sys.argv[1], mapped=sys.argv[2] != "read")
-stream = model.stream()
-stream([1])
+model([1])
 opened = time.perf_counter()
 private = re.search(r"RssAnon:\\s*(\\d+)", pathlib.Path("/proc/self/status").read_text())[1]
-for token in range(32):
-    stream([token])
 print(json.dumps({
     "import_seconds": imported - started, "seconds": opened - imported,
-    "private_megabytes": 1024 * int(private) / 1e6, "decode": 32 / (time.perf_counter() - opened),
+    "private_megabytes": 1024 * int(private) / 1e6,
 }))
 """
 
@@ -53,13 +50,12 @@ def measure(files: ModelFiles, rounds: int) -> Figures:
 
 
 def table(results: Results) -> Rows:
-    yield "opened", "import, s", "then to first logits, s", "private memory, MB", "decoding speed"
+    yield "opened", "import, s", "then to first logits, s", "private memory, MB"
     for figures in results.of("opening").values():
         for way, name in WAYS.items():
             own = figures[way]
             seconds = f"{own['import_seconds']:.2f}", f"{own['seconds']:.2f}"
-            speed = own["decode"] / figures["read"]["decode"]
-            yield name, *seconds, f"{own['private_megabytes']:,.0f}", f"{speed:.2f}x"
+            yield name, *seconds, f"{own['private_megabytes']:,.0f}"
 
 
 TABLES: dict[str, Table] = {"opening": table}
