@@ -23,6 +23,8 @@ from .write_model_vectors import small_model
 
 # Instrumenting the kernels once they are inlined and unrolled takes clang minutes a file.
 NOT_UNROLLED = "-Dalways_inline=", "-D_Pragma(x)=", "-Wno-builtin-macro-redefined"
+# A child's peak of memory starts at its parent's, which libFuzzer would hold against its own limit.
+FROM_A_SMALL_PROCESS = "sh", "-c", '"$@"; exit $?', "sh"
 
 
 def sanitized(folder, sanitizers="address,undefined,float-cast-overflow,fuzzer-no-link"):
@@ -44,9 +46,9 @@ def fuzz(build, *flags):
     for index, data in enumerate(seeds):
         (corpus / f"seed-{index}").write_bytes(data)
 
-    fuzzer = build.link("fuzz", "-fsanitize=fuzzer")
-    subprocess.run([fuzzer, corpus, "-max_len=16384", *flags], cwd=build.folder, check=True)
-    run(fuzzer, corpus, "-runs=0", env=os.environ | {"HDCC_FUZZ_KEEP": str(accepted)})
+    fuzzer = *FROM_A_SMALL_PROCESS, build.link("fuzz", "-fsanitize=fuzzer")
+    subprocess.run([*fuzzer, corpus, "-max_len=16384", *flags], cwd=build.folder, check=True)
+    run(*fuzzer, corpus, "-runs=0", env=os.environ | {"HDCC_FUZZ_KEEP": str(accepted)})
     return accepted
 
 
