@@ -88,6 +88,7 @@ def the_compiler_compiles(folder, checkpoint):
     hdcc("compress", checkpoint, *smaller, "-o", folder / "small")
     for model in "model.hdc", "small":
         assert hdcc("generate", folder / model, "The tide", "--tokens", 8)
+    hdcc("chat", folder / "model.hdc", "--tokens", 8, given=b"Hello\n")
     assert not list(folder.glob("hdcc-*")) and not list(folder.glob("*.partial"))
 
 

@@ -31,7 +31,7 @@ def test_the_literal_engine_gives_the_stored_vectors(path):
     assert replay(text).splitlines() == re.sub(r"#.*\n", "", text).splitlines()
 
 
-@pytest.mark.parametrize("compiler", ["gcc -O0", "gcc -O2"])
+@pytest.mark.parametrize("compiler", ["gcc -O0", "gcc -O2", "clang -O2"])
 def test_on_this_cpu(compiler, vectors, tmp_path):
     runner = Build(tmp_path, compiler.split(), ["-pthread"]).link("conformance")
     assert conform([runner], vectors) == kernel_sets()
