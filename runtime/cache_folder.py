@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+from .mounts import read_mounts
+
 MOUNTS = Path("/proc/self/mountinfo")
 NETWORK_SYSTEMS = (
     "nfs", "cifs", "smb", "lustre", "gpfs", "ceph", "beegfs", "afs", "9p", "virtiofs", "fuse.",
@@ -25,8 +27,6 @@ def is_shared_between_machines(folder: Path) -> bool:
     if sys.platform != "linux" or not MOUNTS.exists():
         return False
     device = folder.stat().st_dev
-    for line in MOUNTS.read_text(errors="replace").splitlines():
-        mount, _, system = line.partition(" - ")
-        if mount.split()[2] == f"{os.major(device)}:{os.minor(device)}":
-            return system.startswith(NETWORK_SYSTEMS)
-    return False
+    numbers = f"{os.major(device)}:{os.minor(device)}"
+    systems = (mount.system for mount in read_mounts(MOUNTS) if mount.device == numbers)
+    return next(systems, "").startswith(NETWORK_SYSTEMS)

@@ -6,6 +6,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
 
+from .mounts import read_mounts
+
 PROCESS = Path("/proc/self")
 
 
@@ -25,10 +27,9 @@ def _cgroup_folders() -> Iterator[Path]:
         _, controllers, group = line.split(":", 2)
         if not controllers or "cpu" in controllers.split(","):
             groups["cgroup" if controllers else "cgroup2"] = PurePosixPath(group)
-    for line in (PROCESS / "mountinfo").read_text(errors="replace").splitlines():
-        mount, _, system = line.partition(" - ")
-        if own := groups.get(system.partition(" ")[0]):
-            root, place = mount.split()[3:5]  # A container may mount only its own cgroup.
+    for _, root, place, system in read_mounts(PROCESS / "mountinfo"):
+        if own := groups.get(system):
+            # A container may mount only its own cgroup.
             inner = own.relative_to(root) if own.is_relative_to(root) else PurePosixPath()
             yield from (Path(place, level) for level in (inner, *inner.parents))
 

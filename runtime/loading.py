@@ -9,6 +9,7 @@ from .errors import ArtifactError, HdccError, MissingFileError
 from .files import PathLike, artifacts_in, beginning_with, compile_first
 from .format import artifact
 from .format.model_file import COMPILED_MODEL, START
+from .hub import WORD
 from .model import Model
 from .model_cache import located
 from .program import Program
@@ -17,7 +18,7 @@ Source = PathLike | bytes
 Draft = Source | Model | bool
 MOST_DEFAULT_THREADS = 16
 GGUF = beginning_with("a GGUF file", b"GGUF")
-HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+HUB_NAME = re.compile(rf"({WORD}/)?{WORD}")
 
 
 def load(

@@ -120,8 +120,12 @@ hdcc_status hdcc_load(const void *bytes, size_t size, const hdcc_options *option
   return status ? status : hdcc_load_program(bytes, size, options, &place, loaded, detail);
 }
 
-static hdcc_status load_path_of_program(const char *path, const hdcc_options *options,
-                                        hdcc_program **program, hdcc_detail *detail) {
+hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_program **program,
+                           hdcc_detail *detail) {
+  static const hdcc_options DEFAULTS = {0};
+  if (program) *program = NULL;
+  if (!path || !program) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
+  if (!options) options = &DEFAULTS;
   uint64_t size;
   hdcc_status status = hdcc_file_size(path, &size, detail);
   if (status) return status;
@@ -136,13 +140,6 @@ static hdcc_status load_path_of_program(const char *path, const hdcc_options *op
                : hdcc_unread(bytes, detail);
   hdcc_release(options, bytes);
   return status;
-}
-
-hdcc_status hdcc_load_file(const char *path, const hdcc_options *options, hdcc_program **program,
-                           hdcc_detail *detail) {
-  if (program) *program = NULL;
-  if (!path || !program) return hdcc_refuse(detail, HDCC_BAD_ARGUMENT, "a null pointer");
-  return load_path_of_program(path, options ? options : &(hdcc_options){0}, program, detail);
 }
 
 void hdcc_free(hdcc_program *program) {

@@ -1,4 +1,4 @@
-/* What the rest of the library takes from the machine: memory, files, threads, hashing and messages. */
+/* What the library takes from the machine: memory, files, threads, hashing and messages. */
 #ifndef HDCC_PLATFORM_H
 #define HDCC_PLATFORM_H
 

@@ -27,9 +27,8 @@ class Loader:
 
     def from_file(self) -> Any:
         if isinstance(self.source, Path):
-            return ffi.gc(self._load(lib.hdcc_model_load_file, self._path), lib.hdcc_model_free)
-        model = self._load(lib.hdcc_model_load, self.source, len(self.source))
-        return ffi.gc(model, lib.hdcc_model_free)
+            return self._load(lib.hdcc_model_load_file, self._path)
+        return self._load(lib.hdcc_model_load, self.source, len(self.source))
 
     def through_cache(self) -> Any:
         """Whatever goes wrong there, the file is read, and that says what is wrong with it."""
@@ -65,8 +64,7 @@ class Loader:
 
     def _from_mapping(self, mapping: mmap.mmap) -> Any:
         packed = ffi.from_buffer(mapping)
-        model = self._load(lib.hdcc_model_load_packed, self._path, packed, len(packed))
-        return ffi.gc(model, _Freeing(packed))
+        return self._load(lib.hdcc_model_load_packed, self._path, packed, len(packed), kept=packed)
 
     def _pack(self, file: BinaryIO) -> None:
         lock, errors = threading.Lock(), list[BaseException]()
@@ -85,22 +83,13 @@ class Loader:
             raise errors[0]
         check_load(status, detail)
 
-    def _load(self, function: Callable[..., int], *arguments: Any) -> Any:
+    def _load(self, function: Callable[..., int], *arguments: Any, kept: Any = None) -> Any:
+        """The model's destructor holds `kept`, which therefore lives as long as the model."""
         made, detail = ffi.new("hdcc_model **"), ffi.new("hdcc_detail *")
         with options_for(self.isa) as options:
             check_load(function(*arguments, options, self.pool, made, detail), detail)
-        return made[0]
+        return ffi.gc(made[0], lambda model, kept=kept: lib.hdcc_model_free(model))
 
     @property
     def _path(self) -> bytes:
         return os.fsencode(self.source)
-
-
-@dataclass(frozen=True)
-class _Freeing:
-    """A model's destructor, which keeps its packed weights mapped until it is called."""
-
-    packed: Any
-
-    def __call__(self, model: Any) -> None:
-        lib.hdcc_model_free(model)

@@ -67,7 +67,7 @@ class Entry:
             yield
 
     def write(self, pack: Callable[[BinaryIO], None]) -> None:
-        _remove(self._path)
+        self.remove()
         _make_room(self._path.parent, self._size + self._size // 16)
         # A crash may leave it damaged, which its checksums then show.
         with replacing(self._path, durable=False) as file:

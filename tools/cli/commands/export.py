@@ -25,9 +25,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Write a folder of C that runs an artifact, and needs only a C compiler."""
-    artifact = located(source)
     from ...export.c_folder import export, name_for
 
+    artifact = located(source)
     check_folder(output)
     name = name_for(output) if name is None else name
     target = load(artifact)

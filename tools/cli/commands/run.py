@@ -21,9 +21,9 @@ def command(
     as_json: JsonOption = False,
 ) -> None:
     """Run an artifact on an array. Each sequence starts fresh."""
-    artifact = located(source)
     from ....runtime.array_files import write_array
 
+    artifact = located(source)
     check_output(output, ARRAY, artifact, inputs)
     target = load(artifact, engine, threads)
     x = read_inputs(inputs, target, q24)

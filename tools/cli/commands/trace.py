@@ -24,10 +24,10 @@ def command(
 
     Of a whole model it traces one stage: by default, the first block.
     """
-    artifact = located(source)
     from ....runtime.verify.tracing import tracer_for
     from ...export.trace_folder import MANIFEST, trace_files, write_trace
 
+    artifact = located(source)
     check_folder(output)
     for path in trace_files(output) if output.is_dir() else ():
         check_output(path, None, inputs)
